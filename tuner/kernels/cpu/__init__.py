@@ -1,0 +1,1 @@
+"""Kernel families for CPUs, compiled through LLVM."""

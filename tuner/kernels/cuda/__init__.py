@@ -1,0 +1,1 @@
+"""Kernel families for NVIDIA GPUs, and the pieces that they share."""
