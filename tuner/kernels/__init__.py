@@ -5,6 +5,9 @@ import importlib
 import pkgutil
 
 from tuner.kernels.family import Family
+from tuner.kernels.runtime import load_runtime
+
+load_runtime()  # before the modules of this package import TVM
 
 
 @functools.cache

@@ -1,0 +1,71 @@
+"""Compiles generated CUDA with NVRTC, without headers and without fast math.
+
+Kernels handle half types as bits and convert them with PTX, so they need none of CUDA's headers, whose parsing would
+take longer than the rest of the compilation.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tvm_ffi
+
+PRELUDE = """\
+#ifdef __CUDACC_RTC__
+typedef signed char int8_t;
+typedef short int16_t;
+typedef int int32_t;
+typedef long int64_t;
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef unsigned int uint32_t;
+typedef unsigned long uint64_t;
+struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };
+#define __asm__ asm
+#define __volatile__ volatile
+#else
+#include <cstdint>
+#include <cuda.h>
+#endif
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+"""
+
+
+def compile_cubin(source: str, arch: str, *options: str) -> tuple[bytes, str]:
+    """The machine code and the compiler's log."""
+    from cuda.bindings import nvrtc
+
+    flags = [flag.encode() for flag in (f"--gpu-architecture={arch}", "--minimal", *options)]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+        nvrtc.nvrtcGetProgramLog(program, log)
+        text = log.decode(errors="replace").rstrip("\0 \n")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"NVRTC: {text}")
+        cubin = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return cubin, text
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@contextmanager
+def in_place_of_tvms_compiler(arch: str) -> Iterator[None]:
+    """TVM's hooks are process-wide, and its own kernels need its own headers, so they are put back afterwards."""
+    hooks: dict[str, Any] = {
+        "tirx.intrinsics.cuda.header_generator": lambda _tags: PRELUDE,
+        "tvm_callback_cuda_compile": lambda source: compile_cubin(str(source), arch)[0],
+    }
+    before = {name: tvm_ffi.get_global_func(name, allow_missing=True) for name in hooks}
+    for name, hook in hooks.items():
+        tvm_ffi.register_global_func(name, hook, override=True)
+    try:
+        yield
+    finally:
+        for name, hook in before.items():
+            if hook is not None:
+                tvm_ffi.register_global_func(name, hook, override=True)
