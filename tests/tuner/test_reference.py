@@ -1,0 +1,124 @@
+import math
+
+import numpy as np
+import pytest
+
+from tuner import reference
+from tuner.workload import parse_workload
+
+CONV = {"op": "conv2d", "batch": 2, "height": 9, "width": 7, "in_channels": 6, "out_channels": 4, "kernel": [3, 2]}
+
+
+def rounded(workload, values):
+    return values.astype(reference.numpy_dtype(workload.out_dtype))
+
+
+def direct_conv(w, data, weights):
+    if w.layout == "NHWC":
+        data, weights = data.transpose(0, 3, 1, 2), weights.transpose(0, 3, 1, 2)
+    data = np.pad(data.astype(float), ((0, 0), (0, 0), w.padding[0::2], w.padding[1::2]))
+    windows = np.lib.stride_tricks.sliding_window_view(data, w.span, axis=(2, 3))
+    windows = windows[:, :, :: w.stride[0], :: w.stride[1], :: w.dilation[0], :: w.dilation[1]]
+    pairs = zip(np.split(windows, w.groups, axis=1), np.split(weights.astype(float), w.groups), strict=True)
+    out = np.concatenate([np.einsum("ncyxij,ocij->noyx", x, f) for x, f in pairs], axis=1)
+    return out.transpose(0, 2, 3, 1) if w.layout == "NHWC" else out
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_convolution_matches_sliding_windows(layout):
+    extras = {"stride": [2, 1], "dilation": [1, 2], "padding": [1, 0, 2, 3], "groups": 2, "layout": layout}
+    w = parse_workload({**CONV, **extras, "epilogue": ["bias", "relu", "residual"]})
+    data, weights, bias, residual = inputs = reference.random_inputs(w, 0)
+    sums = direct_conv(w, data, weights) + (bias if layout == "NHWC" else bias[:, None, None])
+    np.testing.assert_allclose(reference.expected(w, inputs), np.maximum(sums, 0) + residual, atol=1e-12)
+
+
+@pytest.mark.parametrize(("transpose_a", "transpose_b"), [(False, False), (True, True)])
+def test_matmul_matches_numpy(transpose_a, transpose_b):
+    fields = {"transpose_a": transpose_a, "transpose_b": transpose_b, "epilogue": ["silu"]}
+    w = parse_workload({"op": "matmul", "batch": 3, "m": 5, "n": 7, "k": 11, **fields})
+    a, b = (x.astype(float) for x in reference.random_inputs(w, 0))
+    sums = (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
+    np.testing.assert_allclose(reference.expected(w, [a, b]), sums / (1 + np.exp(-sums)), atol=1e-12)
+
+
+def test_rowwise_operators_match_their_definitions():
+    softmax, layer, rms = (
+        parse_workload({"op": op, "rows": 3, "cols": 9}) for op in ("softmax", "layer_norm", "rms_norm")
+    )
+    x, gamma, beta = (v.astype(float) for v in reference.random_inputs(layer, 0))
+    np.testing.assert_allclose(reference.expected(softmax, [x]), np.exp(x) / np.exp(x).sum(1)[:, None])
+    normal = (x - x.mean(1)[:, None]) / np.sqrt(x.var(1)[:, None] + 1e-5)
+    np.testing.assert_allclose(reference.expected(layer, [x, gamma, beta]), normal * gamma + beta)
+    np.testing.assert_allclose(
+        reference.expected(rms, [x, gamma]), x / np.sqrt((x * x).mean(1)[:, None] + 1e-5) * gamma
+    )
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"op": "matmul", "batch": 9, "m": 150, "n": 170, "k": 130, "epilogue": ["bias", "residual", "gelu"]},
+        {**CONV, "height": 60, "width": 50, "padding": 1, "groups": 2, "dtype": "int8", "epilogue": ["residual"]},
+        {"op": "layer_norm", "rows": 70, "cols": 20000, "dtype": "bfloat16"},
+    ],
+)
+def test_samples_agree_with_the_whole_output_and_include_both_ends(fields):
+    w = parse_workload(fields)
+    blocks, answers = reference.sampled_case(w, 0)
+    whole = reference.expected(w, [np.resize(b, t.shape) for b, t in zip(blocks, w.tensors, strict=False)])
+    np.testing.assert_allclose(answers.values, whole.reshape(-1)[answers.indices], atol=1e-9)
+    assert {0, whole.size - 1} <= set(answers.indices)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8"])
+@pytest.mark.parametrize("k", [128, 25088, 500000])
+def test_rounding_passes_and_one_dropped_step_fails(dtype, k):
+    w = parse_workload({"op": "matmul", "m": 6, "n": 6, "k": k, "dtype": dtype})
+    inputs = reference.random_inputs(w, 0)
+    a, b = (x.astype(np.int64 if dtype == "int8" else np.float32) for x in inputs)
+    assert reference.mismatch(w, inputs, rounded(w, a @ b)) is None
+    assert "checked are off" in reference.mismatch(w, inputs, rounded(w, a[:, 16:] @ b[16:]))
+
+
+def test_tf32_passes_only_where_it_is_allowed():
+    strict, loose = (parse_workload({"op": "matmul", "m": 32, "n": 32, "k": 4096, "allow_tf32": t}) for t in (0, 1))
+    inputs = reference.random_inputs(strict, 0)
+    a, b = ((x.view(np.uint32) & 0xFFFFE000).view(np.float32) for x in inputs)
+    assert reference.mismatch(loose, inputs, a @ b) is None
+    assert reference.mismatch(strict, inputs, a @ b) is not None
+
+
+def winograd_matrices(points, tile):
+    """Cook-Toom matrices for a 3-tap filter, from the finite points and infinity."""
+
+    def powers(width):
+        return np.vstack([np.vander(points, width, increasing=True), np.eye(width)[-1]])
+
+    scales = np.array([*(math.prod(p - q for q in points if q != p) for p in points), 1])[:, None]
+    return powers(tile).T, powers(3) / scales, np.linalg.inv(powers(tile + 2)).T * scales
+
+
+@pytest.mark.parametrize(
+    ("dtype", "points"), [("float32", [0, 1, -1, 2, -2]), ("float16", [0, 1, -1]), ("bfloat16", [0, 1, -1])]
+)
+def test_winograd_passes(dtype, points):
+    tile = len(points) - 1
+    sizes = {"batch": 16, "height": tile + 2, "width": tile + 2, "in_channels": 512, "out_channels": 32, "kernel": 3}
+    w = parse_workload({"op": "conv2d", **sizes, "dtype": dtype})
+    inputs = reference.random_inputs(w, 0)
+    inverse, filters, data = (m.astype(np.float32) for m in winograd_matrices(points, tile))
+    x, f = (rounded(w, m @ v.astype(np.float32) @ m.T) for m, v in zip((data, filters), inputs, strict=True))
+    products = rounded(w, np.einsum("ncij,ocij->noij", x.astype(np.float32), f.astype(np.float32)))
+    assert reference.mismatch(w, inputs, rounded(w, inverse @ products.astype(np.float32) @ inverse.T)) is None
+
+
+@pytest.mark.parametrize("cols", [7, 50000])
+def test_half_softmax_passes_but_not_with_a_nan_or_a_wrong_sum(cols):
+    w = parse_workload({"op": "softmax", "rows": 4, "cols": cols, "dtype": "float16"})
+    inputs = reference.random_inputs(w, 0)
+    right = reference.expected(w, inputs)
+    assert reference.mismatch(w, inputs, rounded(w, right)) is None
+    assert reference.mismatch(w, inputs, rounded(w, right * 1.01)) is not None
+    right[2, 3] = np.nan
+    assert "is nan" in reference.mismatch(w, inputs, rounded(w, right))
