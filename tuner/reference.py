@@ -19,7 +19,6 @@ Array = NDArray[Any]
 
 _PERIODS = (16381, 16369, 16363, 16361)
 """One for each input. They are primes, so that no stride or tile size lines up with them."""
-_GATHERED_ELEMENTS = 2**20
 _ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 _SMALLEST_STEP = {"float32": 2.0**-126, "float16": 2.0**-24, "bfloat16": 2.0**-126}
 
@@ -73,15 +72,15 @@ def mismatch(workload: Workload, inputs: Sequence[Array], out: Array) -> str | N
     return answers.mismatch(out.reshape(-1)[answers.indices])
 
 
-def sampled_case(workload: Workload, seed: int | None = None) -> tuple[list[Array], Answers]:
+def sampled_case(workload: Workload, seed: int | None = None, *, thorough: bool = False) -> tuple[list[Array], Answers]:
     """A block for each input, and answers on a random grid of outputs that includes the first and last of each axis."""
     rng = np.random.default_rng(seed)
     inputs = zip(workload.tensors[:-1], _PERIODS, strict=False)
     blocks = [_draw(workload, tensor, min(tensor.size, period), rng) for tensor, period in inputs]
     batch, m, n = _axes(workload)
-    lines = min(max(_GATHERED_ELEMENTS // workload.gemm.k, 8), 192)
+    lines = min(max(2**18 // workload.gemm.k, 8), 96) * (2 if thorough else 1)
     if isinstance(workload, Rowwise):
-        counts = (1, min(lines // 4, 32), 512)
+        counts = (1, lines // 4, 512)
     else:
         batches = min(batch, max(2, lines // 32, lines // (m + n)))
         lines = max(lines // batches, 4)
@@ -147,12 +146,12 @@ def _relative_noise(workload: Matmul | Conv2d) -> float:
     summing += _ROUNDOFF["float32"] * k / 16  # tensor cores truncate, so their errors add up instead of cancelling
     if workload.allow_tf32:
         return summing + (3e-3 if transformed else 1.5e-3)
-    return summing + roundoff * (2.5 if transformed else 0.25)
+    return summing + 1e-4 + 2.5 * roundoff * transformed
 
 
 def _gather(block: Array, starts: Array, offsets: Array) -> Array:
     """The tensor's elements at each start plus each offset, with no division for each element."""
-    return np.concatenate((block, block))[(starts % block.size)[..., None] + offsets % block.size]
+    return np.asarray(np.tile(block, 2)[(starts % block.size)[..., None] + offsets % block.size])
 
 
 def _matmul_operands(

@@ -40,6 +40,7 @@ def device_distance(a: Device, b: Device) -> float:
 def _product(workload: Matmul | Conv2d) -> tuple[float, ...]:
     """A convolution is placed by its GEMM view, so that a 1×1 convolution lies beside its matmul."""
     batch, m, n, k = workload.gemm
+    runs: tuple[int, ...]
     if isinstance(workload, Matmul):
         a_along_k, b_along_k, taps, stride = not workload.transpose_a, workload.transpose_b, 1, 1
         runs = (k if a_along_k else m, k if b_along_k else n, n)
