@@ -1,0 +1,130 @@
+"""Every CPU family gives the reference's answers, over seeded random shapes and knobs."""
+
+import dataclasses
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tvm
+
+from tuner import reference
+from tuner.detect import local_devices
+from tuner.kernels import families
+from tuner.kernels.compiler import build_module, packed_bytes, write_program
+from tuner.records import Config
+from tuner.workload import parse_workload
+
+CPU = local_devices()[-1].device
+AWKWARD = (Path(__file__).parents[3] / "benchmarks/workloads/awkward.jsonl").read_text().splitlines()
+GUARD_BYTES = 256
+
+
+def plans(name, workload, device):
+    family = families("cpu")[name]
+    planner = family.planner(workload, device)
+    return [(Config.of(name, knobs), plan) for knobs in family.settings() if planner and (plan := planner(knobs))]
+
+
+def guarded(nbytes):
+    """Aligned bytes that read as NaN, and the bytes on both sides of them."""
+    raw = np.full(nbytes + 2 * GUARD_BYTES + 64, 0xFF, np.uint8)
+    start = GUARD_BYTES + -raw.ctypes.data % 64
+    return raw[start : start + nbytes], (raw[:start], raw[start + nbytes :])
+
+
+def run(workload, device, config, plan, inputs):
+    library = tvm.runtime.Executable(build_module(write_program(workload, device, config, generic=False), device)).jit()
+    arguments = [tvm.runtime.tensor(array) for array in inputs]
+    workspace, guards = guarded(plan.workspace_bytes)
+    if packed_bytes(workload, plan):
+        packed, more = guarded(packed_bytes(workload, plan))
+        guards += more
+        library["prepare"](arguments[1], tvm.runtime.from_dlpack(packed))
+        arguments[1] = tvm.runtime.from_dlpack(packed)
+    result = workload.tensors[-1]
+    poison = guarded(result.nbytes)[0].view(reference.numpy_dtype(result.dtype))
+    out = tvm.runtime.tensor(poison.reshape(result.shape))
+    library["main"](*arguments, out, tvm.runtime.from_dlpack(workspace))
+    assert all((guard == 0xFF).all() for guard in guards)
+    return out.numpy()
+
+
+def check(name, fields, rng):
+    workload = parse_workload(fields)
+    device = dataclasses.replace(CPU, arch=rng.choice(["avx512", "avx2", "neon"]), cores=rng.randint(1, CPU.cores))
+    config, plan = rng.choice(plans(name, workload, device))
+    inputs = reference.random_inputs(workload, rng.getrandbits(32))
+    out = run(workload, device, config, plan, inputs)
+    assert reference.mismatch(workload, inputs, out) is None, (workload.key, device.arch, config)
+
+
+def random_product(rng):
+    dtype = rng.choice(["float32", "float32", "float16", "bfloat16", "int8"])
+    steps = ["bias", "residual", "relu", "relu6", "gelu", "silu"][: 3 if dtype == "int8" else 6]
+    return {"dtype": dtype, "epilogue": rng.sample(steps, rng.randint(0, 3)), "constant_weights": rng.random() < 0.5}
+
+
+def random_matmul(rng):
+    sizes = {name: rng.choice([1, rng.randint(2, 20), rng.randint(21, 150), 64]) for name in "mn"}
+    flips = {name: rng.random() < 0.5 for name in ("transpose_a", "transpose_b")}
+    k = rng.choice([1, rng.randint(2, 40), rng.randint(257, 700), 512])
+    return {"op": "matmul", "batch": rng.choice([1, 1, 2, 3]), "k": k, **sizes, **flips, **random_product(rng)}
+
+
+def random_conv(rng):
+    def pair(most):
+        return [rng.randint(1, most), rng.randint(1, most)]
+
+    kernel, dilation, groups = pair(4), pair(2), rng.choice([1, 1, 2, 3])
+    height, width = (
+        (size - 1) * gap + rng.choice([1, rng.randint(2, 14)]) for size, gap in zip(kernel, dilation, strict=True)
+    )
+    return {
+        "op": "conv2d",
+        "batch": rng.randint(1, 3),
+        "height": height,
+        "width": width,
+        "in_channels": groups * rng.choice([1, 3, rng.randint(4, 70), 64]),
+        "out_channels": groups * rng.choice([1, rng.randint(2, 50), 32]),
+        "groups": groups,
+        "kernel": kernel,
+        "stride": pair(3),
+        "dilation": dilation,
+        "padding": rng.choice([0, [rng.randint(0, 3) for _ in range(4)]]),
+        "layout": rng.choice(["NCHW", "NHWC"]),
+        **random_product(rng),
+    }
+
+
+def random_rowwise(rng):
+    return {
+        "op": rng.choice(["softmax", "layer_norm", "rms_norm"]),
+        "rows": rng.randint(1, 9),
+        "cols": rng.choice([1, rng.randint(2, 40), rng.randint(41, 600), 128]),
+        "dtype": rng.choice(["float32", "float16", "bfloat16"]),
+    }
+
+
+CASES = [("cpu_gemm", random_matmul, 16), ("cpu_gemm", random_conv, 24), ("cpu_rowwise", random_rowwise, 14)]
+
+
+@pytest.mark.parametrize(
+    ("name", "draw", "seed"), [(name, draw, s) for name, draw, count in CASES for s in range(count)]
+)
+def test_random_shapes_and_knobs_match_the_reference(name, draw, seed):
+    rng = random.Random(seed)
+    check(name, draw(rng), rng)
+
+
+@pytest.mark.parametrize("line", AWKWARD)
+def test_awkward_workloads_are_right_in_every_family_that_serves_them(line):
+    workload = parse_workload(json.loads(line))
+    blocks, answers = reference.sampled_case(workload, 0, thorough=True)
+    inputs = [np.resize(block, tensor.shape) for block, tensor in zip(blocks, workload.tensors, strict=False)]
+    choices = [found for name in families("cpu") if (found := plans(name, workload, CPU))]
+    assert 0 < sum(map(len, choices)) < 1000
+    for found in choices:
+        out = run(workload, CPU, *random.Random(line).choice(found), inputs)
+        assert answers.mismatch(out.reshape(-1)[answers.indices]) is None
