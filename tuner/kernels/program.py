@@ -32,6 +32,11 @@ def cast(value: Expr, dtype: str) -> Expr:
     return value if dtype_of(value) == dtype else tirx.Cast(dtype, value)
 
 
+def unsigned(value: Expr) -> Expr:
+    """An int32's bits as uint32. The `| 0` hides its range from TVM, which fails on casting a negative bound."""
+    return const(value, "uint32") if isinstance(value, int) else tirx.Cast("uint32", tirx.BitwiseOr(value, 0))
+
+
 def every(*conditions: Expr) -> Expr:
     """The conjunction, without the terms that are already known to hold."""
     if any(condition is False for condition in conditions):
@@ -56,7 +61,7 @@ def within(index: Expr, extent: Expr) -> Expr:
     """`0 <= index < extent`, in one comparison."""
     if isinstance(index, int) and isinstance(extent, int):
         return 0 <= index < extent
-    return cast(index, "uint32") < cast(extent, "uint32")
+    return unsigned(index) < unsigned(extent)
 
 
 class Array:
@@ -139,13 +144,16 @@ class Program:
         if isinstance(divisor, int) and (divisor == 1 or isinstance(value, int)):
             return (value, 0) if divisor == 1 else divmod(value, divisor)
         value = self.let(value)
-        quotient = self.let(cast(tirx.truncdiv(cast(value, "uint32"), cast(divisor, "uint32")), "int32"), name)
+        if isinstance(divisor, int) and divisor.bit_count() == 1:
+            return self.let(value // divisor, name), self.let(value % divisor, name)
+        quotient = self.let(cast(tirx.truncdiv(unsigned(value), unsigned(divisor)), "int32"), name)
         return quotient, self.let(value - quotient * divisor, name)
 
     def array(self, dtype: str, count: int, name: str, *, scope: str = "local", alignment: int = 16) -> Array:
         """Uninitialised storage. It stays in registers if every index is constant once loops are unrolled."""
         buffer = tirx.decl_buffer((count,), dtype, name, scope=scope, data_alignment=alignment, layout=None)
-        self.add(tirx.AllocBuffer(buffer))
+        # On a CPU, TVM would otherwise take it from the heap.
+        self.add(tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": const(1, "bool")}))
         return Array(self, buffer, dtype)
 
     def filled(self, dtype: str, count: int, name: str, value: Expr = 0) -> Array:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +99,16 @@ def random_conv(rng):
     }
 
 
+def random_skinny(rng):
+    short = {rng.choice("mn"): rng.randint(1, 9)}
+    return random_matmul(rng) | {"transpose_a": False, "transpose_b": True, **short}
+
+
+def random_depthwise(rng):
+    channels = rng.choice([2, rng.randint(3, 70), 64])
+    return random_conv(rng) | dict.fromkeys(("in_channels", "out_channels", "groups"), channels)
+
+
 def random_rowwise(rng):
     return {
         "op": rng.choice(["softmax", "layer_norm", "rms_norm"]),
@@ -107,7 +118,13 @@ def random_rowwise(rng):
     }
 
 
-CASES = [("cpu_gemm", random_matmul, 16), ("cpu_gemm", random_conv, 24), ("cpu_rowwise", random_rowwise, 14)]
+CASES = [
+    ("cpu_gemm", random_matmul, 16),
+    ("cpu_gemm", random_conv, 24),
+    ("cpu_dot", random_skinny, 8),
+    ("cpu_depthwise", random_depthwise, 12),
+    ("cpu_rowwise", random_rowwise, 14),
+]
 
 
 @pytest.mark.parametrize(
@@ -116,6 +133,41 @@ CASES = [("cpu_gemm", random_matmul, 16), ("cpu_gemm", random_conv, 24), ("cpu_r
 def test_random_shapes_and_knobs_match_the_reference(name, draw, seed):
     rng = random.Random(seed)
     check(name, draw(rng), rng)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_weights_read_in_place_may_end_in_a_ragged_panel(dtype):
+    workload = parse_workload(
+        {"op": "matmul", "batch": 2, "m": 5, "n": 77, "k": 50, "dtype": dtype, "epilogue": ["bias"]}
+    )
+    in_place = [(config, plan) for config, plan in plans("cpu_gemm", workload, CPU) if not config.knobs["pack_weights"]]
+    inputs = reference.random_inputs(workload, 0)
+    assert (
+        reference.mismatch(workload, inputs, run(workload, CPU, *random.Random(dtype).choice(in_place), inputs)) is None
+    )
+
+
+@pytest.mark.parametrize(
+    ("arch", "triple", "cpu", "instruction"),
+    [
+        ("avx2", "x86_64-linux-gnu", "haswell", r"vfmadd\d+ps\s.*%ymm"),
+        ("avx512", "x86_64-linux-gnu", "skylake-avx512", r"vfmadd\d+ps\s.*%zmm"),
+        ("neon", "aarch64-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s"),
+    ],
+)
+def test_kernels_use_each_vector_set_and_call_neither_libm_nor_an_allocator(
+    monkeypatch, arch, triple, cpu, instruction
+):
+    target = tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu})
+    monkeypatch.setattr("tuner.kernels.compiler._cpu_target", lambda: target)
+    device = dataclasses.replace(CPU, arch=arch)
+    workload = parse_workload(
+        {"op": "matmul", "m": 99, "n": 99, "k": 64, "dtype": "fp16", "epilogue": ["gelu", "silu"]}
+    )
+    config, _ = plans("cpu_gemm", workload, device)[-1]
+    assembly = build_module(write_program(workload, device, config, generic=False), device).inspect_source("asm")
+    assert len(re.findall(instruction, assembly)) >= 4 * config.knobs["register_m"] * config.knobs["register_n"]
+    assert not re.search(r"AllocWorkspace|\b(expf?|erff?|malloc)\b", assembly)
 
 
 @pytest.mark.parametrize("line", AWKWARD)

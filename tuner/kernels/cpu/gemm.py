@@ -1,153 +1,24 @@
 """Matmul, and convolution as implicit GEMM, around a register micro-kernel.
 
-Weights are packed into panels a few vectors wide. The micro-kernel keeps `register_m` rows of one panel's outputs in
-registers; each step loads one row of the panel and broadcasts one input element for each output row. Inputs are read
-where they lie, through strides, so a convolution needs no im2col copy; padding, a narrow type or `stage_input` has them
-copied once first. A thread works on blocks of `tile_m` × `tile_n` outputs, `tile_k` steps at a time, so that the part
-of a panel in use stays in L1 and the block's inputs in L2. `raster` says which way the blocks run, and so whether the
-threads share out the inputs (0) or the weights (1).
+Weights are packed into panels a few vectors wide (a few rows may read a k×n matrix in place instead). The micro-kernel
+keeps `register_m` rows of one panel's outputs in registers; each step loads one row of the panel and broadcasts one
+input element for each output row. Inputs are read where they lie, through strides, so a convolution needs no im2col
+copy; padding, a narrow type or `stage_input` has them copied once first. A thread works on blocks of `tile_m` ×
+`tile_n` outputs, `tile_k` steps at a time, so that the part of a panel in use stays in L1 and the block's inputs in L2.
+`raster` says which way the blocks run, and so whether the threads share out the inputs (0) or the weights (1).
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tuner.device import Device
 from tuner.kernels.cpu import packing, vectors
 from tuner.kernels.cpu.epilogue import Epilogue
+from tuner.kernels.cpu.gemm_plan import KNOBS, Form, planner
 from tuner.kernels.cpu.loops import loop, share, shared_loop, sweep, unravel
-from tuner.kernels.cpu.problem import Problem, problem_of
-from tuner.kernels.cpu.vectors import UNITS, VectorUnit, span, splat
-from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div, round_up
+from tuner.kernels.cpu.vectors import span, splat
+from tuner.kernels.family import Family, ceil_div
 from tuner.kernels.program import Array, Expr, Program, minimum
-from tuner.workload import Rowwise, Workload
 
-KNOBS = {
-    "register_m": (1, 2, 3, 4, 5, 6, 7, 8),
-    "register_n": (1, 2, 3, 4),
-    "tile_m": (8, 48, 256),
-    "tile_n": (32, 128, 512),
-    "tile_k": (256, 1024, 8192),
-    "raster": (0, 1),
-    "stage_input": (0, 1),
-}
-_SUMS_IN_FLIGHT = 8
-"""Two multiply-add pipes, each four cycles deep."""
 _UNROLL = 4
-
-
-class Form(NamedTuple):
-    problem: Problem
-    lanes: int
-    cores: int
-    rows: int
-    width: int
-    """The outputs that the micro-kernel holds."""
-    blocks_m: int
-    blocks_n: int
-    depth: int
-    """The channels in a block; every tap goes with them."""
-    raster: int
-    staged: bool
-
-    @property
-    def runs(self) -> tuple[int, int]:
-        """How many runs of output rows there are, and how long. A channels-first store cannot cross images."""
-        q = self.problem
-        return (1, q.images * q.pixels) if q.out.channel == 1 else (q.images, q.pixels)
-
-    @property
-    def strips(self) -> int:
-        return self.runs[0] * ceil_div(self.runs[1], self.rows)
-
-    @property
-    def panels(self) -> int:
-        return ceil_div(self.problem.n, self.width)
-
-    @property
-    def block_size(self) -> tuple[int, int]:
-        """The most strips and panels in a block."""
-        return ceil_div(self.strips, self.blocks_m), ceil_div(self.panels, self.blocks_n)
-
-    @property
-    def sums_size(self) -> int:
-        """A thread's scratch, in elements."""
-        strips, panels = self.block_size if self.depth < self.problem.channels else (1, 1)
-        return round_up(strips * panels * self.rows * self.width, 32)
-
-    @property
-    def offsets(self) -> tuple[int, int, int]:
-        """In the workspace, after the sums: where the staged input starts, where the panels do, and the end."""
-        q = self.problem
-        staged = 4 * self.cores * self.sums_size
-        panels = staged + self.staged * packing.staged_bytes(q)
-        return staged, panels, panels + (not q.constant_weights) * packing.panel_bytes(q, self.width)
-
-
-def _register_tiles(m: int, n: int, unit: VectorUnit) -> set[tuple[int, int]]:
-    """For each width, the two tallest tiles that fit the registers and the matrix."""
-    tiles = set()
-    for count in KNOBS["register_n"]:
-        tallest = min((unit.registers - count - 1) // count, m, KNOBS["register_m"][-1])
-        if (count - 1) * unit.lanes < n:
-            tiles |= {(rows, count) for rows in (tallest, tallest - 1) if rows == tallest or m > tallest > 1}
-    most = max(rows * count for rows, count in tiles)
-    return {(rows, count) for rows, count in tiles if rows * count >= min(most, _SUMS_IN_FLIGHT)}
-
-
-def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if isinstance(workload, Rowwise):
-        return None
-    q, unit = problem_of(workload), UNITS[device.arch]
-    m = q.images * q.pixels
-    tiles = _register_tiles(m if q.out.channel == 1 else q.pixels, q.n, unit)
-    # A value past the first that covers the whole extent would give the same kernel again.
-    limits = {
-        name: next((value for value in KNOBS[name] if value >= extent), KNOBS[name][-1])
-        for name, extent in (("tile_m", m), ("tile_n", q.n), ("tile_k", q.k))
-    }
-    must_stage = q.dtype != "float32" or any(q.padding)
-    stagings = (1,) if must_stage else (0,) if q.a.channel == 1 else (0, 1)
-
-    def plan(knobs: Knobs) -> Plan | None:
-        rows, count, raster = knobs["register_m"], knobs["register_n"], knobs["raster"]
-        if (rows, count) not in tiles or knobs["stage_input"] not in stagings:
-            return None
-        if any(knobs[name] > limit for name, limit in limits.items()):
-            return None
-        depth = min(q.channels, round_up(ceil_div(knobs["tile_k"], q.taps), 16))
-        f = Form(q, unit.lanes, device.cores, rows, count * unit.lanes, 1, 1, depth, raster, knobs["stage_input"] == 1)
-        extents = (f.strips, f.panels)
-        if min(extents) == 1 and raster != (f.panels > 1):
-            return None
-        blocks = [
-            ceil_div(f.strips, max(1, knobs["tile_m"] // rows)),
-            ceil_div(f.panels, max(1, knobs["tile_n"] // f.width)),
-        ]
-        if q.groups % device.cores:  # give every thread as many blocks
-            blocks[raster] = min(extents[raster], round_up(blocks[raster], device.cores))
-        f = f._replace(blocks_m=blocks[0], blocks_n=blocks[1])
-        return Plan(f, {}, _footprint(f), f.offsets[2], q.constant_weights * packing.panel_bytes(q, f.width))
-
-    return plan
-
-
-def _footprint(f: Form) -> Footprint:
-    q, count = f.problem, f.width // f.lanes
-    m, n = f.strips * f.rows, f.panels * f.width
-    strips, panels = f.block_size
-    steps = f.depth * q.taps
-    copied = f.offsets[2] - f.offsets[0]
-    return Footprint(
-        blocks=q.groups * f.blocks_m * f.blocks_n,
-        threads=1,
-        registers=f.rows * count + count + 1,
-        shared_bytes=4 * steps * (strips * f.rows + panels * f.width),
-        steps=q.k,
-        flops=2.0 * q.groups * m * n * q.k,
-        loaded_bytes=4.0 * q.groups * (q.k * (m * f.blocks_n + n * f.blocks_m) + m * n * ceil_div(q.k, steps)) + copied,
-        peak_share=min(1.0, f.rows * count / _SUMS_IN_FLIGHT, f.rows * count / (f.rows + count)),
-        launches=1 + f.staged + (not q.constant_weights),
-    )
 
 
 def _emit(p: Program, f: Form, _sizes: Any) -> None:
@@ -157,7 +28,9 @@ def _emit(p: Program, f: Form, _sizes: Any) -> None:
     a = p.tensor("workspace", dtype, f.offsets[0]) if f.staged else p.tensor("a")
     if f.staged:
         packing.stage_input(p, q, a, f.lanes, f.cores)
-    if q.constant_weights:
+    if not f.packed:
+        b = p.tensor("b")
+    elif q.constant_weights:
         with p.preparing():
             packing.pack_panels(p, q, p.tensor("packed", dtype), f.width, f.depth, f.lanes, f.cores)
         b = p.tensor("packed", dtype)
@@ -185,7 +58,7 @@ def _emit(p: Program, f: Form, _sizes: Any) -> None:
             with p.unrolled(f.rows * f.width // f.lanes) as at:
                 sums[span(saved + at * f.lanes, f.lanes)] = held[at]
             with p.when(turn >= turns - 1):
-                _finish(p, f, tile, sums, saved, epilogue)
+                _finish(p, f, tile, sums, saved + _overlap(f, tile), epilogue)
 
 
 class _Tile(NamedTuple):
@@ -216,7 +89,11 @@ def _multiply(p: Program, f: Form, tile: _Tile, channel: Expr, a: Array, b: Arra
             offset = image * strides.image + y * down + x * across
         starts.append(p.let(tile.group * strides.group + channel * strides.channel + offset, "start"))
     length = p.let(packing.block_length(q, channel, f.depth), "length")
-    panel = p.let(((tile.group * f.panels + tile.panel) * q.k + channel * q.taps) * f.width, "weights")
+    if f.packed:
+        panel, pitch = ((tile.group * f.panels + tile.panel) * q.k + channel * q.taps) * f.width, f.width
+    else:
+        panel, pitch = tile.group * q.b.group + channel * q.n + tile.panel * f.width - _overlap(f, tile), q.n
+    panel, stored = p.let(panel, "weights"), b.dtype if f.packed else q.dtype
     unroll = next(u for u in range(_UNROLL, 0, -1) if q.channels % u == f.depth % u == 0)
     with (
         loop(p, q.kernel[0], "y") as y,
@@ -225,13 +102,19 @@ def _multiply(p: Program, f: Form, tile: _Tile, channel: Expr, a: Array, b: Arra
         p.unrolled(unroll) as inner,
     ):
         c = outer * unroll + inner
-        step = p.let(panel + ((y * q.kernel[1] + x) * length + c) * f.width, "step")
+        step = p.let(panel + ((y * q.kernel[1] + x) * length + c) * pitch, "step")
         tap = p.let(y * (q.dilation[0] * strides.y) + x * (q.dilation[1] * strides.x) + c * strides.channel, "tap")
-        weights = [p.let(b[span(step + column * f.lanes, f.lanes)], "b") for column in range(count)]
+        weights = [p.let(vectors.load(b, step + column * f.lanes, f.lanes, stored), "b") for column in range(count)]
         for row, start in enumerate(starts):
             value = p.let(splat(a[start + tap], f.lanes), "a")
             for column, weight in enumerate(weights):
                 held[row * count + column] = value * weight + held[row * count + column]
+
+
+def _overlap(f: Form, tile: _Tile) -> Expr:
+    """Read in place, a ragged last panel starts early by this much, so as to stay inside its rows."""
+    n = f.problem.n
+    return 0 if f.packed or n % f.width == 0 else f.width - minimum(n - tile.panel * f.width, f.width)
 
 
 def _finish(p: Program, f: Form, tile: _Tile, sums: Array, saved: Expr, epilogue: Epilogue) -> None:
@@ -252,4 +135,4 @@ def _finish(p: Program, f: Form, tile: _Tile, sums: Array, saved: Expr, epilogue
             epilogue.store(values, corner + column * q.out.channel + at, channel + column, along_channels=False)
 
 
-FAMILY = Family("cpu_gemm", 1, "cpu", KNOBS, _planner, _emit, generic=False)
+FAMILY = Family("cpu_gemm", 1, "cpu", KNOBS, planner, _emit, generic=False)

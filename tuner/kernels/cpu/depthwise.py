@@ -1,0 +1,171 @@
+"""Depthwise convolution, with a vector's lanes on neighbouring channels.
+
+A task copies the input for `tile_height` output rows of `register_n` vectors of channels into scratch that stays in
+cache, widened and with its zero border. `register_m` outputs of a row then build up in registers with no test for an
+edge; a filter row is unrolled, so that neighbouring outputs share their loads.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+from tuner.device import Device
+from tuner.kernels.cpu import vectors
+from tuner.kernels.cpu.epilogue import Epilogue
+from tuner.kernels.cpu.loops import loop, shared_loop, sweep
+from tuner.kernels.cpu.problem import Problem, problem_of
+from tuner.kernels.cpu.vectors import UNITS, span, splat
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div, round_up
+from tuner.kernels.program import Array, Expr, Program, every, minimum
+from tuner.workload import Conv2d, Workload
+
+KNOBS = {"register_m": (2, 4, 7, 8), "register_n": (1, 2, 4), "tile_height": (4, 16, 64), "raster": (0, 1)}
+_LONGEST_UNROLLED = 11
+
+
+class Form(NamedTuple):
+    problem: Problem
+    lanes: int
+    cores: int
+    pixels: int
+    width: int
+    """The channels of a task."""
+    band: int
+    """Its output rows."""
+    raster: int
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.problem.groups, self.width)
+
+    @property
+    def bands(self) -> int:
+        return ceil_div(self.problem.out_size[0], self.band)
+
+    def seen(self, axis: int, outputs: Expr) -> Expr:
+        """The inputs that a run of outputs sees."""
+        q = self.problem
+        return (outputs - 1) * q.stride[axis] + (q.kernel[axis] - 1) * q.dilation[axis] + 1
+
+    @property
+    def pitch(self) -> int:
+        """The pixels in a row of scratch."""
+        return int(self.seen(1, round_up(self.problem.out_size[1], self.pixels)))
+
+    @property
+    def scratch_size(self) -> int:
+        """A thread's, in elements: the input, then one row of sums."""
+        return round_up((self.seen(0, self.band) + 1) * self.pitch * self.width, 32)
+
+    @property
+    def weight_bytes(self) -> int:
+        return round_up(4 * self.blocks * self.width * self.problem.taps, 64)
+
+
+def _planner(w: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
+    if not isinstance(w, Conv2d) or not 1 < w.groups == w.in_channels == w.out_channels:
+        return None
+    q, unit = problem_of(w), UNITS[device.arch]
+
+    def plan(knobs: Knobs) -> Plan | None:
+        pixels, count, band = knobs["register_m"], knobs["register_n"], knobs["tile_height"]
+        registers = pixels * count + count + 1
+        if registers > unit.registers or (count - 1) * unit.lanes >= q.groups:
+            return None
+        if pixels > max(2, w.out_width) or (band > KNOBS["tile_height"][0] and band >= 4 * w.out_height):
+            return None
+        band = ceil_div(w.out_height, ceil_div(w.out_height, band))
+        f = Form(q, unit.lanes, device.cores, pixels, count * unit.lanes, band, knobs["raster"])
+        if f.raster and min(f.blocks, f.bands) == 1:
+            return None
+        tasks = q.images * f.bands * f.blocks
+        flops = 2.0 * tasks * band * round_up(w.out_width, pixels) * f.width * q.taps
+        share = min(1.0, pixels * count / 8) / 2
+        footprint = Footprint(
+            tasks, 1, registers, 4 * f.scratch_size, q.taps, flops, 4.0 * tasks * f.scratch_size, share
+        )
+        workspace = 4 * f.cores * f.scratch_size + (not q.constant_weights) * f.weight_bytes
+        return Plan(f, {}, footprint, workspace, q.constant_weights * f.weight_bytes)
+
+    return plan
+
+
+def _pack(p: Program, f: Form, packed: Array) -> None:
+    """Write the weights as [block, tap, channel], zeros past the last channel."""
+    q, source = f.problem, p.tensor("b")
+    with loop(p, f.blocks, "block") as block, loop(p, q.taps, "tap") as tap:
+        target = p.let((block * q.taps + tap) * f.width, "target")
+        packed[span(target, f.width)] = splat(0, f.width, packed.dtype)
+        with loop(p, _channels(p, f, block), "c") as c:
+            packed[target + c] = vectors.load(source, (block * f.width + c) * q.taps + tap, 1, q.dtype)
+
+
+def _channels(p: Program, f: Form, block: Expr) -> Expr:
+    groups = f.problem.groups
+    return p.let(minimum(groups - block * f.width, f.width), "channels") if groups % f.width else f.width
+
+
+def _emit(p: Program, f: Form, _sizes: Any) -> None:
+    q, dtype = f.problem, vectors.sum_type(f.problem.dtype)
+    if q.constant_weights:
+        with p.preparing():
+            _pack(p, f, p.tensor("packed", dtype))
+        b = p.tensor("packed", dtype)
+    else:
+        b = p.tensor("workspace", dtype, 4 * f.cores * f.scratch_size)
+        _pack(p, f, b)
+    a, scratch, epilogue = p.tensor("a"), p.tensor("workspace", dtype), Epilogue(p, q.epilogue, q.dtype)
+    order = (f.blocks, f.bands) if f.raster else (f.bands, f.blocks)
+    with shared_loop(p, f.cores, q.images, *order) as (thread, (image, outer, inner)):
+        block, top = (outer, inner * f.band) if f.raster else (inner, outer * f.band)
+        rows, channels = p.let(minimum(q.out_size[0] - top, f.band), "rows"), _channels(p, f, block)
+        staged, first = p.let(thread * f.scratch_size, "staged"), p.let(block * f.width, "first")
+        sums = p.let(staged + f.seen(0, f.band) * f.pitch * f.width, "sums")
+
+        with loop(p, f.seen(0, rows), "y") as row, loop(p, f.pitch, "x") as column:
+            y, x = top * q.stride[0] + row - q.padding[0], column - q.padding[1]
+            target = p.let(staged + (row * f.pitch + column) * f.width, "target")
+            inside = every(y >= 0, y < q.size[0], x >= 0, x < q.size[1])
+            with p.when(True if q.groups % f.width else tirx.Not(tirx.convert(inside))):
+                scratch[span(target, f.width)] = splat(0, f.width, dtype)
+            with p.when(inside):
+                start = p.let(image * q.a.image + y * q.a.y + x * q.a.x + first * q.a.group, "start")
+                for at, lanes in sweep(p, channels, f.lanes):
+                    scratch[span(target + at, lanes)] = vectors.load(
+                        a, start + at * q.a.group, lanes, q.dtype, q.a.group
+                    )
+
+        with loop(p, rows, "row") as row:
+            _filter_row(p, f, scratch, staged + row * (q.stride[0] * f.pitch * f.width), sums, b, first * q.taps)
+            corner = p.let(image * q.out.image + (top + row) * q.out.y + first * q.out.group, "corner")
+            if q.out.group == 1:
+                with loop(p, q.out_size[1], "x") as x:
+                    for at, lanes in sweep(p, channels, f.lanes):
+                        epilogue.store(
+                            scratch[span(sums + x * f.width + at, lanes)], corner + x * q.out.x + at, first + at
+                        )
+            else:
+                with loop(p, channels, "c") as c:
+                    for at, lanes in sweep(p, q.out_size[1], f.lanes):
+                        values = scratch[span(sums + at * f.width + c, lanes, f.width)]
+                        epilogue.store(values, corner + c * q.out.group + at, first + c, along_channels=False)
+
+
+def _filter_row(p: Program, f: Form, scratch: Array, inputs: Expr, sums: Expr, b: Array, weights: Expr) -> None:
+    q, count = f.problem, f.width // f.lanes
+    with loop(p, ceil_div(q.out_size[1], f.pixels), "strip") as strip:
+        zero = splat(0, f.lanes, scratch.dtype)
+        held = p.filled(vectors.vector_type(scratch.dtype, f.lanes), f.pixels * count, "held", zero)
+        across = p.unrolled(q.kernel[1]) if q.kernel[1] <= _LONGEST_UNROLLED else loop(p, q.kernel[1], "x")
+        with loop(p, q.kernel[0], "y") as y, across as x, p.unrolled(count) as part:
+            weight = p.let(b[span(weights + (y * q.kernel[1] + x) * f.width + part * f.lanes, f.lanes)], "b")
+            with p.unrolled(f.pixels) as i:
+                pixel = y * (q.dilation[0] * f.pitch) + x * q.dilation[1] + (strip * f.pixels + i) * q.stride[1]
+                value = scratch[span(inputs + pixel * f.width + part * f.lanes, f.lanes)]
+                held[i * count + part] = value * weight + held[i * count + part]
+        with p.unrolled(f.pixels * count) as at:
+            scratch[span(sums + strip * (f.pixels * f.width) + at * f.lanes, f.lanes)] = held[at]
+
+
+FAMILY = Family("cpu_depthwise", 1, "cpu", KNOBS, _planner, _emit, generic=False)

@@ -1,0 +1,85 @@
+"""A skinny matmul whose operands both run along k, as `register_m` × `register_n` dot products at once.
+
+Such a product is bound by memory, so nothing is packed: the long operand is read once, in place and in its own type,
+while the short one stays in cache.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tuner.device import Device
+from tuner.kernels.cpu import vectors
+from tuner.kernels.cpu.epilogue import Epilogue
+from tuner.kernels.cpu.loops import loop, shared_loop, sweep
+from tuner.kernels.cpu.problem import Problem, problem_of
+from tuner.kernels.cpu.vectors import UNITS, splat
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div
+from tuner.kernels.program import Expr, Program, minimum
+from tuner.workload import ITEM_BYTES, Matmul, Workload
+
+KNOBS = {"register_m": (1, 2, 4, 8), "register_n": (1, 2, 3, 4, 8), "threaded": (0, 1)}
+_SKINNY = 32
+"""With both m and n above this, packing pays for itself."""
+
+
+class Form(NamedTuple):
+    problem: Problem
+    lanes: int
+    threads: int
+    rows: int
+    columns: int
+
+
+def _planner(w: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
+    if not isinstance(w, Matmul) or min(w.m, w.n) > _SKINNY:
+        return None
+    q, unit = problem_of(w), UNITS[device.arch]
+    if q.a.channel != 1 or q.b.channel != 1:
+        return None
+
+    def plan(knobs: Knobs) -> Plan | None:
+        rows, columns = knobs["register_m"], knobs["register_n"]
+        registers = rows * columns + min(rows, columns) + 1
+        tiles = w.batch * ceil_div(w.m, rows) * ceil_div(w.n, columns)
+        threads = min(device.cores, tiles) if knobs["threaded"] else 1
+        if rows >= 2 * w.m or columns > w.n or registers > unit.registers or (knobs["threaded"] and threads == 1):
+            return None
+        flops, loaded = 2.0 * tiles * rows * columns * w.k, tiles * (rows + columns) * w.k * ITEM_BYTES[w.dtype]
+        cached = min(w.m, w.n) * w.k * ITEM_BYTES[w.dtype]
+        share = min(1.0, rows * columns / 8, rows * columns / (rows + columns))
+        footprint = Footprint(threads, 1, registers, cached, ceil_div(w.k, unit.lanes), flops, loaded, share)
+        return Plan(Form(q, unit.lanes, threads, rows, columns), {}, footprint)
+
+    return plan
+
+
+def _emit(p: Program, f: Form, _sizes: Any) -> None:
+    q, dtype = f.problem, vectors.sum_type(f.problem.dtype)
+    a, b, epilogue = p.tensor("a"), p.tensor("b"), Epilogue(p, q.epilogue, q.dtype)
+    counts = (ceil_div(q.pixels, f.rows), ceil_div(q.n, f.columns))
+    wide = q.n > q.pixels
+    with shared_loop(p, f.threads, q.groups, *(counts[::-1] if wide else counts)) as (_, (group, outer, inner)):
+        row, column = (inner if wide else outer) * f.rows, (outer if wide else inner) * f.columns
+
+        def starts(base: Expr, first: Expr, count: int, extent: int) -> list[Expr]:
+            """Lines past the end repeat the last one, and are never stored."""
+            return [p.let(base + minimum(first + line, extent - 1) * q.k, "start") for line in range(count)]
+
+        rows = starts(group * q.a.group, row, f.rows, q.pixels)
+        columns = starts(group * q.b.group, column, f.columns, q.n)
+        size = f.rows * f.columns
+        held = {n: p.filled(vectors.vector_type(dtype, n), size, "held", splat(0, n, dtype)) for n in (f.lanes, 1)}
+        for at, lanes in sweep(p, q.k, f.lanes):
+            left = [p.let(vectors.load(a, start + at, lanes, q.dtype), "a") for start in rows]
+            for j, start in enumerate(columns):
+                right = p.let(vectors.load(b, start + at, lanes, q.dtype), "b")
+                for i, value in enumerate(left):
+                    held[lanes][i * f.columns + j] = value * right + held[lanes][i * f.columns + j]
+        sums = p.array(dtype, size, "sums")
+        for place in range(size):
+            sums[place] = vectors.fold(p, held[f.lanes][place]) + held[1][place]
+        with loop(p, minimum(q.pixels - row, f.rows), "i") as i, loop(p, minimum(q.n - column, f.columns), "j") as j:
+            epilogue.store(sums[i * f.columns + j], group * q.out.group + (row + i) * q.n + column + j, column + j)
+
+
+FAMILY = Family("cpu_dot", 1, "cpu", KNOBS, _planner, _emit, generic=False)

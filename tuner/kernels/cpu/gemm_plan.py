@@ -1,0 +1,151 @@
+"""The knobs of the `gemm` family, and how a setting divides a workload."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tuner.device import Device
+from tuner.kernels.cpu import packing
+from tuner.kernels.cpu.problem import Problem, problem_of
+from tuner.kernels.cpu.vectors import UNITS, VectorUnit
+from tuner.kernels.family import Footprint, Knobs, Plan, ceil_div, round_up
+from tuner.workload import Rowwise, Workload
+
+KNOBS = {
+    "register_m": (1, 2, 3, 4, 5, 6, 7, 8),
+    "register_n": (1, 2, 3, 4),
+    "tile_m": (8, 48, 256),
+    "tile_n": (32, 128, 512),
+    "tile_k": (16, 256, 1024, 8192),
+    "raster": (0, 1),
+    "stage_input": (0, 1),
+    "pack_weights": (0, 1),
+}
+_SUMS_IN_FLIGHT = 8
+"""Two multiply-add pipes, each four cycles deep."""
+_FEW_ROWS = 256
+"""With more, packing the weights costs too little to be worth avoiding."""
+
+
+class Form(NamedTuple):
+    problem: Problem
+    lanes: int
+    cores: int
+    rows: int
+    width: int
+    """The outputs that the micro-kernel holds."""
+    blocks_m: int
+    blocks_n: int
+    depth: int
+    """The channels in a block; every tap goes with them."""
+    raster: int
+    staged: bool
+    packed: bool
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.packed * packing.panel_bytes(self.problem, self.width)
+
+    @property
+    def runs(self) -> tuple[int, int]:
+        """How many runs of output rows there are, and how long. A channels-first store cannot cross images."""
+        q = self.problem
+        return (1, q.images * q.pixels) if q.out.channel == 1 else (q.images, q.pixels)
+
+    @property
+    def strips(self) -> int:
+        return self.runs[0] * ceil_div(self.runs[1], self.rows)
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.problem.n, self.width)
+
+    @property
+    def block_size(self) -> tuple[int, int]:
+        """The most strips and panels in a block."""
+        return ceil_div(self.strips, self.blocks_m), ceil_div(self.panels, self.blocks_n)
+
+    @property
+    def sums_size(self) -> int:
+        """A thread's scratch, in elements."""
+        strips, panels = self.block_size if self.depth < self.problem.channels else (1, 1)
+        return round_up(strips * panels * self.rows * self.width, 32)
+
+    @property
+    def offsets(self) -> tuple[int, int, int]:
+        """In the workspace, after the sums: where the staged input starts, where the panels do, and the end."""
+        q = self.problem
+        staged = 4 * self.cores * self.sums_size
+        panels = staged + self.staged * packing.staged_bytes(q)
+        return staged, panels, panels + (not q.constant_weights) * self.panel_bytes
+
+
+def _register_tiles(m: int, n: int, unit: VectorUnit) -> set[tuple[int, int]]:
+    """For each width, the two tallest tiles that fit the registers and the matrix."""
+    tiles = set()
+    for count in KNOBS["register_n"]:
+        tallest = min((unit.registers - count - 1) // count, m, KNOBS["register_m"][-1])
+        if (count - 1) * unit.lanes < n:
+            tiles |= {(rows, count) for rows in (tallest, tallest - 1) if rows == tallest or m > tallest > 1}
+    most = max(rows * count for rows, count in tiles)
+    return {(rows, count) for rows, count in tiles if rows * count >= min(most, _SUMS_IN_FLIGHT)}
+
+
+def planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
+    if isinstance(workload, Rowwise):
+        return None
+    q, unit = problem_of(workload), UNITS[device.arch]
+    m = q.images * q.pixels
+    tiles = _register_tiles(m if q.out.channel == 1 else q.pixels, q.n, unit)
+    # A value past the first that covers the whole extent would give the same kernel again.
+    limits = {
+        name: next((value for value in KNOBS[name] if value >= extent), KNOBS[name][-1])
+        for name, extent in (("tile_m", m), ("tile_n", q.n), ("tile_k", q.k))
+    }
+    must_stage = q.dtype != "float32" or any(q.padding)
+    stagings = (1,) if must_stage else (0,) if q.a.channel == 1 else (0, 1)
+
+    def plan(knobs: Knobs) -> Plan | None:
+        rows, count, raster = knobs["register_m"], knobs["register_n"], knobs["raster"]
+        if (rows, count) not in tiles or knobs["stage_input"] not in stagings:
+            return None
+        if any(knobs[name] > limit for name, limit in limits.items()):
+            return None
+        width, staged, packed = count * unit.lanes, knobs["stage_input"] == 1, knobs["pack_weights"] == 1
+        if not (packed or (q.b.image == 1 and q.n >= width and m <= _FEW_ROWS and not q.constant_weights)):
+            return None
+        if packed and knobs["tile_k"] < min(limits["tile_k"], KNOBS["tile_k"][1]):  # only strided weights gain from it
+            return None
+        depth = min(q.channels, round_up(ceil_div(knobs["tile_k"], q.taps), 16))
+        f = Form(q, unit.lanes, device.cores, rows, width, 1, 1, depth, raster, staged, packed)
+        extents = (f.strips, f.panels)
+        if min(extents) == 1 and raster != (f.panels > 1):
+            return None
+        blocks = [
+            ceil_div(f.strips, max(1, knobs["tile_m"] // rows)),
+            ceil_div(f.panels, max(1, knobs["tile_n"] // f.width)),
+        ]
+        if q.groups % device.cores:  # give every thread as many blocks
+            blocks[raster] = min(extents[raster], round_up(blocks[raster], device.cores))
+        f = f._replace(blocks_m=blocks[0], blocks_n=blocks[1])
+        return Plan(f, {}, _footprint(f), f.offsets[2], q.constant_weights * f.panel_bytes)
+
+    return plan
+
+
+def _footprint(f: Form) -> Footprint:
+    q, count = f.problem, f.width // f.lanes
+    m, n = f.strips * f.rows, f.panels * f.width
+    strips, panels = f.block_size
+    steps = f.depth * q.taps
+    copied = f.offsets[2] - f.offsets[0]
+    return Footprint(
+        blocks=q.groups * f.blocks_m * f.blocks_n,
+        threads=1,
+        registers=f.rows * count + count + 1,
+        shared_bytes=4 * steps * (strips * f.rows + panels * f.width),
+        steps=q.k,
+        flops=2.0 * q.groups * m * n * q.k,
+        loaded_bytes=4.0 * q.groups * (q.k * (m * f.blocks_n + n * f.blocks_m) + m * n * ceil_div(q.k, steps)) + copied,
+        peak_share=min(1.0, f.rows * count / _SUMS_IN_FLIGHT, f.rows * count / (f.rows + count)),
+        launches=1 + f.staged + (f.packed and not q.constant_weights),
+    )
