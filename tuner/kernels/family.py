@@ -78,3 +78,13 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def oversized(tile: int, extent: int, choices: tuple[int, ...]) -> bool:
+    """Whether a smaller choice of tile already covers the whole extent."""
+    return any(extent <= smaller < tile for smaller in choices)
+
+
+def splits_evenly(steps: int, parts: int) -> bool:
+    """Whether every part gets work when each takes an equal number of steps, rounded up."""
+    return ceil_div(steps, parts) * (parts - 1) < steps

@@ -24,6 +24,11 @@ def ptx(p: Program, instruction: str, *operands: Expr, when: Expr = True) -> Non
             p.do(_TABLE[instruction](*operands))
 
 
+def fragment_dtype(dtype: str) -> str:
+    """The type of the registers in which tensor cores keep sums. TVM's table takes integer ones only as bits."""
+    return "uint32" if dtype == "int8" else "float32"
+
+
 def u32(value: Expr) -> Expr:
     return cast(value, "uint32")
 
