@@ -37,7 +37,8 @@ def compile_cubin(source: str, arch: str, *options: str) -> tuple[bytes, str]:
     """The machine code and the compiler's log."""
     from cuda.bindings import nvrtc
 
-    flags = [flag.encode() for flag in (f"--gpu-architecture={arch}", "--minimal", *options)]
+    # NVRTC's own cache would start the driver in every compile process, and would help jobs that asked for no history.
+    flags = [flag.encode() for flag in (f"--gpu-architecture={arch}", "--minimal", "--no-cache", *options)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)

@@ -12,7 +12,7 @@ from tuner.device import Device
 from tuner.kernels.cuda import hopper, ptx
 from tuner.kernels.cuda.divisor import Divisor
 from tuner.kernels.cuda.epilogue import Epilogue
-from tuner.kernels.cuda.launch import Position, launch
+from tuner.kernels.cuda.launch import launch
 from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Array, Expr, Program, every, minimum
 from tuner.workload import Conv2d, Matmul
@@ -76,28 +76,27 @@ class Finish:
         if output.split == "workspace":
             self._partial = p.tensor("workspace", output.sum_dtype)
 
-    def prefetch(self, at: Position, rows: Expr, locate: Locate) -> None:
+    def prefetch(self, thread: Expr, threads: int, rows: Expr, locate: Locate) -> None:
         """Start the bias and the residual towards L2, since the end of the kernel would wait for them."""
         p, tensors = self._p, self._epilogue.tensors
         if self._output.split == "workspace" or tensors.keys() == {"out"}:
             return
         lines = ceil_div(self._columns, 32)
-        with p.loop((rows * lines + self._threads - 1) // self._threads) as turn:
-            row, line = p.divmod(turn * self._threads + at.thread, lines)
+        with p.loop((rows * lines + threads - 1) // threads) as turn:
+            row, line = p.divmod(turn * threads + thread, lines)
             exists, index, channel = locate(row, line * 32)
             with p.when(every(row < rows, exists)):
                 for name, offset in (("bias", channel), ("residual", index)):
                     if name in tensors:
                         ptx.ptx(p, "prefetch.global.L2", tensors[name].address(offset))
 
-    def store(self, at: Position, staged: Expr, rows: Expr, locate: Locate, part: Expr) -> None:
+    def store(self, thread: Expr, staged: Expr, rows: Expr, locate: Locate, part: Expr) -> None:
         """Every thread calls this once it has written its sums at `staged`. `part` is the block's place in the split."""
         p, vector = self._p, self._output.vector
         clustered = self.cluster > 1
         with p.when(clustered):
-            if clustered is not False:
-                hopper.arrive_cluster(p)
-                hopper.await_cluster(p)
+            hopper.arrive_cluster(p)
+            hopper.await_cluster(p)
         with p.when(self.cluster <= 1):
             ptx.sync_block(p)
         runs = rows * (self._columns // vector)
@@ -105,7 +104,7 @@ class Finish:
         first = share * part if self._output.split == "cluster" else 0
         end = p.let(minimum(first + share, runs), "end")
         with p.loop((share + self._threads - 1) // self._threads, rolled=False) as turn:
-            run = p.let(first + turn * self._threads + at.thread, "run")
+            run = p.let(first + turn * self._threads + thread, "run")
             row, column = p.divmod(run, self._columns // vector)
             exists, index, channel = locate(row, column * vector)
             with p.when(every(run < end, exists)):
@@ -115,10 +114,9 @@ class Finish:
                     ptx.store_values(p, self._partial, place, sums, vector, self._output.sum_dtype)
                 else:
                     self._epilogue.store(sums, vector, index, channel, along_channels=not self._output.channels_first)
-        if clustered is not False:
-            with p.when(clustered):  # shared memory has to outlive its readers
-                hopper.arrive_cluster(p, publish=False)
-                hopper.await_cluster(p)
+        with p.when(clustered):  # shared memory has to outlive its readers
+            hopper.arrive_cluster(p, publish=False)
+            hopper.await_cluster(p)
 
     def _gather(self, address: Expr) -> Array:
         p, vector = self._p, self._output.vector

@@ -1,9 +1,9 @@
 """Hopper's own instructions: barriers in shared memory, clusters, the tensor copy engine (TMA) and `wgmma`."""
 
+import math
 from collections.abc import Sequence
 
 from tvm import tirx
-from tvm.backend.cuda import op as cuda
 from tvm.ir import PointerType
 
 from tuner.kernels.cuda.ptx import PTX_TYPES, ptx, u32
@@ -79,10 +79,10 @@ def await_barrier(p: Program, barrier: Expr, parity: Expr) -> None:
 
 
 class TensorMap:
-    """Describes a tensor to the copy engine, innermost axis first. Create it outside the launch.
+    """Describes a dense tensor to the copy engine, innermost axis first. Create it outside the launch.
 
     A box lands in shared memory as rows of `box[0]` elements (32, 64 or 128 bytes), swizzled. What lies outside the
-    tensor is read as zero and not written. `strides` are those of the outer axes, in elements.
+    tensor is read as zero and not written. `steps` above 1 skip elements of the box.
     """
 
     def __init__(
@@ -90,7 +90,6 @@ class TensorMap:
         p: Program,
         tensor: Array,
         shape: Sequence[Expr],
-        strides: Sequence[Expr],
         box: Sequence[Expr],
         steps: Sequence[Expr] | None = None,
         *,
@@ -105,7 +104,7 @@ class TensorMap:
                 self._map,
                 tensor.buffer.data,
                 *shape,
-                *(cast(stride, "int64") * item_bytes for stride in strides),
+                *(math.prod(cast(side, "int64") for side in shape[:axis]) * item_bytes for axis in range(1, self._rank)),
                 *box,
                 *(steps or (1,) * self._rank),
                 descriptor_dtype=tensor.dtype,
@@ -190,4 +189,4 @@ def await_products(p: Program, pending: int) -> None:
 def pin(p: Program, sums: Array, count: int) -> None:
     """Keep the compiler from moving a use of these registers across this point."""
     with p.unrolled(count) as at:
-        p.do(cuda.cuda_wgmma_noop_barrier(sums[at]))
+        ptx(p, "mov.b32", sums[at], sums[at])

@@ -142,7 +142,7 @@ def emit_tiled(p: Program, form: Form, s: Any, multiplier: Callable[[Program, Fo
         with p.loop(form.stages - 1, "step") as step:
             start(at.shared + step * form.stage_bytes, step)
             land(at.shared + step * form.stage_bytes)
-        finish.prefetch(at, a.rows, locate)
+        finish.prefetch(at.thread, form.threads, a.rows, locate)
         sums = multiplier(p, form, at.thread)
         last = at.shared + (form.stages - 1) * form.stage_bytes
         reading, writing = p.variable(at.shared, "reading"), p.variable(last, "writing")
@@ -155,5 +155,5 @@ def emit_tiled(p: Program, form: Form, s: Any, multiplier: Callable[[Program, Fo
             reading[0] = select(reading[0] == last, at.shared, reading[0] + form.stage_bytes)
         synchronise(0)
         sums.stage(at.shared, staged_pitch(b.rows))
-        finish.store(at, at.shared, a.rows, locate, part)
+        finish.store(at.thread, at.shared, a.rows, locate, part)
     finish.add_partial_sums()
