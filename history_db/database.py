@@ -1,0 +1,130 @@
+"""Connections and transactions, which behave alike on SQLite and PostgreSQL."""
+
+import secrets
+import zlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+BUSY_TIMEOUT_S = 30
+IDLE_TRANSACTION_S = 20
+UNAVAILABLE = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
+"""What is raised while the database is down, locked or full: the same statement may work later."""
+
+Row = sa.Row[*tuple[Any, ...]]
+Query = sa.Select[*tuple[Any, ...]]
+
+
+class StoreError(Exception):
+    """The store cannot be used. The message is one line, written for the user."""
+
+
+class Database:
+    def __init__(self, url: str | sa.URL) -> None:
+        try:
+            self.url = sa.make_url(url)
+        except (sa.exc.ArgumentError, ValueError):
+            raise StoreError("the database URL should look like postgresql://user:password@host/name") from None
+        if self.url.get_backend_name() in ("postgres", "postgresql"):
+            self.url = self.url.set(drivername="postgresql+psycopg")
+            self.engine = _postgresql_engine(self.url)
+        elif self.url.drivername == "sqlite" and self.url.database not in (None, "", ":memory:"):
+            self.engine = _sqlite_engine(self.url)
+        else:
+            raise StoreError(f"the database must be PostgreSQL or an SQLite file, not {self.url}")
+        self._reader = self.engine.execution_options(reading=True)
+
+    @property
+    def name(self) -> str:
+        """Where the store is, without a password."""
+        if self.url.drivername == "sqlite":
+            return str(self.url.database)
+        return self.url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
+
+    def read(self) -> sa.Connection:
+        """A connection to use in a `with`. It never waits for a writer."""
+        return self._reader.connect()
+
+    def write(self) -> AbstractContextManager[sa.Connection]:
+        """A transaction, committed when its `with` ends."""
+        return self.engine.begin()
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+
+def _sqlite_engine(url: sa.URL) -> sa.Engine:
+    engine = sa.create_engine(url, connect_args={"timeout": BUSY_TIMEOUT_S}, pool_size=8, max_overflow=40)
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, _: object) -> None:
+        connection.isolation_level = None
+        connection.execute("PRAGMA foreign_keys = ON")
+
+    @sa.event.listens_for(engine, "begin")
+    def begin(connection: sa.Connection) -> None:
+        # A transaction that reads first and writes later fails without waiting if another wrote in between.
+        connection.exec_driver_sql("BEGIN" if connection.get_execution_options().get("reading") else "BEGIN IMMEDIATE")
+
+    return engine
+
+
+def _postgresql_engine(url: sa.URL) -> sa.Engine:
+    try:
+        engine = sa.create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 5}, max_overflow=10)
+    except ImportError as error:
+        raise StoreError(f"PostgreSQL needs the psycopg package: {error}") from None
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, _: object) -> None:
+        # A process that is paused inside a transaction must not hold its locks for ever.
+        connection.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_TRANSACTION_S}s'")
+        connection.commit()
+
+    return engine
+
+
+class Now(FunctionElement[float]):
+    """Unix seconds on the database's clock, the only one that every host shares."""
+
+    type = sa.Double()
+    inherit_cache = True
+
+
+@compiles(Now, "sqlite")
+def _sqlite_now(*_: Any, **__: Any) -> str:
+    return "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+@compiles(Now, "postgresql")
+def _postgresql_now(*_: Any, **__: Any) -> str:
+    return "date_part('epoch', statement_timestamp())"
+
+
+def lock(connection: sa.Connection, name: str) -> None:
+    """Exclude other transactions that lock this name, until this one ends. On SQLite every writer already does."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(zlib.crc32(f"warmtune {name}".encode()))))
+
+
+def insert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that takes `on_conflict_do_nothing` and `on_conflict_do_update`."""
+    return postgresql.insert(table) if connection.dialect.name == "postgresql" else sqlite.insert(table)
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+def storable(text: str, limit: int = 4000) -> str:
+    """A message cut to size, without the NULs and lone surrogates that a database refuses."""
+    return text[:limit].replace("\0", "\ufffd").encode(errors="replace").decode()
+
+
+def cause(error: BaseException) -> str:
+    """The first line of what the driver said, without the statement or its values."""
+    return str(getattr(error, "orig", None) or error).strip().partition("\n")[0]

@@ -1,0 +1,55 @@
+"""Devices, each under every toolchain that it has been seen with."""
+
+from dataclasses import asdict, dataclass
+
+import sqlalchemy as sa
+
+from history_db.database import Now, insert
+from history_db.tables import devices, workers
+from tuner.device import Device
+
+
+@dataclass(frozen=True)
+class StoredDevice:
+    pk: int
+    device: Device
+    offered_at: float | None
+    """When a worker last started with it; None for a device known only from an import."""
+    seen_at: float | None
+    workers: int
+    """Those that are alive now."""
+
+
+_ALIVE = sa.select(sa.func.count()).where(workers.c.device_pk == devices.c.pk, workers.c.expires_at > Now())
+_ALL = sa.select(devices, _ALIVE.scalar_subquery().label("workers")).order_by(devices.c.pk)
+
+
+def ensure(connection: sa.Connection, device: Device) -> int:
+    """The row of this device and toolchain, added if it is new. That does not make it a device to tune on."""
+    row = {"id": device.id, "toolchain": device.toolchain, "spec": asdict(device)}
+    connection.execute(insert(connection, devices).on_conflict_do_nothing(), row)
+    query = sa.select(devices.c.pk).where(devices.c.id == device.id, devices.c.toolchain == device.toolchain)
+    return int(connection.execute(query).scalar_one())
+
+
+def offer(connection: sa.Connection, device: Device) -> int:
+    """Record that a worker has this device, so that jobs for it are accepted."""
+    pk = ensure(connection, device)
+    connection.execute(
+        devices.update().where(devices.c.pk == pk).values(spec=asdict(device), offered_at=Now(), seen_at=Now())
+    )
+    return pk
+
+
+def stored(connection: sa.Connection) -> list[StoredDevice]:
+    return [
+        StoredDevice(row.pk, Device(**row.spec), row.offered_at, row.seen_at, row.workers)
+        for row in connection.execute(_ALL)
+    ]
+
+
+def current(connection: sa.Connection) -> list[StoredDevice]:
+    """Each device once, by id, under the toolchain that its workers have now or had last."""
+    ranked = sorted(stored(connection), key=lambda entry: (entry.workers > 0, entry.offered_at or 0.0))
+    latest = {entry.device.id: entry for entry in ranked}
+    return [latest[device_id] for device_id in sorted(latest)]

@@ -1,0 +1,88 @@
+"""Trials: every candidate that a job measured, numbered from 1."""
+
+import json
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import BaseModel, Field
+
+from history_db import pages
+from history_db.database import Row, insert, storable
+from history_db.tables import jobs, trials
+from tuner.records import Config, Origin, Status, Trial
+
+
+class StoredTrial(BaseModel):
+    """One candidate, checked and timed."""
+
+    number: int
+    config: dict[str, Any]
+    origin: Origin
+    status: Status
+    latency_us: float | None
+    elapsed_s: float = Field(description="Since the job started.")
+    compile_s: float
+    measure_s: float
+    message: str
+    disturbed: bool = Field(description="Something else was using the device while it was timed.")
+
+
+def encode_config(config: Config) -> str:
+    return json.dumps(config.to_json(), separators=(",", ":"))
+
+
+@lru_cache(maxsize=16384)
+def decode_config(text: str) -> Config:
+    fields = json.loads(text)
+    return Config.of(fields["family"], fields["knobs"])
+
+
+def encode(job_pk: int, number: int, trial: Trial) -> dict[str, Any]:
+    texts = {"config": encode_config(trial.config), "message": storable(trial.message)}
+    return {**vars(trial), **texts, "job_pk": job_pk, "number": number}
+
+
+def decode(row: Row) -> Trial:
+    """The trial in a whole row of the table, whose columns after the key are in the order of `Trial`'s fields."""
+    return Trial(decode_config(row[2]), *row[3:])
+
+
+def append(connection: sa.Connection, job_pk: int, stored: int, batch: Sequence[Trial]) -> None:
+    """Add the trials that follow the first `stored`. Sending them twice, after a lost reply, adds them once."""
+    if batch:
+        rows = [encode(job_pk, number, trial) for number, trial in enumerate(batch, stored + 1)]
+        connection.execute(insert(connection, trials).on_conflict_do_nothing(), rows)
+
+
+def of_job(connection: sa.Connection, job_pk: int) -> tuple[Trial, ...]:
+    query = sa.select(trials).where(trials.c.job_pk == job_pk).order_by(trials.c.number)
+    return tuple(map(decode, connection.execute(query)))
+
+
+def curve(measured: Iterable[Trial]) -> list[tuple[float, float]]:
+    """(elapsed_s, latency_us) of each trial that was the fastest so far."""
+    points: list[tuple[float, float]] = []
+    for trial in measured:
+        if trial.latency_us is not None and (not points or trial.latency_us < points[-1][1]):
+            points.append((trial.elapsed_s, trial.latency_us))
+    return points
+
+
+def page(
+    connection: sa.Connection,
+    job_id: str,
+    limit: int = 1000,
+    cursor: str | None = None,
+    *,
+    status: Status | None = None,
+    origin: Origin | None = None,
+) -> pages.Page[StoredTrial]:
+    job_pk = sa.select(jobs.c.pk).where(jobs.c.id == job_id).scalar_subquery()
+    query = pages.matching(
+        sa.select(trials).where(trials.c.job_pk == job_pk), (trials.c.status, status), (trials.c.origin, origin)
+    )
+    rows, following = pages.fetch(connection, query, trials.c.number, limit, cursor, newest_first=False)
+    items = [StoredTrial(**{**row._asdict(), "config": json.loads(row.config)}) for row in rows]
+    return pages.Page(items=items, next=following)

@@ -1,0 +1,38 @@
+"""Parameters that routes share."""
+
+import re
+from typing import Annotated, Literal
+
+from fastapi import Depends, Query, Request
+
+from history_db.tokens import Token
+from service.context import Service
+from service.problems import not_found
+from service.requests import NAME_PATTERN
+
+MAX_PAGE = 1000
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+async def _token(request: Request) -> Token | None:
+    return getattr(request.state, "token", None)
+
+
+TheService = Annotated[Service, Depends(_service)]
+Caller = Annotated[Token | None, Depends(_token)]
+"""The token that the request bore; None where the service has no tokens."""
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
+Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$", description="The `next` of the page before.")]
+DeviceId = Annotated[str | None, Query(max_length=200, pattern=NAME_PATTERN, description="An id from `/v1/devices`.")]
+Op = Literal["matmul", "conv2d", "softmax", "layer_norm", "rms_norm"]
+
+
+def plain_id(noun: str, text: str) -> str:
+    """The text, if it could be an id. Other text names nothing, and some of it a database would refuse."""
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", text):
+        raise not_found(noun, text)
+    return text

@@ -1,0 +1,46 @@
+"""The `warmtune` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
+
+import json
+import sys
+from typing import NoReturn
+
+import typer
+
+from service.cli import lookup, serve, token, tune
+from service.problems import ProblemError
+
+app = typer.Typer(
+    help="Find the fastest kernel for a DNN operator, starting each search where similar ones ended.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serve.serve)
+app.command()(serve.worker)
+app.command()(tune.tune)
+app.command()(lookup.lookup)
+app.add_typer(token.app, name="token")
+
+
+def main() -> None:
+    try:
+        app(prog_name="warmtune")
+    except ProblemError as problem:
+        _fail(problem.detail, problem.exit_status)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error), 1)
+    except Exception as error:
+        from history_db.database import UNAVAILABLE, cause
+
+        if not isinstance(error, UNAVAILABLE):
+            raise
+        _fail(f"the database is unavailable: {cause(error)}", 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    if "--json" in sys.argv:
+        print(json.dumps({"error": message}))
+    print(f"warmtune: {message}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,150 @@
+"""Tunes a list of workloads, a window of them at a time, and reports each in order as it ends."""
+
+import json
+import secrets
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import ValidationError
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from service.cli.connection import Connection
+from service.problems import ProblemError, invalid
+from service.requests import JobRequest
+from tuner.workload import Workload
+
+WINDOW = 64
+"""Enough jobs in the queue to keep a small fleet busy, and few enough to cancel at once."""
+POLL_S = 0.1
+INTERRUPTED = 130
+
+Job = dict[str, Any]
+
+
+class Batch:
+    def __init__(self, connection: Connection, options: dict[str, Any], *, as_json: bool) -> None:
+        self._connection = connection
+        self._options = options
+        self._as_json = as_json
+        self._open: deque[Job] = deque()
+        self._status = 0
+        console = Console(stderr=True)
+        self._progress = Progress(
+            MofNCompleteColumn(),
+            BarColumn(bar_width=16),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),
+            refresh_per_second=4,
+            disable=as_json or not console.is_terminal,
+        )
+        self._bar = self._progress.add_task("starting")
+
+    def run(self, workloads: Sequence[Workload]) -> int:
+        """The exit status. Ctrl-C cancels the open jobs, which keep their best so far."""
+        try:
+            JobRequest(workload=workloads[0], **self._options)
+        except ValidationError as error:
+            raise invalid(error.errors()) from None
+        self._progress.update(self._bar, total=len(workloads))
+        with self._progress:
+            try:
+                waiting = deque(workloads)
+                while waiting or self._open:
+                    while waiting and len(self._open) < WINDOW and self._submit(waiting[0]):
+                        waiting.popleft()
+                    self._report_first()
+            except KeyboardInterrupt:
+                self._cancel()
+                return INTERRUPTED
+        return self._status
+
+    def _submit(self, workload: Workload) -> bool:
+        """False if there is no room for it yet."""
+        body = {"workload": workload.model_dump(mode="json"), **self._options}
+        try:
+            headers = {"Idempotency-Key": secrets.token_hex(16)}
+            self._open.append(self._connection.call("POST", "/v1/jobs", json=body, headers=headers))
+        except ProblemError as problem:
+            if problem.status == 429:
+                self._progress.update(self._bar, description=problem.detail)
+                self._connection.need_worker()
+                time.sleep(0 if self._open else 1)
+                return False
+            if [field for field, _ in problem.errors] != ["workload"]:
+                raise
+            # One workload that is too large for the device does not stop the rest.
+            refusal = {"status": "failed", "workload": body["workload"], "error": problem.errors[0][1], "best": None}
+            self._open.append(refusal | {"label": workload.label, "refused": True})
+        return True
+
+    def _report_first(self) -> None:
+        if not self._open:
+            return
+        job = self._wait(self._open[0])
+        if job.get("control_id"):
+            self._wait(self._get(job["control_id"]))
+            job = self._get(job["id"])
+        self._open.popleft()
+        self._progress.advance(self._bar)
+        self._print(job)
+        self._status = max(self._status, 2 if "refused" in job else int(job["status"] != "succeeded"))
+
+    def _wait(self, job: Job) -> Job:
+        pause_s = 0.0
+        while _is_open(job):
+            self._connection.need_worker()
+            self._progress.update(self._bar, description=_so_far(job))
+            time.sleep(pause_s)
+            job, pause_s = self._get(job["id"]), POLL_S
+        return job
+
+    def _get(self, job_id: str) -> Job:
+        job: Job = self._connection.call("GET", f"/v1/jobs/{job_id}")
+        return job
+
+    def _cancel(self) -> None:
+        print("warmtune: interrupted; cancelling, and keeping the best so far", file=sys.stderr)
+        latest = []
+        # Last first, so that a worker does not start the next as each one ends.
+        for job in reversed([job for job in self._open if "id" in job]):
+            try:
+                if job["control_id"]:
+                    self._connection.call("POST", f"/v1/jobs/{job['control_id']}/cancel")
+                latest.append(self._connection.call("POST", f"/v1/jobs/{job['id']}/cancel"))
+            except ProblemError as problem:
+                if problem.status != 403:  # a job that was joined is somebody else's to cancel
+                    raise
+        for job in map(self._wait, reversed(latest)):
+            if job["best"]:
+                self._print(job)
+
+    def _print(self, job: Job) -> None:
+        print(json.dumps(job) if self._as_json else _outcome(job), flush=True)
+
+
+def _is_open(job: Job) -> bool:
+    return job["status"] in ("queued", "running")
+
+
+def _so_far(job: Job) -> str:
+    best = f", best {job['fastest_us']:,.2f} µs" if job["fastest_us"] else ""
+    state = f"{job['trials']} trials{best}" if job["status"] == "running" else "queued"
+    return f"{state}: {job['label']}" + ("" if job["history"] else " (no history)")
+
+
+def _outcome(job: Job) -> str:
+    if job["best"] is None:
+        return f"{job['label']}: {job['status']}" + (f": {job['error']}" if job["error"] else "")
+    how = f"{job['trials']} trials in {job['seconds']:.1f} s, {job['stop_reason']}"
+    if job["repeat_of"]:
+        how = "from the store"
+    elif job["saving"] and job["saving"]["kind"] == "measured":
+        how += f", {job['saving']['saved_s']:.1f} s saved by history"
+    return f"{job['label']}: {job['best']['latency_us']:,.2f} µs ({how}), schedule {job['best']['schedule_id']}"

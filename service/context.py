@@ -1,0 +1,42 @@
+"""What the API, a worker and a command each hold: the settings, and the store with its queue and index."""
+
+import logging
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
+
+from history_db.database import Database, StoreError, cause
+from history_db.migrate import migrate
+from history_db.nearest import NearestIndex
+from service.problems import ProblemError
+from service.queue import Queue
+from service.settings import Settings, prepare_home
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: Settings
+    database: Database
+    queue: Queue
+    index: NearestIndex = field(default_factory=NearestIndex)
+
+
+def store_url(settings: Settings) -> str | sa.URL:
+    return settings.database_url or sa.URL.create("sqlite", database=str(settings.home / "history.sqlite"))
+
+
+def open_service(settings: Settings) -> Service:
+    """Open the store and bring it up to date. Whatever prevents that is raised as a one-line `ProblemError`."""
+    if settings.database_url is None:
+        prepare_home(settings)
+    if not logging.getLogger("dbos").level:
+        logging.getLogger("dbos").setLevel(logging.ERROR)
+    try:
+        database = Database(store_url(settings))
+        try:
+            migrate(database)
+            return Service(settings, database, Queue(database))
+        except sa.exc.DBAPIError as error:
+            raise StoreError(f"cannot use the database {database.name}: {cause(error)}") from None
+    except StoreError as error:
+        raise ProblemError(503, str(error)) from None

@@ -1,0 +1,29 @@
+"""Finding the stored schedule for a workload, or failing that, the nearest."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from history_db import schedules
+from history_db.schedules import Schedule
+from service.context import Service
+from service.devices import resolve
+from service.problems import ProblemError
+from service.requests import LookupRequest
+
+
+class Match(BaseModel):
+    match: Literal["exact", "nearest"]
+    distance: float = Field(description="0 for an exact match; about 1 for each doubling of a size that matters.")
+    schedule: Schedule = Field(description="For `nearest`, the neighbour's own: its library is for its workload only.")
+
+
+def lookup(service: Service, request: LookupRequest) -> Match:
+    with service.database.read() as connection:
+        target = resolve(connection, request.device, imported_too=True)
+        if schedule := schedules.exact(connection, request.workload, target.pk):
+            return Match(match="exact", distance=0.0, schedule=schedule)
+        for near in service.index.nearest(connection, request.workload, target.device, 1):
+            if schedule := schedules.current(connection, near.workload_pk, near.device_pk):
+                return Match(match="nearest", distance=near.distance, schedule=schedule)
+    raise ProblemError(404, f"nothing like {request.workload.label} has been tuned for {target.device.id}")

@@ -1,0 +1,64 @@
+"""Errors that are written for the user. Over HTTP they become RFC 9457 problem details; in a command, one line."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+OPS = ("matmul", "conv2d", "softmax", "layer_norm", "rms_norm")
+MAX_ERRORS = 20
+
+
+class ProblemError(Exception):
+    """`status` is HTTP's. `errors` holds (field, message) for each part of the input that is at fault."""
+
+    def __init__(
+        self,
+        status: int,
+        detail: str,
+        *,
+        errors: Sequence[tuple[str, str]] = (),
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.detail = detail
+        self.errors = errors
+        self.headers = headers
+
+    @property
+    def exit_status(self) -> int:
+        return 2 if self.status in (400, 413, 422) else 1
+
+
+def bad_field(field: str, message: str) -> ProblemError:
+    return ProblemError(422, f"{field}: {message}", errors=[(field, message)])
+
+
+def not_found(noun: str, wanted: str) -> ProblemError:
+    return ProblemError(404, f"there is no {noun} {wanted[:80]!r}")
+
+
+def invalid(errors: Iterable[Mapping[str, Any]]) -> ProblemError:
+    """The problem for pydantic's `errors()`."""
+    described = list(dict.fromkeys(map(_describe, errors)))[:MAX_ERRORS]
+    detail = "; ".join(f"{field}: {message}" if field else message for field, message in described)
+    return ProblemError(422, detail, errors=described)
+
+
+def _describe(error: Mapping[str, Any]) -> tuple[str, str]:
+    kind, location = error["type"], list(error["loc"])
+    if kind == "json_invalid" and location[:1] == ["body"]:
+        return "body", f"not valid JSON at character {location[-1]}: {error['ctx']['error']}"
+    if len(location) > 1 and location[0] in ("body", "query", "path", "header"):
+        del location[0]
+    # pydantic names the member of the union that it tried, which is not a field.
+    tags = [i for i, part in enumerate(location[:-1]) if part in OPS and (i == 0 or location[i - 1] == "workload")]
+    location = [part for i, part in enumerate(location) if i not in tags]
+    message = error["msg"].removeprefix("Value error, ")
+    if kind.startswith("union_tag"):
+        location.append("op")
+        message = f"should be one of {', '.join(OPS)}"
+    elif kind == "extra_forbidden":
+        message = "unknown field"
+    elif kind in ("model_attributes_type", "model_type"):
+        message = "should be a JSON object"
+    return ".".join(str(part)[:80] for part in location), message[:1].lower() + message[1:]

@@ -1,0 +1,16 @@
+"""The process that a supervisor starts for one device."""
+
+from service.settings import Settings
+from service.worker.job import Tuning
+from service.worker.process import main
+from tuner.detect import LocalDevice
+
+
+def open_tuner(local: LocalDevice, settings: Settings) -> Tuning:
+    from tuner.tune import Tuner
+
+    return Tuner(local, settings.home, starter=settings.starter_history)
+
+
+if __name__ == "__main__":
+    main(open_tuner)

@@ -1,0 +1,133 @@
+"""One attempt at one job: take it, load what the history knows, search, and store the outcome."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import sqlalchemy as sa
+
+from history_db import jobs, lifecycle, neighbours, savings, schedules, trials
+from history_db.database import new_id
+from history_db.lifecycle import JobRow, LeaseLostError
+from service import dispatch
+from service.context import Service
+from service.logs import log
+from service.worker.outage import persist
+from service.worker.recorder import Recorder
+from tuner.device import Device
+from tuner.records import Config, Neighbour, Result, Task, Trial, Winner
+from tuner.workload import Workload
+
+
+class Tuning(Protocol):
+    """What a worker needs of `tuner.tune.Tuner`. The fault test gives it a cheaper one."""
+
+    @property
+    def busy_s(self) -> float: ...
+
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, *exception: Any) -> object: ...
+
+    def run(
+        self,
+        task: Task,
+        on_trials: Callable[[Sequence[Trial]], None],
+        cancelled: Callable[[], bool],
+        on_neighbours: Callable[[Sequence[Neighbour]], None],
+    ) -> Result: ...
+
+    def rebuild(self, workload: Workload, config: Config) -> Winner: ...
+
+
+@dataclass(frozen=True)
+class Post:
+    """Where a worker stands: its store, its device, and its tuner, which starts when it is first asked for."""
+
+    service: Service
+    worker_id: str
+    device: Device
+    device_pk: int
+    tuner: Callable[[], Tuning]
+
+
+def run_job(post: Post, job_id: str) -> None:
+    database, lease = post.service.database, new_id()
+    job = persist(database.write, lambda c: lifecycle.start(c, job_id, post.worker_id, post.device_pk, lease))
+    if job is None:
+        return
+    about = {"job": job.id, "worker": post.worker_id}
+    try:
+        try:
+            ended = _search(post, job)
+        except LeaseLostError:
+            raise
+        except Exception as error:
+            log.debug("the search raised", exc_info=True, extra=about)
+            reason = str(error) or type(error).__name__
+            ended = persist(
+                database.write, lambda c: dispatch.end(post.service, c, lifecycle.hold(c, job), "failed", reason)
+            )
+    except LeaseLostError:
+        log.info("the job has moved on without this worker", extra=about)
+    else:
+        why = ended.error or ended.stop_reason
+        log.info("%s after %d trials in %.1f s: %s", ended.status, ended.trials, ended.seconds, why, extra=about)
+
+
+def _search(post: Post, job: JobRow) -> JobRow:
+    database = post.service.database
+    task, rival_pk = persist(database.read, lambda connection: load_task(post, connection, job))
+    log.info("tuning %s", task.workload.label, extra={"job": job.id, "device": post.device.id})
+    with Recorder(database, job) as recorder:
+        result = post.tuner().run(task, recorder.on_trials, recorder.cancelled, recorder.on_neighbours)
+    return persist(database.write, lambda connection: _finish(post, connection, job, task, result, rival_pk))
+
+
+def load_task(post: Post, connection: sa.Connection, job: JobRow) -> tuple[Task, int | None]:
+    """What the search starts from, and the key of the schedule that it has to beat."""
+    asked = jobs.several(connection, [job.id])[0]
+    rival_pk, incumbent = schedules.incumbent(connection, job.workload_pk, job.device_pk) or (None, None)
+    near: tuple[Neighbour, ...] = ()
+    if job.history:
+        near = neighbours.load(connection, post.service.index, asked.workload, post.device, but_job_pk=job.pk)
+    task = Task(
+        workload=asked.workload,
+        strategy=asked.strategy,
+        budget=asked.budget,
+        seed=asked.seed,
+        history=asked.history,
+        neighbours=near,
+        done=trials.of_job(connection, job.pk),
+        incumbent=incumbent,
+    )
+    return task, rival_pk
+
+
+def _finish(
+    post: Post, connection: sa.Connection, job: JobRow, task: Task, result: Result, rival_pk: int | None
+) -> JobRow:
+    service, job = post.service, lifecycle.hold(connection, job)
+    outcome: dict[str, Any] = {
+        "stop_reason": result.stop_reason,
+        "seconds": result.seconds,
+        "phases_s": dict(result.phases_s),
+    }
+    if result.winner is not None:
+        outcome["schedule_pk"] = schedules.contest(connection, job, result.winner, rival_pk, result.improved)
+    if result.stop_reason == "cancelled":
+        return dispatch.end(service, connection, job, "cancelled", **outcome)
+    if result.winner is None:
+        return dispatch.end(service, connection, job, "failed", _why(trials.of_job(connection, job.pk)), **outcome)
+    job = dispatch.end(service, connection, job, "succeeded", **outcome)
+    savings.settle(connection, service.index, job, task.workload, post.device)
+    return job
+
+
+def _why(measured: Sequence[Trial]) -> str:
+    if not measured:
+        return "the budget ran out before the first candidate was measured"
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(t.status for t in measured).most_common())
+    message = next((trial.message for trial in reversed(measured) if trial.message), None)
+    return f"no candidate passed the final check ({counts})" + (f"; the last said: {message}" if message else "")

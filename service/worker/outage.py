@@ -1,0 +1,29 @@
+"""Outlasting a database that is down, locked or full."""
+
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from history_db.database import UNAVAILABLE, cause
+from service.logs import log
+
+Answer = TypeVar("Answer")
+
+
+def persist(
+    transaction: Callable[[], AbstractContextManager[sa.Connection]], action: Callable[[sa.Connection], Answer]
+) -> Answer:
+    """Run the action in a transaction, as often as it takes. A lost reply can repeat an action that had committed."""
+    for failures in itertools.count():
+        try:
+            with transaction() as connection:
+                return action(connection)
+        except UNAVAILABLE as error:
+            if not failures:
+                log.warning("waiting for the database: %s", cause(error))
+            time.sleep(min(0.1 * (failures + 1), 2.0))
+    raise AssertionError

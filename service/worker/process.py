@@ -1,0 +1,122 @@
+"""The life of a worker process. SIGTERM drains it; when its standard input closes, it hands its jobs back and ends."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import sqlalchemy as sa
+
+from history_db import devices, jobs, lifecycle
+from history_db.database import UNAVAILABLE
+from service import dispatch
+from service.context import Service, open_service
+from service.logs import configure_logs, log
+from service.problems import ProblemError
+from service.requests import MAX_SECONDS
+from service.settings import Settings, load_settings
+from service.worker.job import Post, Tuning, run_job
+from service.worker.outage import persist
+from service.worker.pulse import Pulse
+from service.worker.seats import Seats
+from tuner.detect import LocalDevice
+from tuner.device import Device
+
+LOOK_S = 0.04
+"""How often a worker with room looks for a job. The look is one small read; a poll of the queue is far dearer."""
+GOODBYE_S = 5.0
+
+OpenTuner = Callable[[LocalDevice, Settings], Tuning]
+
+
+class Worker:
+    def __init__(self, service: Service, worker_id: str, local: LocalDevice, open_tuner: OpenTuner) -> None:
+        self.draining = False
+        self._local = local
+        self._open_tuner = open_tuner
+        self._tuner: Tuning | None = None
+        self._tuner_lock = threading.Lock()
+        self._seats = Seats()
+        self._leaving = threading.Lock()
+        device_pk = persist(service.database.write, lambda connection: devices.ensure(connection, local.device))
+        self._post = Post(service, worker_id, local.device, device_pk, self.tuner)
+
+    def tuner(self) -> Tuning:
+        with self._tuner_lock:
+            if self._tuner is None:
+                tuner = self._open_tuner(self._local, self._post.service.settings)
+                tuner.__enter__()
+                self._tuner = tuner
+            return self._tuner
+
+    def serve(self, *, warm: bool) -> None:
+        """Take jobs until told to drain, then finish those in hand."""
+        post, service = self._post, self._post.service
+        slots = service.settings.slots(post.device.kind)
+        service.queue.listen(post.device.id, post.worker_id, slots, {"job": self._job})
+        pulse = Pulse(post, lambda: self._tuner.busy_s if self._tuner else 0.0)
+        pulse.start()
+        log.info("worker ready", extra={"worker": post.worker_id, "device": post.device.id})
+        threading.Thread(target=self._warm_up, args=(warm,), name="warm-up", daemon=True).start()
+        while not self.draining:
+            if self._seats.taken < slots and persist(service.database.read, self._any_waiting):
+                service.queue.wake(post.device.id)
+            time.sleep(LOOK_S)
+        pulse.state = "draining"
+        log.info("draining: %d jobs to finish", self._seats.taken, extra={"worker": post.worker_id})
+        service.queue.drain(2 * MAX_SECONDS if self._seats.taken else 0)
+
+    def leave(self) -> NoReturn:
+        """End now, without waiting for threads that are in mid-search. Their children end when their pipes close."""
+        threading.Timer(GOODBYE_S, os._exit, [0]).start()
+        with self._leaving:
+            self._seats.close()
+            with contextlib.suppress(*UNAVAILABLE):  # then the jobs move on once the heartbeat has run out
+                dispatch.hand_back(self._post.service, self._post.worker_id)
+            if self._tuner is not None:
+                self._tuner.__exit__(None, None, None)
+            os._exit(0)
+
+    def _any_waiting(self, connection: sa.Connection) -> bool:
+        return jobs.any_waiting(connection, self._post.device.id)
+
+    def _warm_up(self, tuner_too: bool) -> None:
+        if tuner_too:
+            try:
+                self.tuner()
+            except Exception as error:  # each job tries again, and fails with the cause
+                log.error("cannot start the tuner: %s", error, extra={"device": self._post.device.id})
+        persist(self._post.service.database.read, self._post.service.index.refresh)
+
+    def _job(self, job_id: str) -> None:
+        job = persist(self._post.service.database.read, lambda connection: lifecycle.find(connection, id=job_id))
+        if job is not None and job.status == "queued":
+            with self._seats.seat(alone=job.losses >= dispatch.MAX_LOSSES - 1):
+                run_job(self._post, job_id)
+
+
+def main(open_tuner: OpenTuner) -> NoReturn:
+    """Serve the device that the supervisor describes on the first line of standard input."""
+    orders = json.loads(sys.stdin.readline() or sys.exit(0))
+    try:
+        settings = load_settings()
+        configure_logs(settings)
+        local = LocalDevice(Device(**orders["device"]), orders["ordinal"])
+        worker = Worker(open_service(settings), orders["id"], local, open_tuner)
+    except ProblemError as problem:
+        sys.exit(f"warmtune: {problem.detail}")
+
+    def leave_with_supervisor() -> None:
+        while os.read(sys.stdin.fileno(), 1):
+            pass
+        worker.leave()
+
+    signal.signal(signal.SIGTERM, lambda *_: setattr(worker, "draining", True))
+    threading.Thread(target=leave_with_supervisor, name="lifeline", daemon=True).start()
+    worker.serve(warm=orders["warm"])
+    worker.leave()

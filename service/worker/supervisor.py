@@ -1,0 +1,153 @@
+"""Keeps one worker process alive for each local device. The processes end with this one, however it ends."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Self
+
+from history_db import workers
+from history_db.database import UNAVAILABLE, cause
+from service.context import Service
+from service.logs import log
+from service.problems import bad_field
+from service.settings import prepare_home
+from tuner.detect import LocalDevice, local_devices
+
+START_S = 60.0
+"""How long a process has until its first heartbeat."""
+MAX_PAUSE_S = 30.0
+STOP_S = 10.0
+
+
+def choose_devices(choices: Sequence[str]) -> list[LocalDevice]:
+    """The local devices named by `auto`, `cuda`, `cuda:N`, `cpu` or an id; all of them if there is no choice."""
+    present, chosen = local_devices(), []
+    for choice in map(str.lower, choices):
+        wanted = present[0].device.id if choice == "auto" else choice
+        fitting = [local for local in present if wanted in _names(local)]
+        if not fitting:
+            ids = ", ".join(dict.fromkeys(local.device.id for local in present))
+            hint = " (a GPU needs a driver and `pip install 'warmtune[cuda]'`)" if choice.startswith("cuda") else ""
+            raise bad_field("device", f"this host has no {choice!r}{hint}; it has: {ids}")
+        chosen += fitting
+    return [local for local in present if local in chosen or not choices]
+
+
+def _names(local: LocalDevice) -> tuple[str, ...]:
+    return local.device.id, local.device.kind, f"{local.device.kind}:{local.ordinal}"
+
+
+class Supervisor:
+    """A context manager. Its devices are on offer from the moment that it is entered."""
+
+    module = "service.worker"
+
+    def __init__(self, service: Service, devices: Sequence[LocalDevice]) -> None:
+        self._service = service
+        self._devices = devices
+        self._processes: dict[LocalDevice, subprocess.Popen[bytes]] = {}
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._ending = threading.Event()
+        self.failed_starts = 0
+        """Processes in a row that died before their first heartbeat was due."""
+
+    def __enter__(self) -> Self:
+        prepare_home(self._service.settings)
+        for local in self._devices:
+            thread = threading.Thread(target=self._keep, args=(local, self._register(local)), daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Stop now. Running jobs go back to the queue, and later go on from their stored trials."""
+        with self._lock:
+            self._ending.set()
+            for process in self._processes.values():
+                _close_input(process)
+        deadline = time.monotonic() + STOP_S
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        for process in self._processes.values():
+            process.kill()
+
+    def drain(self) -> None:
+        """Let the running jobs finish, and take no more."""
+        with self._lock:
+            self._ending.set()
+            for process in self._processes.values():
+                process.terminate()
+
+    @property
+    def running(self) -> bool:
+        return any(thread.is_alive() for thread in self._threads)
+
+    def _register(self, local: LocalDevice) -> str:
+        settings = self._service.settings
+        with self._service.database.write() as connection:
+            return workers.register(connection, local.device, local.ordinal, settings.slots(local.device.kind), START_S)
+
+    def _keep(self, local: LocalDevice, worker_id: str | None) -> None:
+        pause_s = 0.1
+        while True:
+            began = time.monotonic()
+            try:
+                self._live_once(local, worker_id or self._register(local))
+            except (*UNAVAILABLE, OSError) as error:
+                log.warning("cannot restart the worker yet: %s", cause(error), extra={"device": local.device.id})
+            worker_id = None
+            short_lived = time.monotonic() - began < START_S
+            self.failed_starts = self.failed_starts + 1 if short_lived else 0
+            pause_s = min(2 * pause_s, MAX_PAUSE_S) if short_lived else 0.1
+            if self._ending.wait(pause_s):
+                return
+
+    def _live_once(self, local: LocalDevice, worker_id: str) -> None:
+        with self._lock:
+            process = None if self._ending.is_set() else self._spawn(local, worker_id)
+        status = process.wait() if process else 0
+        how = None
+        if process and status and not (status == -signal.SIGTERM and self._ending.is_set()):
+            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            log.warning("the worker %s", how, extra={"worker": worker_id, "device": local.device.id})
+        if process:
+            _close_input(process)
+        with self._service.database.write() as connection:
+            workers.stop(connection, worker_id, how)
+
+    def _spawn(self, local: LocalDevice, worker_id: str) -> subprocess.Popen[bytes]:
+        environment = os.environ | self._service.settings.environment()
+        if not Path(__file__).is_relative_to(sys.prefix):  # run from a checkout, which may not be installed
+            root = str(Path(__file__).parents[2])
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
+        # -P: a folder named `service` where the user stands is not ours. A session of its own keeps Ctrl-C from it.
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", self.module],
+            stdin=subprocess.PIPE,
+            stdout=sys.__stderr__,
+            env=environment,
+            bufsize=0,
+            start_new_session=True,
+        )
+        self._processes[local] = process
+        # On a GPU host the CPU is seldom asked for, so its compilers start with its first job.
+        warm = local.device.kind == self._devices[0].device.kind
+        orders = {"id": worker_id, "device": asdict(local.device), "ordinal": local.ordinal, "warm": warm}
+        assert process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(orders).encode() + b"\n")
+        return process
+
+
+def _close_input(process: subprocess.Popen[bytes]) -> None:
+    assert process.stdin is not None
+    process.stdin.close()
