@@ -1,0 +1,59 @@
+"""What passes between a job and the measuring process."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tuner.workload import Workload
+
+Launch = Callable[[], object]
+Sampler = Callable[[int], Sequence[float]]
+"""Takes that many samples of one kernel's latency, in microseconds."""
+
+
+class Case(NamedTuple):
+    """One set of random inputs. The process keeps it on the device until it is told to forget it."""
+
+    workload: Workload
+    seed: int
+    thorough: bool = False
+
+
+class Kernel(NamedTuple):
+    path: Path
+    sizes: tuple[int, ...] | None
+    """What a generic binary takes after its workspace; None for an exact one."""
+    workspace_bytes: int
+    packed_bytes: int
+
+
+class Request(NamedTuple):
+    case: Case
+    kernels: tuple[Kernel, ...]
+    limit_s: float
+    best_us: float | None = None
+    """Timing ends early for a kernel that is clearly slower."""
+    final: bool = False
+    """Time the kernels at length, in turns."""
+
+
+class Measurement(NamedTuple):
+    status: Literal["ok", "wrong", "crash", "timeout"]
+    samples_us: tuple[float, ...] = ()
+    message: str = ""
+    disturbed: bool = False
+
+    @property
+    def latency_us(self) -> float | None:
+        return statistics.median(self.samples_us) if self.status == "ok" else None
+
+
+class Reply(NamedTuple):
+    measurements: tuple[Measurement, ...]
+    """One for each kernel."""
+    seconds: float
+    finished_s: float
+    """On the monotonic clock, which processes share."""
+    fatal: bool = False
+    """The process cannot go on, and which of the kernels is to blame is not known."""

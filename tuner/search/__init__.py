@@ -1,0 +1,1 @@
+"""Choosing what to try: seeds from history, the strategies, and the loop that runs them."""

@@ -1,0 +1,45 @@
+"""What a search has tried so far. The loop writes it and the strategy reads it."""
+
+import bisect
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from tuner.records import Config, Origin, Trial
+
+_REAL_GAIN = 0.015
+"""A smaller step is as likely to be noise."""
+
+
+class Candidate(NamedTuple):
+    config: Config
+    origin: Origin
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.trials: list[Trial] = []
+        self.taken: set[Config] = set()
+        """Measured, on the way there, or ruled out."""
+        self.origins: Counter[Origin] = Counter()
+        self.leaders: list[tuple[float, Config]] = []
+        """Each trial that worked, fastest first."""
+        self.stale_trials = 0
+        """Since the last real gain."""
+        self._mark_us = math.inf
+
+    @property
+    def best_us(self) -> float | None:
+        return self.leaders[0][0] if self.leaders else None
+
+    def take(self, candidate: Candidate) -> None:
+        self.taken.add(candidate.config)
+        self.origins[candidate.origin] += 1
+
+    def record(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        self.stale_trials += 1
+        if trial.latency_us is not None:
+            bisect.insort(self.leaders, (trial.latency_us, trial.config))
+            if trial.latency_us < self._mark_us * (1 - _REAL_GAIN):
+                self._mark_us, self.stale_trials = trial.latency_us, 0

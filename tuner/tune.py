@@ -1,0 +1,165 @@
+"""A device's tuner: it keeps the processes warm, and takes each task from its seeds to its winner."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from tuner.detect import LocalDevice
+from tuner.kernels.runtime import load_runtime
+from tuner.records import Config, Neighbour, Result, Task, Trial, Winner
+from tuner.starter import Starter
+from tuner.workload import Workload
+from tuner.workshop import Workshop
+
+if TYPE_CHECKING:
+    from tuner.cost_model import Ranker
+    from tuner.space import Space
+
+_REPORT_EVERY_S = 0.1
+"""The callbacks go to a database, which a trial of a millisecond should not wait for."""
+
+
+class KernelError(Exception):
+    """No working kernel can be had for a workload or a config. The message gives the cause."""
+
+
+class Tuner:
+    """Several threads may run tasks at once. They share the compilers, and take turns on the device.
+
+    TVM and XGBoost are imported only after the child processes have been started, so that all warm up side by side.
+    """
+
+    def __init__(self, local: LocalDevice, home: Path, *, starter: bool = True, adaptive: bool = True) -> None:
+        self.local, self._home, self._use_starter, self._adaptive = local, home, starter, adaptive
+        self._warming = threading.Lock()
+        self._ranker: Ranker | None = None
+        self._starter = Starter([])
+
+    def __enter__(self) -> Self:
+        self.workshop = Workshop(self.local, self._home, adaptive=self._adaptive)
+        self._warmer = threading.Thread(target=self._warm_up)
+        self._warmer.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.workshop.close()
+        self._warmer.join()
+
+    @property
+    def busy_s(self) -> float:
+        """The seconds that the device has spent checking and timing."""
+        return self.workshop.measurer.busy_s
+
+    def wait_ready(self) -> None:
+        self._warm_up()
+        try:
+            self.workshop.wait_ready()
+        except RuntimeError as error:
+            raise KernelError(str(error)) from error
+
+    def run(
+        self,
+        task: Task,
+        on_trials: Callable[[Sequence[Trial]], None] = lambda trials: None,
+        cancelled: Callable[[], bool] = lambda: False,
+        on_neighbours: Callable[[Sequence[Neighbour]], None] = lambda neighbours: None,
+    ) -> Result:
+        """The clock starts once the tuner is warm. An exception from a callback ends the run."""
+        space = self._space(task.workload)
+        from tuner.finals import Finals
+        from tuner.rig import LiveRig
+        from tuner.search.loop import Search
+
+        with LiveRig(self.workshop, space, use_cache=task.history) as rig:
+            start, reporter = time.monotonic(), _Reporter(on_trials, cancelled)
+            search = Search(self._with_starter(task), space, rig, self._warm_up(), start)
+            finals = Finals(rig, task.incumbent)
+            for turn, trials in enumerate(search.run(reporter.cancelled)):
+                if turn == 0:
+                    used = {id(neighbour): neighbour for neighbour in search.seeds.values()}
+                    on_neighbours(sorted(used.values(), key=lambda neighbour: neighbour.distance))
+                if rig.overlaps:
+                    finals.prepare(search.progress.leaders)
+                reporter.add(trials)
+            rig.end_search()
+            searched = time.monotonic()
+            reporter.flush()
+            winner, improved = finals.decide(search.progress.leaders)
+            choosing_s = searched - start - sum(rig.waited_s.values())
+            phases_s = {"choosing": choosing_s, **rig.waited_s, "finalists": time.monotonic() - searched}
+            if winner and task.incumbent and winner.library == task.incumbent.library:
+                improved = False
+            return Result(winner, improved, search.stop_reason, search.bench.elapsed_s, phases_s)
+
+    def rebuild(self, workload: Workload, config: Config) -> Winner:
+        """Compile one config for exactly this workload, check it and time it."""
+        space = self._space(workload)
+        from tuner.finals import Finals
+        from tuner.rig import LiveRig
+
+        if space.plan(config) is None:
+            raise KernelError(f"{config.to_json()} does not fit {workload.label} on {self.local.device.id}")
+        with LiveRig(self.workshop, space) as rig:
+            finals = Finals(rig)
+            if (winner := finals.decide([(0.0, config)])[0]) is None:
+                raise KernelError(finals.problem)
+            return winner
+
+    def _warm_up(self) -> "Ranker":
+        with self._warming:
+            if self._ranker is None:
+                load_runtime()
+                import tuner.finals
+                import tuner.search.loop  # noqa: F401
+                from tuner.cost_model import Ranker
+                from tuner.kernels import families
+
+                families(self.local.device.kind)
+                self._ranker = Ranker()
+                if self._use_starter:
+                    self._starter = Starter.packaged(self.local.device.kind)
+                    self._ranker.informed_by(self._starter.records)
+            return self._ranker
+
+    def _space(self, workload: Workload) -> "Space":
+        if refusal := self.local.device.refusal(workload):
+            raise KernelError(f"{workload.label} does not fit: {refusal}")
+        self.wait_ready()
+        from tuner.space import Space
+
+        if not (space := Space(workload, self.local.device)).families:
+            raise KernelError(f"no kernel family serves {workload.label} on {self.local.device.id}")
+        return space
+
+    def _with_starter(self, task: Task) -> Task:
+        neighbours = (*task.neighbours, *self._starter.nearest(task.workload, self.local.device))
+        return dataclasses.replace(task, neighbours=tuple(sorted(neighbours, key=lambda neighbour: neighbour.distance)))
+
+
+class _Reporter:
+    """Spaces out the calls to a job's callbacks."""
+
+    def __init__(self, on_trials: Callable[[Sequence[Trial]], None], cancelled: Callable[[], bool]) -> None:
+        self._on_trials, self._cancelled = on_trials, cancelled
+        self._held: list[Trial] = []
+        self._reported_s = self._asked_s = -_REPORT_EVERY_S
+
+    def add(self, trials: Sequence[Trial]) -> None:
+        self._held += trials
+        if time.monotonic() - self._reported_s >= _REPORT_EVERY_S:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._held:
+            trials, self._held = self._held, []
+            self._on_trials(trials)
+            self._reported_s = time.monotonic()
+
+    def cancelled(self) -> bool:
+        if time.monotonic() - self._asked_s < _REPORT_EVERY_S:
+            return False
+        self._asked_s = time.monotonic()
+        return self._cancelled()

@@ -1,0 +1,52 @@
+"""What the jobs on one device share: the compile pool, the binary cache and the measuring process."""
+
+import itertools
+import shutil
+import tempfile
+from concurrent.futures import Future
+from pathlib import Path
+
+from tuner.build import cache
+from tuner.build.messages import Build, Order, Setup
+from tuner.build.pool import CompilePool
+from tuner.build.shares import Shares
+from tuner.detect import LocalDevice, usable_cores
+from tuner.measure.measurer import Measurer
+
+FINALISTS = 3
+_MOST_COMPILERS = 32
+_ORDERS_PER_TRIM = 256
+
+
+class Workshop:
+    """Its processes start in the background."""
+
+    def __init__(self, local: LocalDevice, home: Path, *, adaptive: bool = True) -> None:
+        self.binaries, locks, scratches = (home.resolve() / name for name in ("binaries", "locks", "scratch"))
+        for folder in (self.binaries, locks, scratches):
+            folder.mkdir(parents=True, exist_ok=True)
+        self.scratch = Path(tempfile.mkdtemp(dir=scratches))
+        cores, on_gpu = usable_cores(), local.device.kind == "cuda"
+        if on_gpu:  # one core is kept for the measuring process, and on a large host one for choosing
+            cores = max(cores - (2 if cores >= 8 else 1), 1)
+        cores = min(cores, _MOST_COMPILERS)
+        self.shares = Shares(cores, adaptive=adaptive and on_gpu)
+        self.measurer = Measurer(local, locks)
+        # The extra compilers are for finalists, which should not queue behind candidates.
+        self.pool = CompilePool(Setup(local.device, self.scratch, locks), cores + FINALISTS * on_gpu)
+        self._orders = itertools.count()
+
+    def wait_ready(self) -> None:
+        self.pool.wait_ready()
+        self.measurer.wait_ready()
+
+    def compile(self, order: Order, *, urgent: bool) -> Future[Build]:
+        future = self.pool.submit(order, urgent=urgent)
+        if next(self._orders) % _ORDERS_PER_TRIM == 0:
+            future.add_done_callback(lambda _: cache.trim(self.binaries, cache.DEFAULT_CAP_BYTES))
+        return future
+
+    def close(self) -> None:
+        self.measurer.close()
+        self.pool.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)
