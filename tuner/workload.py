@@ -59,7 +59,9 @@ def _sides(value: Any) -> Any:
     if not isinstance(value, list | tuple):
         return (value,) * 4
     if len(value) not in (2, 4):
-        raise ValueError(f"expected one number, [height, width] or [top, left, bottom, right], not {len(value)} numbers")
+        raise ValueError(
+            f"expected one number, [height, width] or [top, left, bottom, right], not {len(value)} numbers"
+        )
     return tuple(value) * (4 // len(value))
 
 

@@ -104,7 +104,10 @@ class TensorMap:
                 self._map,
                 tensor.buffer.data,
                 *shape,
-                *(math.prod(cast(side, "int64") for side in shape[:axis]) * item_bytes for axis in range(1, self._rank)),
+                *(
+                    math.prod(cast(side, "int64") for side in shape[:axis]) * item_bytes
+                    for axis in range(1, self._rank)
+                ),
                 *box,
                 *(steps or (1,) * self._rank),
                 descriptor_dtype=tensor.dtype,

@@ -24,7 +24,6 @@ _KNOBS = {
     "split_k": (1, 2, 4, 8, 16, 32, 64),
 }
 _HALF_OF_TF32_ULP = 0x1000
-_SHARE_OF_WGMMA_PEAK = 0.62
 
 
 def _warp_tile(rows: int, columns: int, warps: int) -> tuple[int, int] | None:
@@ -41,7 +40,9 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
         return None
     common, item = Planner(workload, device), ITEM_BYTES[workload.dtype]
     extents = {"tile_m": common.sizes["m"], "tile_n": common.sizes["n"], "k_bytes": item * common.sizes["k"]}
-    useful = {name: {v for v in _KNOBS[name] if not oversized(v, extent, _KNOBS[name])} for name, extent in extents.items()}
+    useful = {
+        name: {v for v in _KNOBS[name] if not oversized(v, extent, _KNOBS[name])} for name, extent in extents.items()
+    }
 
     def plan(knobs: Knobs) -> Plan | None:
         if any(knobs[name] not in values for name, values in useful.items()):
@@ -51,10 +52,12 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
         if piece is None:
             return None
         a, b = (
-            Tile.of(operand, count, knobs["k_bytes"] // item, workload.dtype, item, operand.k_major or item != 2, device.sm)
+            Tile.of(
+                operand, count, knobs["k_bytes"] // item, workload.dtype, item, operand.k_major or item != 2, device.sm
+            )
             for operand, count in zip(common.operands, rows, strict=True)
         )
-        peak_share = _SHARE_OF_WGMMA_PEAK if device.sm >= 90 else 1.0
+        peak_share = ptx.mma_peak_share(device.sm)
         return common.plan((a, b), 32 * knobs["warps"], piece, knobs["stages"], knobs["split_k"], peak_share)
 
     return plan
@@ -98,7 +101,9 @@ class _Multiplier:
 
     def stage(self, staged: Expr, pitch: int) -> None:
         p, (rows, columns) = self._p, self._form.piece
-        corner = p.let(staged + (self._corner[0] + self._lane // 4) * pitch + (self._corner[1] + self._lane % 4 * 2) * 4)
+        corner = p.let(
+            staged + (self._corner[0] + self._lane // 4) * pitch + (self._corner[1] + self._lane % 4 * 2) * 4
+        )
         with p.unrolled(rows // 16) as i, p.unrolled(columns // 8) as j, p.unrolled(2) as half:
             pair = self._sums.run((i * (columns // 8) + j) * 4 + half * 2, 2)
             ptx.store_shared(p, corner + (i * 16 + half * 8) * pitch + j * 32, pair)

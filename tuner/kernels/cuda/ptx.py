@@ -24,9 +24,18 @@ def ptx(p: Program, instruction: str, *operands: Expr, when: Expr = True) -> Non
             p.do(_TABLE[instruction](*operands))
 
 
+def mma_peak_share(sm: int) -> float:
+    """From sm_90 on, `mma.sync` reaches only a part of the tensor cores' peak."""
+    return 0.62 if sm >= 90 else 1.0
+
+
 def fragment_dtype(dtype: str) -> str:
     """The type of the registers in which tensor cores keep sums. TVM's table takes integer ones only as bits."""
     return "uint32" if dtype == "int8" else "float32"
+
+
+def sum_dtype(dtype: str) -> str:
+    return "int32" if dtype in ("int8", "int32") else "float32"
 
 
 def u32(value: Expr) -> Expr:

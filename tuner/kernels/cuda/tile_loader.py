@@ -25,7 +25,9 @@ class Tile(NamedTuple):
         widened = item_bytes != ITEM_BYTES[dtype]
         if widened or k_major != operand.k_major or operand.vector * item_bytes < 4:
             operand = operand._replace(vector=1)
-        return cls(operand, rows, depth, item_bytes, k_major, sm >= 80 and not widened and operand.vector * item_bytes >= 4)
+        return cls(
+            operand, rows, depth, item_bytes, k_major, sm >= 80 and not widened and operand.vector * item_bytes >= 4
+        )
 
     @property
     def pitch(self) -> int:
@@ -87,7 +89,9 @@ class TileLoader:
             index, inside = self._addresses.element(row_part, list(self._addresses.of_k(at_k)))
             exists = every(at_k < end_k, inside)
             if tile.asynchronous:
-                ptx.copy_async(p, shared + tile.offset(row, k), tensor.address(index), tile.vector * tile.item_bytes, exists)
+                ptx.copy_async(
+                    p, shared + tile.offset(row, k), tensor.address(index), tile.vector * tile.item_bytes, exists
+                )
             else:
                 self._held[turn] = 0
                 with p.when(exists):

@@ -102,7 +102,11 @@ def emit_tiled(p: Program, form: Form, s: Any, multiplier: Callable[[Program, Fo
     addresses = [Addresses(p, tile.operand, s) for tile in form.tiles]
     finish = Finish(p, form.output, s, b.rows, form.threads)
     rows, columns = (s.m + a.rows - 1) // a.rows, (s.n + b.rows - 1) // b.rows
-    raster, by_split, by_plane = Raster(p, rows, columns, minimum(rows, _BAND)), Divisor(p, s.split_k), Divisor(p, s.plane)
+    raster, by_split, by_plane = (
+        Raster(p, rows, columns, minimum(rows, _BAND)),
+        Divisor(p, s.split_k),
+        Divisor(p, s.plane),
+    )
     blocks = s.batch * rows * columns * s.split_k
     with launch(p, blocks, form.threads, form.shared_bytes, cluster=finish.cluster) as at:
         tile, part = by_split.divmod(at.block)
@@ -110,7 +114,10 @@ def emit_tiled(p: Program, form: Form, s: Any, multiplier: Callable[[Program, Fo
         first_row, first_column = p.let(tile_row * a.rows, "first_row"), p.let(tile_column * b.rows, "first_column")
         first_k = p.let(part * s.steps * a.depth, "first_k")
         end_k = p.let(minimum(first_k + s.steps * a.depth, s.k), "end_k")
-        loaders = [TileLoader(p, *pair, form.dtype, at.thread, form.threads) for pair in zip(form.tiles, addresses, strict=True)]
+        loaders = [
+            TileLoader(p, *pair, form.dtype, at.thread, form.threads)
+            for pair in zip(form.tiles, addresses, strict=True)
+        ]
         loaders[0].aim(batch, first_row, s.m)
         loaders[1].aim(batch, first_column, s.n)
 

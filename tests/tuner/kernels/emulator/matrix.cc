@@ -119,9 +119,13 @@ Semantics wgmma(const Instruction& i) {
       for (int lane = 0; lane < 32; ++lane)
         for (int r = 0; r < n / 2; ++r) sums.push_back(o[lane][r].at);
       self->warp->products.open.push_back([=] {
-        if (b != read_b() || (!held && a != read_a())) fail("shared memory changed under a wgmma in flight");
+        if (b != read_b()) fail("shared memory changed under a wgmma in flight");
+        // A row of a that changed spoils only its own sums, which a kernel may be throwing away.
+        Rows now = held ? a : read_a();
+        for (size_t row = 0; row < a.size(); ++row)
+          if (now[row] != a[row]) now[row].fill(GARBAGE);
         if (!keeps) for (void* sum : sums) memset(sum, 0, 4);
-        accumulate(a, b, type, sums.data(), sign);
+        accumulate(now, b, type, sums.data(), sign);
       });
     });
   };

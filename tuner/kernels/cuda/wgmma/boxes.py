@@ -23,7 +23,9 @@ class Box(NamedTuple):
 def best_box(outputs: tuple[int, int, int], tile_m: int, stride: tuple[int, int], halo: tuple[int, int]) -> Box:
     """The box that covers images × height × width outputs in the fewest tiles, and then with the fewest loads."""
     images, out_height, out_width = outputs
-    widest, tallest = ((_MAX_BOX_SIDE - extra - 1) // step + 1 for step, extra in zip(stride[::-1], halo[::-1], strict=True))
+    widest, tallest = (
+        (_MAX_BOX_SIDE - extra - 1) // step + 1 for step, extra in zip(stride[::-1], halo[::-1], strict=True)
+    )
     boxes = []
     for width in range(min(out_width, tile_m, widest), 0, -1):
         line = width + halo[1]

@@ -20,7 +20,9 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 _TURN_BARRIER = 3
 _OFFSET_MASK = 0x3FFFF
 """In a cluster, the bits of a shared address above these name the block."""
-_NO_WINDOW = dict.fromkeys(("height", "out_height", "box_h", "box_n", "kernel_h", "kernel_w", "stride_h", "stride_w"), 1)
+_NO_WINDOW = dict.fromkeys(
+    ("height", "out_height", "box_h", "box_n", "kernel_h", "kernel_w", "stride_h", "stride_w"), 1
+)
 
 
 def emit(p: Program, form: Form, s: Any) -> None:
@@ -40,7 +42,11 @@ class _Kernel:
 
     def write(self) -> None:
         p, form, s = self._p, self._form, self._s
-        out = Store(p, form, s, self._ring, self._boxes) if form.slots else Finish(p, form.output, s, form.tile_n, form.threads)
+        out = (
+            Store(p, form, s, self._ring, self._boxes)
+            if form.slots
+            else Finish(p, form.output, s, form.tile_n, form.threads)
+        )
         cluster = out.cluster if isinstance(out, Finish) else form.cluster_blocks
         with launch(
             p, s.blocks, form.threads, form.shared_bytes, cluster=cluster, resident=form.resident, await_previous=False
@@ -75,7 +81,9 @@ class _Kernel:
         matrix, *places = self._raster.locate(self._first_tile + turn * self._by_clusters.size)
         row, column = (at * 2 + self._rank if pair == 2 else at for at, pair in zip(places, form.cluster, strict=True))
         x, y, image = self._boxes.corner(matrix, row) if form.windowed else (row * form.tile_m, 0, matrix)
-        return Tile(matrix, (p.let(x, "x"), p.let(y, "y"), p.let(image, "image")), p.let(column * form.tile_n, "column"))
+        return Tile(
+            matrix, (p.let(x, "x"), p.let(y, "y"), p.let(image, "image")), p.let(column * form.tile_n, "column")
+        )
 
     def _set_up(self, out: Store | Finish) -> None:
         """All of this can overlap the previous kernel."""

@@ -46,7 +46,9 @@ class _Planner:
         self._workload, self._device = workload, device
         self._output, output_sizes = describe_output(workload)
         self._conv = conv = workload if isinstance(workload, Conv2d) and not is_pointwise(workload) else None
-        self._k_major = (not workload.transpose_a, workload.transpose_b) if isinstance(workload, Matmul) else (True, True)
+        self._k_major = (
+            (not workload.transpose_a, workload.transpose_b) if isinstance(workload, Matmul) else (True, True)
+        )
         batch, m, n, k = workload.gemm
         self._sizes = output_sizes | {"batch": batch, "n": n, "depth": k, "out_width": m}
         self._taps = conv.kernel[0] * conv.kernel[1] if conv else 1
@@ -62,7 +64,9 @@ class _Planner:
 
     def _find_box(self, tile_m: int, halo: bool) -> Box:
         if conv := self._conv:
-            return best_box((conv.batch, conv.out_height, conv.out_width), tile_m, conv.stride, self._halo if halo else (0, 0))
+            return best_box(
+                (conv.batch, conv.out_height, conv.out_width), tile_m, conv.stride, self._halo if halo else (0, 0)
+            )
         m = self._workload.gemm.m
         rows = min(m, tile_m)
         return Box(ceil_div(m, tile_m), rows if self._k_major[0] else tile_m, rows, 1, 1, rows)
@@ -92,7 +96,8 @@ class _Planner:
             cluster=((1, 1), (2, 1), (1, 2))[knobs["multicast"]],
             slots=2 if store else 0,
             resident=knobs["resident"],
-            shared_bytes=(self._device.shared_bytes + _RESERVED_SHARED_BYTES) // knobs["resident"] - _RESERVED_SHARED_BYTES,
+            shared_bytes=(self._device.shared_bytes + _RESERVED_SHARED_BYTES) // knobs["resident"]
+            - _RESERVED_SHARED_BYTES,
         )
         chunks = form.tile_n // form.chunk_n
         if store == 1 and (chunks <= 2 or "residual" in form.output.epilogue):  # a residual arrives in the slots
@@ -129,7 +134,9 @@ class _Planner:
             steps=steps,
             flops=2.0 * tiles * split * steps * form.tile_m * form.tile_n * form.depth,
             loaded_bytes=tiles * split * steps * (a_bytes / reuse / form.cluster[1] + form.b_bytes / form.cluster[0]),
-            duplication=1.0 if form.halo or not self._conv else max(1.0, self._taps / (self._conv.stride[0] * self._conv.stride[1])),
+            duplication=1.0
+            if form.halo or not self._conv
+            else max(1.0, self._taps / (self._conv.stride[0] * self._conv.stride[1])),
             launches=1 + (form.output.split == "workspace"),
         )
         schedule = {

@@ -28,7 +28,12 @@ class Producer:
         taps, tf32 = s.kernel_h * s.kernel_w, form.dtype == "float32"
         if form.k_major[0]:
             shape = (s.depth, s.width, s.height, s.images)
-            box = (form.depth, (s.box_w - 1) * s.stride_w + 1 + s.halo_w, (s.box_h - 1) * s.stride_h + 1 + s.halo_h, s.box_n)
+            box = (
+                form.depth,
+                (s.box_w - 1) * s.stride_w + 1 + s.halo_w,
+                (s.box_h - 1) * s.stride_h + 1 + s.halo_h,
+                s.box_n,
+            )
         else:
             shape, box = (s.width, s.depth, 1, s.images), (64, form.depth, 1, 1)
         self._a = hopper.TensorMap(p, p.tensor("a"), shape, box, (1, s.stride_w, s.stride_h, 1), tf32=tf32)

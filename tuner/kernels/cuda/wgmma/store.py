@@ -72,7 +72,9 @@ class Store:
                 hopper.await_stores(p, 0)
                 hopper.expect_bytes(p, barrier, s.box_w * s.box_h * s.box_n * (form.tile_n * self._item))
                 with p.unrolled(form.slots) as chunk:
-                    self._maps["residual"].load(self._slots + chunk * form.chunk_bytes, self._corner(tile, chunk), barrier)
+                    self._maps["residual"].load(
+                        self._slots + chunk * form.chunk_bytes, self._corner(tile, chunk), barrier
+                    )
 
     def finish(self, tile: Tile, sums: Array, tiles_done: Expr) -> None:
         p, form = self._p, self._form
@@ -112,7 +114,9 @@ class Store:
         words = p.array("uint32", 4, "words")
         if self._bias:
             with p.unrolled(2) as side:
-                ptx.load_shared(p, bias.run(side * 2, 2), self._biases + (part * 16 + side * 8 + self._lane % 4 * 2) * 4)
+                ptx.load_shared(
+                    p, bias.run(side * 2, 2), self._biases + (part * 16 + side * 8 + self._lane % 4 * 2) * 4
+                )
         with p.unrolled(form.bands) as band:
 
             def address(pair: Expr) -> Expr:
@@ -130,7 +134,9 @@ class Store:
                 with p.unrolled(2) as side:
                     at = 2 * pair + side
                     total = cast(sums[band * (form.tile_n // 2) + part * 8 + at], values.dtype)
-                    values[at] = self._epilogue.apply(total, {"bias": bias[pair // 2 * 2 + side], "residual": residual[at]})
+                    values[at] = self._epilogue.apply(
+                        total, {"bias": bias[pair // 2 * 2 + side], "residual": residual[at]}
+                    )
                 if self._item == 2:
                     ptx.pack_pair(p, words[pair], values[2 * pair], values[2 * pair + 1], dtype)
                 else:
