@@ -1,7 +1,7 @@
 """Takes a tile of sums from shared memory to the output, adding up the blocks that split its reduction.
 
-Up to eight blocks form a cluster and read each other's shared memory. More, or any number before sm_90, leave their sums
-in the workspace for a second kernel. Either way they are added in a fixed order, so every run gives the same bits.
+Up to eight blocks form a cluster and read each other's shared memory. More, or any number before sm_90, leave their
+sums in the workspace for a second kernel. Either way they are added in a fixed order, so every run gives the same bits.
 """
 
 import math

@@ -1,7 +1,8 @@
 """Any matmul or convolution as a product of two operands, each indexed by a row and by k.
 
 A convolution's image is such an operand without being copied: its rows are output pixels, and k runs over filter taps
-and channels. The second operand's rows are always what is contiguous in the output, so with NCHW the image comes second.
+and channels. The second operand's rows are always what is contiguous in the output, so with NCHW the image comes
+second.
 """
 
 import math

@@ -2,8 +2,8 @@
 
 Such pixels are too narrow for wide loads, so a persistent block copies each patch of the image to shared memory once,
 widening its pixels to four channels. One `mma` step then covers four filter taps: a lane's fragment is one whole pixel.
-The weights stay in shared memory in the order of their fragments, with channels permuted so that each thread ends up with
-neighbouring ones and stores them without a detour.
+The weights stay in shared memory in the order of their fragments, with channels permuted so that each thread ends up
+with neighbouring ones and stores them without a detour.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """The pipeline that the `simt` and `mma` families share. They differ only in how they multiply two tiles.
 
-A block owns one tile of the output and one part of k. Tiles of both operands go round a ring of stages in shared memory,
-loaded `stages - 1` steps ahead of their use. At the end the ring's memory holds the sums on their way out.
+A block owns one tile of the output and one part of k. Tiles of both operands go round a ring of stages in shared
+memory, loaded `stages - 1` steps ahead of their use. At the end the ring's memory holds the sums on their way out.
 """
 
 from collections.abc import Callable

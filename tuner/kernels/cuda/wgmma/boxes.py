@@ -10,7 +10,7 @@ _MAX_BOX_SIDE = 256
 
 
 class Box(NamedTuple):
-    count: int
+    tiles: int
     loaded: int
     """Input pixels in one load."""
     rows: int
@@ -34,7 +34,7 @@ def best_box(outputs: tuple[int, int, int], tile_m: int, stride: tuple[int, int]
             deep = ceil_div(images, ceil_div(images, (tile_m - rows) // area + 1))
             count = ceil_div(images, deep) * ceil_div(out_height, height) * ceil_div(out_width, width)
             boxes.append(Box(count, deep * area, rows + (deep - 1) * area, deep, height, width))
-    return min(boxes, key=lambda box: (box.count, box.loaded))
+    return min(boxes, key=lambda box: (box.tiles, box.loaded))
 
 
 class Boxes:

@@ -108,7 +108,7 @@ class _Planner:
         if not 1 <= form.bands <= 2 or form.sums + _SPARE_REGISTERS > _registers(form):
             return None
         box, sizes, places = self._box(form.tile_m, form.halo), self._sizes, self._device.cores * form.resident
-        grid = box.count, ceil_div(sizes["n"], form.tile_n)
+        grid = box.tiles, ceil_div(sizes["n"], form.tile_n)
         tile_rows, tile_columns = ceil_div(grid[0], form.cluster[0]), ceil_div(grid[1], form.cluster[1])
         tiles = sizes["batch"] * tile_rows * tile_columns * form.cluster_blocks
         if form.cluster_blocks > 1 and (2 * tiles < self._device.cores or not _pairs_up(form, grid)):
