@@ -15,7 +15,7 @@ def _lines(path: Path) -> list[dict[str, Any]]:
 
 
 def suite(name: str) -> list[Workload]:
-    """A file in `workloads/`, a list derived from one, or a path. `NAME:3` is every third, `NAME:3:1` from the second."""
+    """A list in `workloads/`, one derived from them, or a path. `NAME:3` takes every third; `NAME:3:1` skips one."""
     name, *numbers = name.split(":")
     step, start = (*map(int, numbers), *(1, 0)[len(numbers) :])
     if name == "resnet50-plain":

@@ -82,8 +82,6 @@ def compare(gpu: Gpu, library: Any, schedule: dict[str, Any], workload: Workload
     ours, out = served_launches(library, schedule, workload, copies)
     for launch in ours:
         launch()
-    answer = vendor_kernels.expected(workload, inputs)
-    error = float((out.to(answer.dtype) - answer).norm() / answer.norm().clamp(min=1e-30))
     tf32 = getattr(workload, "allow_tf32", False)
     vendor_kernels.allow_tf32(tf32)
     torch.backends.cudnn.benchmark = True
@@ -99,6 +97,9 @@ def compare(gpu: Gpu, library: Any, schedule: dict[str, Any], workload: Workload
     ours_us, *vendor_us = medians_us(gpu, [ours, *routes.values()])
     best_us, best = min(zip(vendor_us, routes, strict=True), key=lambda pair: pair[0])
     apart_us = medians_apart_us(gpu, [ours, routes[best]])
+    # Only now: PyTorch would keep the untuned cuDNN plan of this call for the vendor's routes.
+    answer = vendor_kernels.expected(workload, inputs)
+    error = float((out.to(answer.dtype) - answer).norm() / answer.norm().clamp(min=1e-30))
     return {
         "right": error <= _TOLERANCES["tf32" if tf32 else workload.dtype],
         "error": error,
@@ -166,7 +167,7 @@ def main() -> None:
     arguments = parser.parse_args()
     deadline, strategies = time.monotonic() + arguments.time_limit, itertools.cycle(("xgboost", "genetic"))
     results: dict[str, list[dict[str, Any]]] = {}
-    failures = 0
+    listed, failures = [(name, workload) for name in arguments.suites for workload in suite(name)], 0
     with tempfile.TemporaryDirectory() as folder:
         settings = {"home": arguments.home or folder, "log_level": "warning"}
         server = Command("serve", "--port", "0", "--device", "cuda", settings=settings)
@@ -182,7 +183,7 @@ def main() -> None:
         )
         print("| --- " * 9 + "|")
         with server, server.client() as client:
-            for name, workload in ((name, workload) for name in arguments.suites for workload in suite(name)):
+            for name, workload in listed:
                 if time.monotonic() > deadline:
                     break
                 options = {"strategy": next(strategies), "budget": {"max_seconds": arguments.max_seconds}}

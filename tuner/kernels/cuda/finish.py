@@ -91,7 +91,7 @@ class Finish:
                         ptx.ptx(p, "prefetch.global.L2", tensors[name].address(offset))
 
     def store(self, thread: Expr, staged: Expr, rows: Expr, locate: Locate, part: Expr) -> None:
-        """Every thread calls this once it has written its sums at `staged`. `part` is the block's place in the split."""
+        """Every thread calls this after writing its sums at `staged`. `part` is the block's place in the split."""
         p, vector = self._p, self._output.vector
         clustered = self.cluster > 1
         with p.when(clustered):

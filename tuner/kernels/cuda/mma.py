@@ -73,7 +73,7 @@ class _Multiplier:
         self._offsets = [p.let(self._lane_offset(side), "fragment") for side in (0, 1)]
 
     def _lane_offset(self, side: int) -> Expr:
-        """One `ldmatrix` takes 16 rows by 32 bytes in four quarters, which `mma` wants in another order for each side."""
+        """One `ldmatrix` takes 16 rows by 32 bytes in quarters, which `mma` wants in another order for each side."""
         tile, lane = self._form.tiles[side], self._lane
         lower, deeper = (lane // 8 % 2, lane // 16) if side == 0 else (lane // 16, lane // 8 % 2)
         row, k = self._corner[side] + lower * 8, deeper * (16 // tile.item_bytes)

@@ -156,7 +156,7 @@ class _Planner:
         return Plan(form, sizes | schedule | ring, footprint, workspace_bytes)
 
     def _ring(self, form: Form, box: Box, reuse: int) -> dict[str, int] | None:
-        """The deepest ring that fits. A box of a lasts `reuse` steps, and is overwritten only once they are all done."""
+        """The deepest ring that fits. A box of a lasts `reuse` steps, and is overwritten only after the last."""
         room = form.shared_bytes - form.ring_offset
         a_pitch = round_up(box.loaded * form.k_bytes, SWIZZLE_PERIOD)
         if not form.slots and form.tile_m * staged_pitch(form.tile_n) > room:
@@ -177,7 +177,7 @@ def _pairs_up(form: Form, grid: tuple[int, int]) -> bool:
 
 
 def _registers(form: Form) -> int:
-    """What a consumer thread can have. Each quarter of a multiprocessor holds 16,384 registers and a share of the warps."""
+    """What a consumer thread can have. A quarter of a multiprocessor has 16,384 registers for its share of warps."""
     if form.trades_registers:
         return 232 if form.resident == 1 else 0
     return min(248, 512 // ceil_div(form.resident * form.threads // 32, 4) // 8 * 8)
