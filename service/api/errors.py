@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from history_db.database import UNAVAILABLE, cause
 from service.logs import log
-from service.problems import ProblemError, invalid
+from service.problems import ProblemError, bad_field, invalid
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -57,6 +57,8 @@ async def _handle(request: Request, error: Exception) -> Response:
         return respond(error)
     if isinstance(error, RequestValidationError):
         return respond(invalid(error.errors()))
+    if isinstance(error, HTTPException) and isinstance(error.__cause__, ValueError):
+        return respond(bad_field("body", "not valid JSON: it is not text, or a number in it is too long"))
     if isinstance(error, HTTPException):
         return respond(ProblemError(error.status_code, error.detail, headers=error.headers))
     if isinstance(error, UNAVAILABLE):

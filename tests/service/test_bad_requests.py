@@ -1,0 +1,77 @@
+import json
+
+import pytest
+
+from service.settings import Settings
+from tests.fixtures import Store, matmul
+
+CONV = {"op": "conv2d", "height": 8, "width": 8, "in_channels": 4, "out_channels": 4, "kernel": 3}
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    store = Store(Settings(home=tmp_path_factory.mktemp("home"), database_url=None))
+    store.add_worker()
+    return store.client
+
+
+@pytest.mark.parametrize(
+    ("body", "field", "cause"),
+    [
+        ({}, "workload", "required"),
+        ({"workload": CONV | {"strides": 2}}, "workload.strides", "unknown field"),
+        ({"workload": CONV | {"groups": 3}}, "workload.groups", "does not divide"),
+        ({"workload": CONV | {"kernel": 9}}, "workload.kernel", "spans 9"),
+        ({"workload": matmul(m=0)}, "workload.m", "greater than or equal to 1"),
+        ({"workload": matmul(m=2**31)}, "workload.m", "2147483647"),
+        ({"workload": matmul(dtype="float64")}, "workload.dtype", "float16"),
+        ({"workload": {"op": "fft"}}, "workload.op", "matmul"),
+        ({"workload": {"op": ["matmul"]}}, "workload.op", "matmul"),
+        ({"workload": {"m": 1}}, "workload.op", "matmul"),
+        ({"workload": "matmul"}, "workload", "JSON object"),
+        ({"workload": matmul(), "device": "tpu"}, "device", "no worker has ever offered"),
+        ({"workload": matmul(), "strategy": "random"}, "strategy", "genetic"),
+        ({"workload": matmul(), "budget": {"max_trials": 10**7}}, "budget.max_trials", "1000000"),
+        ({"workload": matmul(), "budget": {"max_trials": True}}, "budget.max_trials", "number"),
+        ({"workload": matmul(), "budget": {"max_seconds": float("nan")}}, "budget.max_seconds", "finite"),
+        ({"workload": matmul(), "budget": {"trials": 5}}, "budget.trials", "unknown field"),
+        ({"workload": matmul(), "history": False, "compare": True}, "compare", "itself a control"),
+        ({"workload": matmul(), "source": "import os"}, "source", "unknown field"),
+    ],
+)
+def test_a_bad_request_gets_a_problem_that_names_the_field_and_the_cause(client, body, field, cause):
+    response = client.post("/v1/jobs", content=json.dumps(body))
+    assert (response.status_code, response.headers["Content-Type"]) == (422, "application/problem+json")
+    problem = response.json()
+    assert [error["field"] for error in problem["errors"]] == [field]
+    assert problem["detail"].startswith(f"{field}: ") and cause in problem["detail"]
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "cause"),
+    [
+        (b"", 422, "body"),
+        (b'{"workload": ', 422, "not valid JSON"),
+        (b"\xff\xfe\xfd", 422, "not valid JSON"),
+        (b'{"seed": ' + b"9" * 5000 + b"}", 422, "not valid JSON"),
+        (b'{"workload": {"op": "matmul", "\\ud800": 1}}', 422, "workload"),
+        (b"[" * 100_000, 422, "nested more than 32"),
+        (b" " * (2**20 + 1), 413, "1 MiB"),
+        (iter([b" " * 2**19] * 3), 413, "1 MiB"),
+    ],
+    ids=["empty", "cut short", "not text", "long number", "surrogate", "deep", "large", "large in chunks"],
+)
+def test_a_body_that_cannot_be_read_is_refused_with_the_cause(client, content, status, cause):
+    response = client.post("/v1/jobs", content=content)
+    assert (response.status_code, cause in response.json()["detail"]) == (status, True)
+
+
+def test_a_body_is_json_whatever_curl_calls_it(client):
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    assert client.post("/v1/jobs", content=json.dumps({"workload": matmul()}), headers=form).status_code == 202
+
+
+@pytest.mark.parametrize("path", ["jobs/nope", "jobs/%00/trials", "jobs/x/events", "schedules/x/library", "nothing"])
+def test_what_is_not_there_is_a_404_problem(client, path):
+    response = client.get(f"/v1/{path}")
+    assert (response.status_code, response.json()["status"]) == (404, 404)

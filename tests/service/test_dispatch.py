@@ -1,0 +1,110 @@
+"""Leases: what happens to a job when its worker dies, pauses or leaves."""
+
+import threading
+
+from benchmarks.processes import wait_for
+from history_db import lifecycle, workers
+from service import dispatch
+from service.worker.seats import Seats
+from tests.fixtures import CPU, Scripted, matmul
+from tuner.records import Config, Trial
+
+
+def lose_worker(store, job, trials, exit=None):
+    """Wait until the job's trials are stored, let its worker be found dead, and start another."""
+    wait_for(lambda: store.job(job)["trials"] == trials)
+    with store.database.write() as connection:
+        workers.stop(connection, store.posts[CPU.id].worker_id, exit)
+    store.add_worker()
+    dispatch.take_over(store.service)
+
+
+def test_a_job_goes_on_from_its_stored_trials_and_the_worker_that_wakes_writes_nothing(store):
+    job = store.submit(matmul())
+    second = Scripted([(3, 30.0)])
+
+    def pause():
+        lose_worker(store, job, trials=2)
+        assert store.job(job)["status"] == "queued"
+        store.run(job, second)
+
+    ended = store.run(job, Scripted([(1, 50.0), (2, 40.0)], seconds=99.0, during=pause))
+
+    assert [trial.latency_us for trial in second.task.done] == [50.0, 40.0]
+    assert (ended["status"], ended["attempts"], ended["seconds"], ended["best"]["latency_us"]) == (
+        "succeeded",
+        2,
+        3,
+        30,
+    )
+    assert ended["curve"] == [[1, 50], [2, 40], [3, 30]]
+    assert len(store.get("/v1/schedules", standing="any")["items"]) == 1
+
+
+def test_a_job_that_keeps_killing_workers_fails_with_the_reason(store):
+    job = store.submit(matmul())
+    for deaths in range(1, dispatch.MAX_LOSSES + 1):
+        tuner = Scripted([(1, 10.0)], during=lambda n=deaths: lose_worker(store, job, n, "was killed by SIGSEGV"))
+        ended = store.run(job, tuner)
+    assert ended["status"] == "failed"
+    assert ended["error"] == "3 workers died while running this job; the last was killed by SIGSEGV"
+
+
+def test_being_handed_back_is_not_held_against_a_job(store):
+    job = store.submit(matmul())
+    for _ in range(dispatch.MAX_LOSSES):
+        leave = Scripted([(1, 10.0)], during=lambda: dispatch.hand_back(store.service, store.posts[CPU.id].worker_id))
+        assert store.run(job, leave)["status"] == "queued"
+        store.add_worker()
+    assert store.run(job, Scripted([(1, 10.0)]))["status"] == "succeeded"
+
+
+def test_a_second_delivery_does_nothing(store):
+    job, twin = store.submit(matmul()), Scripted([(1, 1.0)])
+    ended = store.run(job, Scripted([(1, 10.0)], during=lambda: store.run(job, twin)))
+    assert store.run(job, twin) == ended
+    assert twin.task is None
+
+
+def test_writes_that_are_repeated_after_a_lost_reply_count_once(store):
+    job, post = store.submit(matmul()), store.posts[CPU.id]
+    batch = [Trial(Config.of("f", {"n": 1}), 1, "seed", "crash", None, 1.0, message="nul \0 and \ud800")]
+    for _ in range(2):
+        with store.database.write() as connection:
+            row = lifecycle.start(connection, job["id"], post.worker_id, post.device_pk, "lease")
+            lifecycle.progress(connection, row, 0, batch, 1.0)
+    assert (store.job(job)["attempts"], store.job(job)["trials"]) == (1, 1)
+    assert [trial["message"] for trial in store.get(f"/v1/jobs/{job['id']}/trials")["items"]] == ["nul \ufffd and ?"]
+
+
+def test_a_job_whose_worker_is_gone_can_still_be_cancelled(store):
+    job, post = store.submit(matmul()), store.posts[CPU.id]
+    with store.database.write() as connection:
+        lifecycle.start(connection, job["id"], post.worker_id, post.device_pk, "lease")
+        workers.beat(connection, post.worker_id, timeout_s=-1)
+    assert store.get("/v1/workers")["items"][0]["status"] == "lost"
+    assert store.client.post(f"/v1/jobs/{job['id']}/cancel").json()["status"] == "cancelled"
+
+
+def test_an_error_in_the_tuner_fails_the_job_and_keeps_its_trials(store):
+    def fail():
+        raise RuntimeError("no C compiler was found")
+
+    job = store.run(store.submit(matmul()), Scripted([(1, 10.0)], during=fail))
+    assert (job["status"], job["error"], job["trials"]) == ("failed", "no C compiler was found", 1)
+
+
+def test_a_job_under_suspicion_waits_to_run_alone():
+    seats, order = Seats(), []
+
+    def suspect():
+        with seats.seat(alone=True):
+            order.append("suspect")
+
+    with seats.seat(alone=False), seats.seat(alone=False):
+        thread = threading.Thread(target=suspect)
+        thread.start()
+        wait_for(lambda: seats.taken == 3)
+        order.append("others")
+    thread.join()
+    assert order == ["others", "suspect"]
