@@ -35,10 +35,10 @@ class Finals:
             if config not in self._builds and sum(not build.done() for build in self._builds.values()) < FINALISTS:
                 self._builds[config] = self._rig.compile(config, generic=False)
 
-    def decide(self, leaders: Leaders) -> tuple[Winner | None, bool]:
-        """The fastest finalist, and whether it should replace the incumbent."""
+    def decide(self, leaders: Leaders, *, hurry: bool = False) -> tuple[Winner | None, bool]:
+        """The fastest finalist, and whether it should replace the incumbent. In a hurry, only the leader is one."""
         for _ in range(_ROUNDS):
-            if not (configs := self._field(leaders)):
+            if not (configs := self._field(leaders[:1] if hurry else leaders)):
                 break
             kernels = {config: self._rig.kernel(config, generic=False) for config in configs if self._built(config)}
             defender = self._defender() if kernels else None

@@ -87,7 +87,7 @@ class Tuner:
             rig.end_search()
             searched = time.monotonic()
             reporter.flush()
-            winner, improved = finals.decide(search.progress.leaders)
+            winner, improved = finals.decide(search.progress.leaders, hurry=search.stop_reason == "cancelled")
             choosing_s = searched - start - sum(rig.waited_s.values())
             phases_s = {"choosing": choosing_s, **rig.waited_s, "finalists": time.monotonic() - searched}
             if winner and task.incumbent and winner.library == task.incumbent.library:

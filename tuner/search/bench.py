@@ -71,11 +71,11 @@ class Bench:
         """On a CPU, work goes in rounds, and nothing is chosen during one."""
         return self._rig.overlaps or not self.pending
 
-    def offer(self, wishes: Iterable[Candidate], trials_left: int) -> None:
-        """Start as many of the wishes, best first, as there is room for."""
+    def offer(self, wishes: Iterable[Candidate], trials_left: int, *, eager: bool = False) -> None:
+        """Start as many of the wishes, best first, as there is room for. `eager` queues all that have a binary."""
         compilers = self._rig.width() - len(self._compiling)
         depth = min(max(int(_QUEUED_S / self._typical_s), 2), _MOST_QUEUED) if self._typical_s else _MOST_QUEUED
-        timings = depth - len(self._measuring) - len(self._built)
+        timings = (WINDOW if eager else depth) - len(self._measuring) - len(self._built)
         for place, (candidate, binary) in enumerate(itertools.islice(self._open(wishes), _HORIZON)):
             if self.pending >= trials_left or (compilers <= 0 and (timings <= 0 or place >= WINDOW)):
                 break

@@ -44,7 +44,7 @@ class Search:
         bench, progress = self.bench, self.progress
         seeds = [Candidate(config, "seed") for config in self.seeds]
         if not self._spent(cancelled):
-            bench.offer(seeds, self._trials_left)  # they compile and run while the space is listed and ranked
+            bench.offer(seeds, self._trials_left, eager=True)  # they run while the space is listed and ranked
         strategy = self.strategy()
         while not (reason := self._spent(cancelled)):
             if bench.receptive:
