@@ -69,8 +69,7 @@ class Finals:
         if self._incumbent is None:
             return None
         path = self._rig.scratch / "incumbent.so"
-        if not path.exists():  # a loaded library must not be written over
-            path.write_bytes(self._incumbent.library)
+        path.write_bytes(self._incumbent.library)
         return Kernel(path, None, self._incumbent.workspace_bytes, self._incumbent.packed_bytes)
 
     def _compare(self, kernels: Sequence[Kernel]) -> dict[Kernel, Measurement]:

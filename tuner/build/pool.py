@@ -34,8 +34,10 @@ class _Compiler(NamedTuple):
 
 
 class CompilePool:
-    def __init__(self, setup: Setup, size: int, limit_s: float = 120.0) -> None:
-        self._setup, self._limit_s = setup, limit_s
+    limit_s = 120.0
+
+    def __init__(self, setup: Setup, size: int) -> None:
+        self._setup = setup
         self._forking = threading.Lock()
         self._start_server()
         self._changed = threading.Condition()
@@ -116,14 +118,14 @@ class CompilePool:
 
     def _compile(self, compiler: Connection, ticket: _Ticket) -> Build:
         compiler.send(ticket.order)
-        deadline = None  # the wait for a CPU timing to finish does not count
+        began = None  # the wait for a CPU timing to finish does not count
         while ticket.users and not self._closed:
             if compiler.poll(_POLL_S):
                 if isinstance(reply := compiler.recv(), Build):
                     return reply
-                deadline = time.monotonic() + self._limit_s
-            elif deadline and time.monotonic() > deadline:
-                return Build("compile_timeout", self._limit_s, f"compiling took over {self._limit_s:g} s")
+                began = time.monotonic()
+            elif began and time.monotonic() - began > self.limit_s:
+                return Build("compile_timeout", self.limit_s, f"compiling took over {self.limit_s:g} s")
         return Build("compile_error", 0.0, "the compilation was withdrawn")
 
     def _start_server(self) -> None:

@@ -94,10 +94,11 @@ class Gpu:
         self._overhead_us = max(few_us - (many_us - few_us) / 8, 0.0)
 
     def canary_us(self) -> float:
-        return self._time(self._flush, 1)[0]
+        """With other processes on the GPU it runs for longer, to meet one of their time slices."""
+        return statistics.fmean(self._time(self._flush, 6 if self._watch.state().company else 1))
 
     def contended(self) -> bool:
-        return self._watch.throttled()
+        return self._watch.state().throttled
 
     def healthy(self) -> bool:
         """After a kernel's fault, every call in this process fails."""

@@ -2,27 +2,37 @@
 
 import contextlib
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 _ASK_EVERY_S = 0.5
 _SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80
 """Heat and power brakes. The ordinary power cap is left out: any large product meets it, in service too."""
+_OUR_PROCESSES = 2
+"""The measuring process and its spare. They are counted, since in a container their ids are not the ones reported."""
+
+
+class State(NamedTuple):
+    throttled: bool = False
+    company: bool = False
+    """Other processes hold the GPU, though they may be idle."""
 
 
 class Watch:
     def __init__(self, bus_id: str) -> None:
         self._handle: Any = None
         self._asked_s = 0.0
-        self._throttled = False
+        self._state = State()
         with contextlib.suppress(Exception):
             import pynvml
 
             pynvml.nvmlInit()
             self._nvml, self._handle = pynvml, pynvml.nvmlDeviceGetHandleByPciBusId(bus_id)
 
-    def throttled(self) -> bool:
+    def state(self) -> State:
         if self._handle is not None and time.monotonic() - self._asked_s > _ASK_EVERY_S:
             self._asked_s = time.monotonic()
             with contextlib.suppress(self._nvml.NVMLError):
-                self._throttled = bool(self._nvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle) & _SLOWDOWNS)
-        return self._throttled
+                reasons = self._nvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle)
+                processes = self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
+                self._state = State(bool(reasons & _SLOWDOWNS), len(processes) > _OUR_PROCESSES)
+        return self._state

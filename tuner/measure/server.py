@@ -5,6 +5,8 @@ import ctypes
 import functools
 import importlib.util
 import os
+import secrets
+import shutil
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -89,9 +91,15 @@ class Station:
 
 @functools.lru_cache(_KEPT_MODULES)
 def _load(path: Path) -> Any:
+    """Through a copy that has no name once it is mapped, so that later damage to the file cannot reach the code."""
     import tvm_ffi
 
-    return tvm_ffi.load_module(path, keep_module_alive=False)
+    copy = path.with_suffix(f".{secrets.token_hex(8)}.so")
+    try:
+        shutil.copyfile(path, copy)
+        return tvm_ffi.load_module(copy, keep_module_alive=False)
+    finally:
+        copy.unlink(missing_ok=True)
 
 
 def _open(local: LocalDevice) -> "Hardware":

@@ -1,0 +1,105 @@
+import os
+import shutil
+import threading
+
+import pytest
+
+from tests.tuner.faults import CPU, SMALL, alive, eventually
+from tuner import locks
+from tuner.build import cache
+from tuner.build.messages import Order, Setup
+from tuner.build.pool import CompilePool
+from tuner.build.shares import Shares
+from tuner.records import Config
+from tuner.space import Space
+
+
+def store(path, library=b"library", source="source"):
+    path.with_suffix(".draft").write_bytes(library)
+    cache.publish(path.with_suffix(".draft"), source, path)
+    return path
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b"X" + b[1:], lambda b: b"", lambda b: bytes(len(b))])
+def test_a_damaged_entry_reads_as_missing(tmp_path, damage):
+    path = store(tmp_path / "a.so", source="µ")
+    assert cache.read(path) == (b"library", "µ")
+    path.write_bytes(damage(path.read_bytes()))
+    assert cache.read(path) is None
+
+
+def test_trimming_keeps_what_was_used_last(tmp_path):
+    paths = [store(tmp_path / f"{name}.so") for name in "abc"]
+    for age, path in enumerate(paths):
+        os.utime(path, (age, age))
+    cache.read(paths[0])
+    cache.trim(tmp_path, 2 * paths[0].stat().st_size)
+    assert [path.exists() for path in paths] == [True, False, True]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("build")
+
+
+@pytest.fixture(scope="module")
+def pool(folder):
+    """Its linker hangs while the file `hang` exists, and leaves its process id in `linker`."""
+    (folder / "scratch").mkdir()
+    hang = f"[ -e {folder}/hang ] && echo $$ > {folder}/pid && mv {folder}/pid {folder}/linker && exec sleep 600"
+    (folder / "cc").write_text(f'#!/bin/sh\n{hang}\nexec {shutil.which("cc")} "$@"\n')
+    (folder / "cc").chmod(0o755)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(folder), prepend=os.pathsep)
+        pool = CompilePool(Setup(CPU.device, folder / "scratch", folder), 1)
+    yield pool
+    pool.close()
+
+
+def order(path):
+    return Order(SMALL, Space(SMALL, CPU.device).configs[0], False, path)
+
+
+def test_equal_orders_share_one_compilation(pool, folder, tmp_path):
+    with locks.holding(folder, locks.CPU):
+        first, second = (pool.submit(order(tmp_path / "a.so")) for _ in range(2))
+    pool.withdraw(second)
+    assert first is second and first.result().status == "ok"
+    assert cache.read(tmp_path / "a.so").library.startswith(b"\x7fELF")
+
+
+def test_a_failure_gives_its_reason(pool, tmp_path):
+    build = pool.submit(order(tmp_path / "a.so")._replace(config=Config.of("none", {}))).result()
+    assert build.status == "compile_error" and "no config" in build.message
+
+
+def test_a_hanging_compiler_is_killed_and_the_next_order_is_met(pool, folder, tmp_path, monkeypatch):
+    (folder / "hang").touch()
+    hanging = pool.submit(order(tmp_path / "a.so"))
+    eventually((folder / "linker").exists)
+    monkeypatch.setattr(pool, "limit_s", 0.0)
+    assert hanging.result().status == "compile_timeout"
+    eventually(lambda: not alive(int((folder / "linker").read_text())))
+    monkeypatch.undo()
+    (folder / "hang").unlink()
+    assert pool.submit(order(tmp_path / "a.so")).result().status == "ok"
+
+
+def test_nothing_compiles_during_a_cpu_timing(pool, folder, tmp_path):
+    pool.wait_ready()
+    with locks.holding(folder, locks.CPU):
+        future = pool.submit(order(tmp_path / "a.so"))
+        threading.Event().wait(1)
+        assert not future.done()
+    assert future.result().status == "ok"
+
+
+def test_a_job_keeps_the_fewest_cores_that_feed_the_device_and_lends_the_rest():
+    shares, busy_s, widths = Shares(14), 0.0, []
+    for second in range(30):
+        widths.append(shares.width("heavy", second, busy_s))
+        busy_s += min(widths[-1] / 3, 1)  # three compilers are enough
+    assert widths[0] == 14 and set(widths[10:]) <= {2, 3, 4}
+    assert shares.width("light", 29, busy_s) == 14 - widths[-1]
+    shares.leave("heavy")
+    assert shares.width("light", 29, busy_s) == 14

@@ -1,0 +1,71 @@
+"""The checks and the timer on a GPU. A generic binary goes wrong on demand when it is told the wrong sizes."""
+
+import statistics
+from pathlib import Path
+
+import pytest
+
+from tests.tuner.faults import local_gpu
+from tuner.kernels.nvrtc import compile_cubin
+from tuner.records import Budget, Task
+from tuner.rig import LiveRig
+from tuner.space import Space
+from tuner.tune import Tuner
+from tuner.workload import parse_workload
+
+WORKLOAD = parse_workload({"op": "matmul", "m": 512, "n": 512, "k": 512, "transpose_b": True, "dtype": "float16"})
+
+
+@pytest.fixture(scope="module")
+def tuner(tmp_path_factory):
+    with Tuner(local_gpu(), tmp_path_factory.mktemp("home")) as tuner:
+        tuner.wait_ready()
+        yield tuner
+
+
+@pytest.fixture(scope="module")
+def built(tuner):
+    """A rig, a working generic kernel, and its sizes by name."""
+    space = Space(WORKLOAD, tuner.local.device)
+    config = next(c for c in space.configs if c.family == "mma" and c.knobs["split_k"] == 1)
+    with LiveRig(tuner.workshop, space) as rig:
+        assert rig.compile(config).result().status == "ok"
+        yield rig, rig.kernel(config, generic=True), space.plan(config).sizes
+
+
+def test_the_checking_kernels_compile():
+    pytest.importorskip("cuda.bindings")
+    source = (Path(__file__).parents[2] / "tuner/measure/checks.cu").read_text()
+    assert all(name in compile_cubin(source, "sm_90")[0] for name in (b"gather", b"scan", b"flush"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("lie", "status", "cause"),
+    [({"m": 511}, "wrong", "512 of 262,144 outputs"), ({"k": 496}, "wrong", "are off"), ({"m": 2**20}, "crash", "")],
+)
+def test_a_faulty_kernel_fails_alone(built, lie, status, cause):
+    rig, kernel, sizes = built
+    faulty = kernel._replace(sizes=tuple({**sizes, **lie}.values()))
+    before, bad, after = (rig.compare([each]).result().measurements[0] for each in (kernel, faulty, kernel))
+    assert (before.status, bad.status, after.status) == ("ok", status, "ok"), (before, bad, after)
+    assert cause in bad.message
+
+
+@pytest.mark.gpu
+def test_identical_kernels_time_alike_and_above_the_roofline(built):
+    rig, kernel, _ = built
+    twin = kernel._replace(workspace_bytes=kernel.workspace_bytes + 64)
+    first, second = (statistics.median(m.samples_us) for m in rig.compare([kernel, twin]).result().measurements)
+    assert first == pytest.approx(second, rel=0.02)
+    assert first > rig.space.device.floor_us(WORKLOAD)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["xgboost", "genetic"])
+def test_a_job_gives_a_winner_without_a_failure(tuner, strategy):
+    trials = []
+    workload = WORKLOAD.model_copy(update={"constant_weights": strategy == "genetic"})
+    result = tuner.run(Task(workload, strategy, Budget(max_trials=24)), trials.extend)
+    assert [trial.message for trial in trials] == [""] * 24
+    assert "__global__" in result.winner.source

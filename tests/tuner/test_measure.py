@@ -1,0 +1,123 @@
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.tuner.faults import CPU, SMALL, alive, eventually, faulty_library
+from tuner.measure.measurer import Measurer
+from tuner.measure.messages import Case, Kernel, Request
+from tuner.measure.timing import Canary, race, take_turns
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("measure")
+
+
+@pytest.fixture(scope="module")
+def measurer(folder):
+    measurer = Measurer(CPU, folder)
+    yield measurer
+    measurer.close()
+
+
+@pytest.fixture(scope="module")
+def right(folder):
+    return faulty_library(folder, "RIGHT")
+
+
+def request(path, limit_s=60.0):
+    return Request(Case(SMALL, 1), (Kernel(path, None, 64, 0),), limit_s)
+
+
+def outcome(future):
+    return future.result().measurements[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "cause"),
+    [
+        ("SKIPS_LAST_OUTPUT", "wrong", "1 of 960 outputs are unwritten"),
+        ("DROPS_A_TERM", "wrong", "checked are off"),
+        ("READS_WORKSPACE", "wrong", "not finite"),
+        ("OVERRUNS_OUT", "wrong", "past the end of out"),
+        ("OVERRUNS_WORKSPACE", "wrong", "past the end of workspace"),
+        ("SPOILS_INPUT", "wrong", "checked are off"),
+        ("UNSTEADY", "wrong", "changed from one run to the next"),
+        ("CRASH", "crash", "Segmentation fault"),
+        ("HANG", "timeout", "ran for over 0.3 s"),
+    ],
+)
+def test_a_faulty_kernel_fails_alone_with_its_cause(measurer, folder, right, fault, status, cause):
+    faulty = request(faulty_library(folder, fault), 0.3 if fault == "HANG" else 60)
+    before, bad, after = map(outcome, [measurer.submit(each) for each in (request(right), faulty, request(right))])
+    assert (before.status, bad.status, after.status) == ("ok", status, "ok")
+    assert cause in bad.message
+    assert bad.latency_us is None and after.latency_us > 0
+
+
+def test_a_process_that_is_killed_while_idle_costs_no_trial(measurer, right):
+    outcome(measurer.submit(request(right)))
+    os.kill(pid := measurer.pid, signal.SIGKILL)
+    eventually(lambda: not alive(pid))
+    assert outcome(measurer.submit(request(right))).status == "ok"
+
+
+def test_a_withdrawn_request_does_not_keep_the_device(measurer, tmp_path, right):
+    hanging = measurer.submit(request(faulty_library(tmp_path, "HANG"), limit_s=3600))
+    assert hanging.cancel()
+    assert measurer.submit(request(right)).result(timeout=60).measurements[0].status == "ok"
+
+
+def test_modules_and_inputs_do_not_pile_up(measurer, right, tmp_path):
+    def run(numbers):
+        for number in numbers:
+            copy = Path(shutil.copy(right, tmp_path / f"{number}.so"))
+            asked = request(copy)._replace(case=Case(SMALL, number), best_us=1e-3)
+            assert outcome(measurer.submit(asked)).status == "ok"
+        process = Path(f"/proc/{measurer.pid}")
+        resident_kib = int(re.search(r"VmRSS:\s*(\d+)", (process / "status").read_text())[1])
+        return len((process / "maps").read_text().splitlines()), resident_kib
+
+    first, second = run(range(300)), run(range(300, 700))
+    assert second[0] <= first[0] + 20
+    assert second[1] <= first[1] + 4096
+
+
+def test_two_processes_never_measure_at_once(measurer, folder, tmp_path):
+    alone = request(faulty_library(tmp_path, f'ALONE="{tmp_path}/running"'))
+    other = Measurer(CPU, folder)
+    try:
+        other.wait_ready()
+        futures = [each.submit(alone) for _ in range(8) for each in (measurer, other)]
+        assert {outcome(future).status for future in futures} == {"ok"}
+    finally:
+        other.close()
+
+
+def test_a_clearly_slower_kernel_gets_fewer_samples():
+    counts = [len(race(lambda count, us=us: [us] * count, best_us=10.0)) for us in (20.0, 12.0, 10.0)]
+    assert counts == [1, 3, 7]
+
+
+def test_finalists_take_turns_at_going_first():
+    order = []
+    take_turns([lambda count, name=name: order.append(name) or [1.0] for name in "ab"])
+    assert "".join(order).startswith("abbaab")
+
+
+@pytest.mark.parametrize(
+    ("canaries_us", "throttled", "runs", "disturbed"),
+    [([50], False, 1, False), ([90, 50], False, 2, False), ([90, 90], False, 2, True), ([50, 50], True, 2, True)],
+)
+def test_a_disturbed_timing_is_taken_again_and_then_marked(canaries_us, throttled, runs, disturbed):
+    hardware = SimpleNamespace(canary_us=iter([50, *canaries_us]).__next__, contended=lambda: False)
+    canary, calls = Canary(hardware), []
+    canary.watch(lambda: [[5.0]])
+    hardware.contended = lambda: throttled
+    assert canary.watch(lambda: calls.append(1) or [[5.0]]) == ([[5.0]], disturbed)
+    assert len(calls) == runs
