@@ -6,6 +6,7 @@ import tempfile
 from typing import Any
 
 import httpx
+from rich import box
 from rich.console import Console
 from rich.table import Table
 
@@ -17,7 +18,7 @@ LAYERS = 4
 def layers(on_gpu: bool) -> list[dict[str, Any]]:
     """The network's first 3×3 convolutions. A CPU has no half-precision arithmetic to speak of, so it gets float32."""
     lines = (ROOT / "benchmarks/workloads/resnet50.jsonl").read_text().splitlines()
-    chosen = [layer for layer in map(json.loads, lines) if layer["kernel"] in (3, [3, 3])][:LAYERS]
+    chosen = [layer for layer in map(json.loads, lines) if layer.get("kernel") == [3, 3]][:LAYERS]
     return chosen if on_gpu else [layer | {"dtype": "float32"} for layer in chosen]
 
 
@@ -28,8 +29,13 @@ def tune(client: httpx.Client, request: dict[str, Any]) -> dict[str, Any]:
     return job
 
 
+def name(layer: dict[str, Any]) -> str:
+    stride = f" /{layer['stride'][0]}" if layer["stride"][0] > 1 else ""
+    return f"{layer['height']}×{layer['width']} {layer['in_channels']}→{layer['out_channels']}{stride}"
+
+
 def cells(job: dict[str, Any]) -> tuple[str, str]:
-    return f"{job['best']['latency_us']:,.1f} µs", f"{job['seconds']:.1f} s, {job['trials']} trials"
+    return f"{job['best']['latency_us']:,.1f} µs", f"{job['seconds']:.1f} s"
 
 
 def demonstrate(client: httpx.Client, console: Console, max_seconds: float) -> None:
@@ -39,10 +45,12 @@ def demonstrate(client: httpx.Client, console: Console, max_seconds: float) -> N
     first, *rest = layers(device["kind"] == "cuda")
     console.print(f"Tuning on {device['model']}, for at most {max_seconds:.0f} s a search. Watch: {client.base_url}")
 
-    table = Table("layer", "latency\nwith history", "search", "latency\nwithout", "search", "saved*")
+    table = Table(f"3×3 convolution\n{first['dtype']}", box=box.SIMPLE_HEAD)
+    for heading in ("with history\nlatency", "search", "without\nlatency", "search", "saved*"):
+        table.add_column(heading, justify="right")
     with console.status("The first layer starts the history"):
         job = tune(client, {"workload": first, "history": False, **options})
-    table.add_row(job["label"], "", "", *cells(job), "")
+    table.add_row(name(first), "", "", *cells(job), "")
     for number, layer in enumerate(rest, 2):
         with console.status(f"Layer {number} of {LAYERS}, with history and then without"):
             job = tune(client, {"workload": layer, "compare": True, **options})
@@ -50,9 +58,9 @@ def demonstrate(client: httpx.Client, console: Console, max_seconds: float) -> N
         if control["status"] != "succeeded":
             raise SystemExit(f"{control['label']} {control['status']}: {control['error']}")
         saving = finished(client, job["id"])["saving"]
-        table.add_row(job["label"], *cells(job), *cells(control), f"{saving['saved_s']:.1f} s")
+        table.add_row(name(layer), *cells(job), *cells(control), f"{saving['saved_s']:.1f} s")
     console.print(table)
-    console.print("* The difference in seconds until each search came within 5% of the better one's final latency.")
+    console.print("* The difference in seconds until each came within 5% of the fastest trial.")
 
     again = tune(client, {"workload": rest[-1], **options})
     console.print(f"Asked again, the last layer came from the store, with {again['trials']} trials.")

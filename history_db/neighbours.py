@@ -47,6 +47,8 @@ def load(
     )
 
 
+# By position, a row's column is read several times faster than by name.
+_CONFIG, _VERSION, _LATENCY = map(tables.trials.c.keys().index, ("config", "family_version", "latency_us"))
 _OF_JOB = sa.select(tables.trials).where(
     tables.trials.c.job_pk == sa.bindparam("job_pk"),
     sa.or_(tables.trials.c.number % sa.bindparam("stride") == 0, tables.trials.c.latency_us <= sa.bindparam("good_us")),
@@ -61,10 +63,10 @@ def _sample(connection: sa.Connection, searches: Sequence[Row]) -> tuple[Trial, 
         rows += connection.execute(_OF_JOB, {"job_pk": job.pk, **thinning}).all()
         if len(rows) >= ROWS_READ:
             break
-    rows.sort(key=lambda row: row.latency_us or math.inf)
+    rows.sort(key=lambda row: row[_LATENCY] or math.inf)
     distinct: dict[tuple[str, int], Row] = {}
     for row in rows:
-        distinct.setdefault((row.config, row.family_version), row)
+        distinct.setdefault((row[_CONFIG], row[_VERSION]), row)
     ranked = list(distinct.values())
     rest = ranked[FASTEST_KEPT:]
     return tuple(map(trials.decode, ranked[:FASTEST_KEPT] + rest[:: max(1, math.ceil(len(rest) / OTHERS_KEPT))]))

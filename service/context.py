@@ -1,6 +1,7 @@
 """What the API, a worker and a command each hold: the settings, and the store with its queue and index."""
 
 import logging
+import threading
 from dataclasses import dataclass, field
 
 import sqlalchemy as sa
@@ -19,6 +20,8 @@ class Service:
     database: Database
     queue: Queue
     index: NearestIndex = field(default_factory=NearestIndex)
+    stopping: threading.Event = field(default_factory=threading.Event)
+    """Set when the server is shutting down, so that streams end rather than being cut."""
 
 
 def store_url(settings: Settings) -> str | sa.URL:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import socket
 import threading
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ def serve(service: Service, host: str, port: int, devices: Sequence[LocalDevice]
         create_app(service), log_config=None, access_log=False, server_header=False, timeout_graceful_shutdown=2
     )
     server = uvicorn.Server(config)
+    gc.freeze()  # or each full collection walks every module that was imported, and holds up a request for it
     with _listen(host, port) as listener, Supervisor(service, devices) as supervisor:
         # On a thread, uvicorn leaves the signals to us, and goes on answering while the workers drain.
         thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
@@ -40,8 +42,9 @@ def serve(service: Service, host: str, port: int, devices: Sequence[LocalDevice]
             address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
             run_until_signalled(supervisor, lambda: ready(address))
         finally:
+            service.stopping.set()
             server.should_exit = True
-    thread.join(5)
+            thread.join(5)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -107,7 +107,7 @@ def stream_events(
 
 async def _events(service: Service, job_id: str, cursor: str) -> AsyncIterator[str]:
     told, told_at = None, time.monotonic()
-    while True:
+    while not service.stopping.is_set():
         try:
             # The job first: once it is seen to have ended, all its trials are there.
             job = await run_in_threadpool(get_job, job_id, service)

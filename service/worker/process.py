@@ -94,10 +94,15 @@ class Worker:
         persist(self._post.service.database.read, self._post.service.index.refresh)
 
     def _job(self, job_id: str) -> None:
-        job = persist(self._post.service.database.read, lambda connection: lifecycle.find(connection, id=job_id))
-        if job is not None and job.status == "queued":
-            with self._seats.seat(alone=job.losses >= dispatch.MAX_LOSSES - 1):
-                run_job(self._post, job_id)
+        try:
+            job = persist(self._post.service.database.read, lambda connection: lifecycle.find(connection, id=job_id))
+            if job is not None and job.status == "queued":
+                with self._seats.seat(alone=job.losses >= dispatch.MAX_LOSSES - 1):
+                    run_job(self._post, job_id)
+        except Exception:
+            # Carrying on would leave the job with nobody to end it. A death is counted, and fails it in the end.
+            log.exception("the job's outcome could not be stored", extra={"job": job_id})
+            os._exit(1)
 
 
 def main(open_tuner: OpenTuner) -> NoReturn:
