@@ -38,6 +38,14 @@ def sum_dtype(dtype: str) -> str:
     return "int32" if dtype in ("int8", "int32") else "float32"
 
 
+def predicated(p: Program, instruction: str, *operands: Expr, when: Expr, loads: bool = False) -> None:
+    """Like `ptx`, with no branch: the compiler would move the arithmetic for the operands into each one."""
+    if isinstance(when, bool):
+        ptx(p, instruction, *operands, when=when)
+    else:
+        p.do(_TABLE[instruction](*operands, pred=tirx.convert(when), preserve_dst=loads))
+
+
 def u32(value: Expr) -> Expr:
     return cast(value, "uint32")
 

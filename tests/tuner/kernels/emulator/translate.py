@@ -17,19 +17,19 @@ def to_cpp(source):
         name, parameters, ending = match.groups()
         if ending == ";":
             return ""
-        parameters = re.sub(r"(\w+)\* ", r"emulator::Global<\1> ", parameters)
+        parameters = re.sub(r"(\w[\w ]*)\* ", r"emulator::Global<\1> ", parameters)
         values = ", ".join(_argument(text, f"words[{at}]") for at, text in enumerate(parameters.split(",")) if text)
         entries.append(f'extern "C" void enter_{name}(uint64_t* words) {{ {name}({values}); }}')
         return f"static void {name}({parameters}) {{"
 
     source = _KERNEL.sub(kernel, _ASM.sub(_assembly, source.replace(PRELUDE, "")))
     source = re.sub(r"extern __shared__ .*? (\w+)\[\];", r"uchar* \1 = emulator::shared_base();", source)
-    source = re.sub(r"alignas\(\d+\) (\w+) (\w+)\[(\d+)\];", r"emulator::Local<\1, \3> \2;", source)
+    source = re.sub(r"alignas\(\d+\) ([\w ]+) (\w+)\[(\d+)\];", r"emulator::Local<\1, \3> \2;", source)
     return "\n".join(('#define EMULATED_KERNEL\n#include "kernel.h"', source, *entries, ""))
 
 
 def _argument(parameter, word):
-    if pointer := re.search(r"Global<(\w+)>", parameter):
+    if pointer := re.search(r"Global<(.+)>", parameter):
         return f"{{({pointer[1]}*){word}}}"
     return f"*(CUtensorMap*){word}" if "CUtensorMap" in parameter else f"({parameter.split()[-2]}){word}"
 
