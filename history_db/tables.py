@@ -219,6 +219,7 @@ models = sa.Table(
     _pk(),
     _required("id", sa.Text, unique=True),
     _required("name", sa.Text),
+    _required("digest", sa.Text, index=True),  # of its workloads and their counts
     _link("device_pk", "devices"),
     _link("token_pk", "tokens", nullable=True),
     _required("max_trials", sa.Integer),
@@ -236,7 +237,14 @@ layers = sa.Table(
     sa.Column("position", sa.Integer, primary_key=True, autoincrement=False),
     _link("workload_pk", "workloads"),
     _required("count", sa.Integer),
-    _link("job_pk", "jobs", nullable=True, index=True),
+)
+
+# A layer can be searched more than once. A job's workload tells which layer it is for.
+model_jobs = sa.Table(
+    "model_jobs",
+    metadata,
+    _link("job_pk", "jobs", primary_key=True, autoincrement=False),
+    _link("model_pk", "models", index=True),
 )
 
 # What another tuner logged: a figure to compare with, and configs to try. Never an answer.

@@ -61,7 +61,7 @@ def admit(service: Service, connection: sa.Connection, request: JobRequest, toke
             dispatch.enqueue(service, connection, control)
         job = lifecycle.change(connection, job, control_id=control.id)
     if job.status == "queued" or request.compare:
-        _check_room(service, connection, token)
+        check_room(service, connection, token)
     return job
 
 
@@ -102,7 +102,7 @@ def _repeat(connection: sa.Connection, request: JobRequest, columns: dict[str, A
     return job
 
 
-def _check_room(service: Service, connection: sa.Connection, token: Token | None) -> None:
+def check_room(service: Service, connection: sa.Connection, token: Token | None) -> None:
     limit = service.settings.max_queued_jobs
     if jobs.count(connection, ["queued"]) > limit:
         raise ProblemError(

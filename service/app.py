@@ -5,13 +5,13 @@ from typing import Any
 from fastapi import FastAPI
 from prometheus_client import Histogram
 
-from service.api import fleet, health, jobs, savings, schedules, tokens
+from service.api import fleet, health, jobs, models, savings, schedules, tokens
 from service.api.errors import RESPONSES, answer_with_problems
 from service.context import Service
 from service.guard import Guard
 from service.intake import Intake
 
-ROUTERS = (jobs.router, schedules.router, savings.router, fleet.router, tokens.router, health.router)
+ROUTERS = (jobs.router, schedules.router, models.router, savings.router, fleet.router, tokens.router, health.router)
 
 
 def create_app(service: Service, *, guarded: bool = True) -> FastAPI:

@@ -7,6 +7,7 @@ from history_db.jobs import Job, JobStatus
 from history_db.lifecycle import JobRow
 from history_db.tables import devices
 from history_db.tokens import Token
+from service import rounds
 from service.context import Service
 from service.logs import log
 from service.problems import ProblemError, not_found
@@ -35,6 +36,7 @@ def end(
         enqueue(service, connection, lifecycle.change(connection, control, held=False))
     elif control is not None:
         end(service, connection, control, "cancelled", stop_reason="cancelled")
+    rounds.job_ended(service, connection, job)
     return job
 
 

@@ -58,6 +58,7 @@ def upgrade() -> None:
         sa.Column("pk", KEY, nullable=False),
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
         sa.Column("device_pk", KEY, nullable=False),
         sa.Column("token_pk", KEY, nullable=True),
         sa.Column("max_trials", sa.Integer(), nullable=False),
@@ -201,14 +202,20 @@ def upgrade() -> None:
         sa.Column("position", sa.Integer(), autoincrement=False, nullable=False),
         sa.Column("workload_pk", KEY, nullable=False),
         sa.Column("count", sa.Integer(), nullable=False),
-        sa.Column("job_pk", KEY, nullable=True),
-        sa.ForeignKeyConstraint(["job_pk"], ["jobs.pk"]),
         sa.ForeignKeyConstraint(["model_pk"], ["models.pk"]),
         sa.ForeignKeyConstraint(["workload_pk"], ["workloads.pk"]),
         sa.PrimaryKeyConstraint("model_pk", "position"),
     )
-    with op.batch_alter_table("layers", schema=None) as batch_op:
-        batch_op.create_index(batch_op.f("ix_layers_job_pk"), ["job_pk"], unique=False)
+    op.create_table(
+        "model_jobs",
+        sa.Column("job_pk", KEY, autoincrement=False, nullable=False),
+        sa.Column("model_pk", KEY, nullable=False),
+        sa.ForeignKeyConstraint(["job_pk"], ["jobs.pk"]),
+        sa.ForeignKeyConstraint(["model_pk"], ["models.pk"]),
+        sa.PrimaryKeyConstraint("job_pk"),
+    )
+    op.create_index("ix_model_jobs_model_pk", "model_jobs", ["model_pk"])
+    op.create_index("ix_models_digest", "models", ["digest"])
 
     op.create_table(
         "savings",

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from service.cli import lookup, serve, token, tune
+from service.cli import lookup, model, serve, token, tune
 from service.problems import ProblemError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command()(serve.serve)
 app.command()(serve.worker)
 app.command()(tune.tune)
 app.command()(lookup.lookup)
+app.command()(model.model)
 app.add_typer(token.app, name="token")
 
 

@@ -1,0 +1,109 @@
+"""Shares one budget among a model's workloads. It loads no TVM.
+
+First every workload gets a search, representative ones ahead so that they seed the rest. What is then left goes to the
+searches that were cut short, by their stake: count × latency × headroom, the time that the model could still gain.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tuner import transfer
+from tuner.device import Device
+from tuner.records import Budget
+from tuner.workload import Workload
+
+_FIRST_ROUND_SHARE = 0.7
+_LEAST = Budget(max_trials=1, max_seconds=1.0)
+"""What a workload gets even when nothing is left, since any checked kernel beats a default schedule."""
+_RETRY_GROWTH = 4
+_MOST_SEARCHES = 3
+_LEAST_HEADROOM = 0.05
+_LAUNCH_US = 2.0
+_SEEDING_REACH = 6.0
+"""The distance beyond which a neighbour's configs are of little use."""
+_ASSUMED_FLOPS_PER_US = 1e5
+"""Where the device's peak is unknown. Only ratios between workloads matter."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where one workload of a model stands."""
+
+    workload: Workload
+    count: int
+    searches: int = 0
+    """Started for this model."""
+    running: bool = False
+    latency_us: float | None = None
+    cut_short_at: Budget | None = None
+    """The trials and seconds that its last search took, if its budget ran out before it was done."""
+
+
+def next_searches(
+    standings: Sequence[Standing], device: Device, left: Budget, lanes: int, *, refine: bool = True
+) -> list[tuple[int, Budget]]:
+    """Which workloads to start now, by position, and with what. `lanes` searches can run side by side.
+
+    `left` has the wall-clock seconds that remain, and the trials that are neither spent nor promised.
+    """
+    stakes = np.array([stake_us(standing, device) for standing in standings])
+    idle = [i for i, s in enumerate(standings) if not s.running]
+    room = lanes - (len(standings) - len(idle))
+    unstarted = [i for i in idle if standings[i].latency_us is None and not standings[i].searches]
+    if unstarted:
+        # Half is shared evenly: before a measurement a stake is a guess, and small layers need a kernel too.
+        shares = (stakes / stakes[unstarted].sum() + 1 / len(unstarted)) / 2 * _FIRST_ROUND_SHARE
+        order = _representatives(standings, stakes, unstarted, room)
+        return [(i, _portion(left, shares[i], lanes, _LEAST)) for i in order]
+
+    cut_short = {i: s.cut_short_at for i in idle if (s := standings[i]).cut_short_at and s.searches < _MOST_SEARCHES}
+    searches = [
+        (i, Budget(_RETRY_GROWTH * (last.max_trials + 1), _RETRY_GROWTH * (last.max_seconds + 1)))
+        for i, last in cut_short.items()
+        if standings[i].latency_us is None
+    ]
+    hopeful = sorted((i for i in cut_short if standings[i].latency_us and refine), key=lambda i: -stakes[i])
+    while hopeful and left.max_trials > 0 and left.max_seconds > _LEAST.max_seconds:
+        portions = {i: _portion(left, stakes[i] / stakes[hopeful].sum(), lanes, Budget(0, 0.0)) for i in hopeful}
+        # A search starts from the last one's trials, but a shorter one would do little more than time them again.
+        thin = [i for i in hopeful if not _outdoes(portions[i], cut_short[i])]
+        if not thin:
+            searches += portions.items()
+            break
+        hopeful.remove(thin[-1])
+    return searches[: max(room, 0)]
+
+
+def stake_us(standing: Standing, device: Device) -> float:
+    """Headroom is the share of the latency that lies above the roofline; unmeasured, it is taken to be half."""
+    floor_us = device.floor_us(standing.workload)
+    if standing.latency_us is None:
+        return standing.count * ((floor_us or standing.workload.flops / _ASSUMED_FLOPS_PER_US) + _LAUNCH_US)
+    return standing.count * standing.latency_us * max(1 - floor_us / standing.latency_us, _LEAST_HEADROOM)
+
+
+def _portion(left: Budget, share: float, lanes: int, least: Budget) -> Budget:
+    seconds = left.max_seconds * min(share * lanes, 1.0)
+    return Budget(max(int(left.max_trials * share), least.max_trials), max(round(float(seconds), 2), least.max_seconds))
+
+
+def _outdoes(budget: Budget, last: Budget) -> bool:
+    return budget.max_trials > last.max_trials and budget.max_seconds > max(last.max_seconds, _LEAST.max_seconds)
+
+
+def _representatives(standings: Sequence[Standing], stakes: np.ndarray, among: list[int], count: int) -> list[int]:
+    """Greedily, those that bring the most stake nearer to a workload that has been searched."""
+    points = np.array([transfer.coordinates(standing.workload) for standing in standings])
+    kinds = np.array([transfer.comparable(standing.workload) for standing in standings])
+    squares = (points**2).sum(axis=1)
+    distances = np.sqrt(np.maximum(squares[:, None] + squares - 2 * points @ points.T, 0))
+    nearness = np.where(kinds[:, None] == kinds, np.maximum(_SEEDING_REACH - distances, 0), 0)[:, among]
+    served = np.delete(nearness, among, axis=0).max(axis=0, initial=0)
+    chosen: list[int] = []
+    for _ in range(min(count, len(among))):
+        gains = {i: np.maximum(nearness[i] - served, 0) @ stakes[among] for i in among if i not in chosen}
+        chosen.append(max(gains, key=lambda i: gains[i]))
+        served = np.maximum(served, nearness[chosen[-1]])
+    return chosen

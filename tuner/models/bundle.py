@@ -1,0 +1,51 @@
+"""The folder that a compiled model is: `model.json`, `weights.bin`, and libraries named by their content."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from tuner.device import Device
+from tuner.models import ModelError
+from tuner.workload import Tensor
+
+MANIFEST = "model.json"
+WEIGHTS = "weights.bin"
+
+
+class Manifest(BaseModel):
+    format: Literal["warmtune-model-1"] = "warmtune-model-1"
+    device: Device
+    inputs: list[Tensor]
+    outputs: list[str]
+    weights: list[Tensor]
+    """As they follow each other in `weights.bin`. The program takes them after the inputs."""
+    program: str
+    kernels: dict[str, str]
+    """Each tuned library, and the label of its workload."""
+    tuned_flops: int
+    untuned_flops: int
+    """Of matmuls and convolutions."""
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    except OSError as error:
+        raise ModelError(f"{folder} is not a compiled model: {MANIFEST}: {error.strerror}") from error
+    except ValidationError as error:
+        raise ModelError(f"{folder / MANIFEST} is damaged, or was not written by this version of warmtune") from error
+
+
+def check_destination(folder: Path) -> None:
+    """A compiled model may replace an earlier one, and nothing else."""
+    if not folder.absolute().parent.is_dir():
+        raise ModelError(f"cannot write {folder}: there is no folder {folder.absolute().parent}")
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    try:
+        manifest = read_manifest(folder)
+    except ModelError:
+        raise ModelError(f"{folder} exists and is not a compiled model; it is left as it is") from None
+    if others := {path.name for path in folder.iterdir()} - {MANIFEST, WEIGHTS, manifest.program, *manifest.kernels}:
+        raise ModelError(f"{folder} holds {min(others)}, which is no part of a compiled model; it is left as it is")

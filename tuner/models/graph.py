@@ -1,0 +1,171 @@
+"""Reads and rewrites the dataflow blocks of Relax functions.
+
+A rule gives a variable a new value of the same type. Nothing else has to change, so every rule is local, and what it
+leaves unused is dropped afterwards.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tvm
+from numpy.typing import NDArray
+from tvm import relax
+
+Expr = Any
+Array = NDArray[Any]
+
+
+def static_shape(expr: Expr) -> tuple[int, ...] | None:
+    """None unless this is a tensor whose sizes are all numbers."""
+    sizes = getattr(getattr(expr.ty, "shape", None), "values", None)
+    if sizes is None or not all(isinstance(size, tvm.tirx.IntImm) for size in sizes):
+        return None
+    return tuple(int(size) for size in sizes)
+
+
+def shape_of(expr: Expr) -> tuple[int, ...]:
+    shape = static_shape(expr)
+    if shape is None:
+        raise TypeError(f"{expr.ty} has no fixed shape")
+    return shape
+
+
+def dtype_of(expr: Expr) -> str:
+    """Empty for what is not a tensor."""
+    return str(expr.ty.dtype.dtype) if isinstance(expr.ty, relax.TensorType) and expr.ty.dtype is not None else ""
+
+
+def is_constant(expr: Expr) -> bool:
+    return isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType)
+
+
+def array_of(expr: Expr) -> Array:
+    return expr.value.numpy()  # type: ignore[no-any-return]
+
+
+def constant(array: Array, dtype: str | None = None) -> Expr:
+    return relax.const(tvm.runtime.tensor(array.astype(dtype or array.dtype, order="C", copy=False)))
+
+
+def scalar_of(expr: Expr) -> float | None:
+    return float(array_of(expr).item()) if is_constant(expr) and set(shape_of(expr)) <= {1} else None
+
+
+def name_of(value: Expr) -> str:
+    """The operator that a value calls, without `relax.`; empty if it calls none."""
+    is_operator = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op)
+    return str(value.op.name).removeprefix("relax.") if is_operator else ""
+
+
+def axes_of(permutation: Expr) -> list[int]:
+    rank = permutation.args[0].ty.ndim
+    axes = permutation.attrs.axes
+    return list(reversed(range(rank))) if axes is None else [int(axis) % rank for axis in axes]
+
+
+def reshaped(expr: Expr, shape: tuple[int, ...]) -> Expr:
+    if is_constant(expr):
+        return expr if shape_of(expr) == shape else constant(array_of(expr).reshape(shape))
+    return expr if static_shape(expr) == shape else relax.op.reshape(expr, shape)
+
+
+def both_ways(call: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """The operands of a commutative call, in either order; nothing for None."""
+    if call is not None:
+        yield call.args[0], call.args[1]
+        yield call.args[1], call.args[0]
+
+
+class Graph:
+    """Who makes and who uses each variable of one block. It shows only calls on tensors of fixed shape."""
+
+    def __init__(self, block: Any) -> None:
+        self.calls: dict[Expr, Expr] = {}
+        self._users: dict[Expr, list[Expr]] = defaultdict(list)
+        for binding in block.bindings:
+            value = binding.value
+            for used in _variables(value):
+                self._users[used].append(binding.var)
+            if not isinstance(binding.var, relax.DataflowVar):
+                self._users[binding.var].append(None)
+            if isinstance(binding, relax.VarBinding) and name_of(value):
+                tensors = [part for part in (binding.var, *value.args) if isinstance(part.ty, relax.TensorType)]
+                if all(static_shape(tensor) is not None for tensor in tensors):
+                    self.calls[binding.var] = value
+
+    def call(self, expr: Expr, *names: str) -> Expr:
+        """The call that makes `expr`, if it is to one of these operators; else None."""
+        value = self.calls.get(expr) if isinstance(expr, relax.Var) else None
+        return value if name_of(value) in names else None
+
+    def private(self, expr: Expr, *names: str) -> Expr:
+        """As `call`, but only if `expr` has one use, so that it may be changed or absorbed."""
+        value = self.call(expr, *names)
+        return value if value is not None and len(self._users[expr]) == 1 else None
+
+    def users(self, var: Expr) -> list[Expr]:
+        return [user for user in self._users[var] if user is not None and user in self.calls]
+
+    def next(self, var: Expr) -> Expr:
+        """The one user of `var`, if it has no other; else None."""
+        users = self.users(var)
+        return users[0] if len(users) == len(self._users[var]) == 1 else None
+
+
+def _variables(value: Expr) -> list[Expr]:
+    """With repeats."""
+    if isinstance(value, relax.Var):
+        return [value]
+    if isinstance(value, relax.Call | relax.Tuple):
+        return [
+            var for part in (value.args if isinstance(value, relax.Call) else value.fields) for var in _variables(part)
+        ]
+    return [] if is_constant(value) else list(relax.analysis.free_vars(value))
+
+
+Emit = Callable[[Expr], Expr]
+"""Binds a value to a new variable ahead of the one being rewritten."""
+Rule = Callable[[Graph, Expr, Emit], Expr]
+"""Gives a new value for a variable of `graph.calls`, or None."""
+
+
+def rewrite(module: Any, rule: Rule) -> Any:
+    """Apply a rule once to every call. The same module comes back if it changed nothing."""
+    changed = {}
+    for name, function in module.functions_items():
+        if isinstance(function, relax.Function):
+            blocks = [_rewrite_block(module, block, rule) for block in function.body.blocks]
+            if any(block is not None for block in blocks):
+                blocks = [old if new is None else new for old, new in zip(function.body.blocks, blocks, strict=True)]
+                body = relax.BlockBuilder(module).normalize(relax.SeqExpr(blocks, function.body.body))
+                changed[name] = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+    if not changed:
+        return module
+    module = module.clone()
+    for name, function in changed.items():
+        module[name] = relax.analysis.remove_all_unused(function)
+    return relax.transform.CanonicalizeBindings()(module)
+
+
+def settle(module: Any, *rules: Rule) -> Any:
+    """Apply the rules in turn until none changes anything."""
+    while True:
+        before = module
+        for rule in rules:
+            module = rewrite(module, rule)
+        if module is before:
+            return module
+
+
+def _rewrite_block(module: Any, block: Any, rule: Rule) -> Any:
+    if not isinstance(block, relax.DataflowBlock):
+        return None
+    graph, builder, changed = Graph(block), relax.BlockBuilder(module), False
+    builder._begin_dataflow_block()
+    for binding in block.bindings:
+        value = rule(graph, binding.var, builder.emit) if binding.var in graph.calls else None
+        changed |= value is not None
+        builder.emit_normalized(binding if value is None else relax.VarBinding(binding.var, builder.normalize(value)))
+    rewritten = builder._end_block()
+    return rewritten if changed else None

@@ -1,0 +1,60 @@
+"""An ONNX model as a Relax module that is ready for tuned kernels, and the workloads in it."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tvm import relax
+
+from tuner.models import folding, idioms, precision
+from tuner.models.graph import Graph, name_of, rewrite, settle, shape_of
+from tuner.models.heads import join_projections
+from tuner.models.importer import import_onnx
+from tuner.models.layers import find_layers
+from tuner.models.onnx_file import OnnxFile, Shapes, read_onnx
+from tuner.workload import Workload
+
+
+@dataclass(frozen=True)
+class Network:
+    file: OnnxFile
+    module: Any
+    workloads: dict[Workload, int]
+    """Each with the number of layers that have it, in the order in which they first run."""
+
+
+def read_network(path: Path, shapes: Shapes, *, float16: bool = False) -> Network:
+    file = read_onnx(path, shapes)
+    module = relax.transform.CanonicalizeBindings()(import_onnx(file))
+    module = settle(
+        without_repeats(module), folding.rearrangements, precision.needless_casts, idioms.activations, idioms.norms
+    )
+    module = settle(module, folding.affine, folding.rearrangements)
+    # Every family is at its best with channels last: vectors and tensor cores both run along them.
+    module = relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "OHWI"]})(module)
+    module = settle(without_repeats(module), folding.rearrangements)
+    if float16:
+        module = rewrite(module, precision.to_float16)
+    module = without_repeats(settle(rewrite(module, precision.widen_sums), precision.needless_casts))
+    module = settle(join_projections(module), folding.rearrangements)
+    return Network(file, module, Counter(layer.workload for layer in find_layers(module)))
+
+
+def without_repeats(module: Any) -> Any:
+    passes = relax.transform
+    return passes.DeadCodeElimination()(passes.CanonicalizeBindings()(passes.EliminateCommonSubexpr(True)(module)))
+
+
+def product_flops(module: Any) -> int:
+    """Of the matmuls and convolutions of every kind that are still operators in the module."""
+    total = 0
+    for block in module["main"].body.blocks:
+        for var, call in Graph(block).calls.items():
+            if name_of(call) == "matmul":
+                total += 2 * math.prod(shape_of(var)) * shape_of(call.args[0])[-1]
+            elif name_of(call).startswith("nn.conv"):
+                many = call.args[0] if name_of(call).endswith("transpose") else var
+                total += 2 * math.prod(shape_of(many)) * math.prod(shape_of(call.args[1])[1:])
+    return total

@@ -1,0 +1,91 @@
+"""Reads an ONNX file, and settles the sizes of its inputs. It loads no TVM."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_model, uses_external_data
+
+from tuner.models import ModelError
+from tuner.workload import Tensor
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    path: Path
+    proto: onnx.ModelProto
+    inputs: tuple[Tensor, ...]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [output.name for output in self.proto.graph.output]
+
+
+def read_onnx(path: Path, shapes: Shapes) -> OnnxFile:
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    except DecodeError as error:
+        raise ModelError(f"{path} is truncated, or is not an ONNX file") from error
+    if not proto.graph.output or not proto.opset_import:  # a cut between two fields still parses
+        raise ModelError(f"{path} is truncated, or is not an ONNX file: it lacks its outputs or its operator set")
+    inputs = _inputs(proto.graph, shapes)
+    _load_external_weights(proto, path)
+    return OnnxFile(path, proto, inputs)
+
+
+def _load_external_weights(proto: onnx.ModelProto, path: Path) -> None:
+    for tensor in filter(uses_external_data, proto.graph.initializer):
+        location = path.parent / ExternalDataInfo(tensor).location
+        if not location.is_file():
+            raise ModelError(f"the external weights of {path} are missing: {tensor.name} should be in {location}")
+    try:
+        load_external_data_for_model(proto, str(path.parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"cannot read the external weights of {path}: {error}") from error
+
+
+def _inputs(graph: onnx.GraphProto, shapes: Shapes) -> tuple[Tensor, ...]:
+    """A named size that `shapes` settles for one input holds for the others too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    types = {value.name: value.type.tensor_type for value in graph.input if value.name not in weights}
+    named: dict[str, int] = {}
+    for name, shape in shapes.items():
+        if name not in types:
+            raise ModelError(f"--shape names {name}, but the model's inputs are {', '.join(types)}")
+        declared = _declared(types[name])
+        if declared is None:
+            continue
+        fixed = [size if isinstance(size, int) else given for size, given in zip(declared, shape, strict=False)]
+        if len(declared) != len(shape) or tuple(fixed) != shape:
+            raise ModelError(f"--shape gives {name} the shape {list(shape)}, but the model declares {declared}")
+        named |= {size: given for size, given in zip(declared, shape, strict=True) if isinstance(size, str)}
+    named.pop("?", None)
+
+    inputs = []
+    for name, tensor_type in types.items():
+        if not tensor_type.elem_type or tensor_type.elem_type == onnx.TensorProto.STRING:
+            raise ModelError(f"input {name} is not a tensor of numbers")
+        sizes = shapes.get(name, _declared(tensor_type))
+        if sizes is None:
+            raise ModelError(f"input {name} has no declared shape; give it with --shape {name}=1,2,...")
+        settled = [named.get(size, size) if isinstance(size, str) else size for size in sizes]
+        if symbols := [size for size in settled if isinstance(size, str)]:
+            example = ",".join("1" if isinstance(size, str) else str(size) for size in settled)
+            raise ModelError(
+                f"input {name} has a symbolic size ({', '.join(symbols)}); fix it, as in --shape {name}={example}"
+            )
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor_type.elem_type).name
+        inputs.append(Tensor(name, tuple(map(int, settled)), dtype))
+    return tuple(inputs)
+
+
+def _declared(tensor_type: onnx.TypeProto.Tensor) -> list[int | str] | None:
+    if not tensor_type.HasField("shape"):
+        return None
+    return [size.dim_value if size.dim_value > 0 else size.dim_param or "?" for size in tensor_type.shape.dim]
