@@ -1,6 +1,6 @@
 """Record the replay tables: check and time every config of each workload, or a seeded sub-grid.
 
-    python -m benchmarks.tables OUT.jsonl.xz [--workloads FILE ...] [--share 0.5] [--max-seconds 300]
+    python -m benchmarks.tables OUT.jsonl.xz [--workloads SUITE ...] [--share 0.5] [--max-seconds 300]
 
 Each table is appended as it is finished, and workloads that OUT already has are skipped.
 """
@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from benchmarks.search import inputs
+from benchmarks.suites import suite
 from tuner.build.messages import Build
 from tuner.kernels.runtime import load_runtime
 from tuner.measure.messages import Reply
@@ -120,7 +121,7 @@ def describe(table: Table, recorder: Recorder) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--workloads", type=Path, nargs="+", help="default: the held-out and the past workloads")
+    parser.add_argument("--workloads", nargs="+", help="suites; by default the held-out and the past workloads")
     parser.add_argument("--first", type=int, help="only this many of them")
     parser.add_argument("--device", default="auto", choices=("auto", "cuda", "cpu"))
     parser.add_argument("--share", type=float, default=1.0, help="of the binaries")
@@ -131,7 +132,9 @@ def main() -> None:
     start, local = time.monotonic(), inputs.find_device(options.device)
     kind = local.device.kind
     workloads = (
-        inputs.read_workloads(*options.workloads) if options.workloads else inputs.held_out(kind) + inputs.past(kind)
+        [workload for name in options.workloads for workload in suite(name)]
+        if options.workloads
+        else inputs.held_out(kind) + inputs.past(kind)
     )
     done = {table.workload for table in read_tables(options.out)} if options.out.exists() else set()
     workloads = [workload for workload in workloads[: options.first] if workload not in done]
@@ -140,7 +143,10 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         workshop = Workshop(local, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         stack.callback(workshop.close)
-        rigs = [stack.enter_context(LiveRig(workshop, Space(workload, local.device))) for workload in workloads]
+        rigs = [
+            stack.enter_context(LiveRig(workshop, Space(workload, local.device), workshop.binaries))
+            for workload in workloads
+        ]
         grids: list[dict[str, list[Config]]] = []
         for place, rig in enumerate(rigs):
             # On a GPU the next workloads compile while this one is timed.

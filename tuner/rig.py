@@ -28,11 +28,12 @@ _SLOWEST_BYTES_PER_S = {"cuda": 2e9, "cpu": 50e6}
 class LiveRig:
     """Leaving the context withdraws whatever is still compiling or waiting for the device."""
 
-    def __init__(self, workshop: Workshop, space: Space, *, use_cache: bool = True) -> None:
+    def __init__(self, workshop: Workshop, space: Space, binaries: Path | None) -> None:
+        """With no folder of binaries, the job keeps its own, and they go when it ends."""
         self._workshop, self.space = workshop, space
         self.overlaps = space.device.kind == "cuda"
         self.scratch = Path(tempfile.mkdtemp(dir=workshop.scratch))
-        self._folder = workshop.binaries if use_cache else self.scratch
+        self._folder = binaries or self.scratch
         self._cases = [Case(space.workload, secrets.randbits(63), thorough) for thorough in (False, True)]
         self._keys: dict[object, str] = {}
         self._builds: dict[Future[Build], bool] = {}

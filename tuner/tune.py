@@ -73,7 +73,7 @@ class Tuner:
         from tuner.rig import LiveRig
         from tuner.search.loop import Search
 
-        with LiveRig(self.workshop, space, use_cache=task.history) as rig:
+        with LiveRig(self.workshop, space, self.workshop.binaries if task.history else None) as rig:
             start, reporter = time.monotonic(), _Reporter(on_trials, cancelled)
             search = Search(self._with_starter(task), space, rig, self._warm_up(), start)
             finals = Finals(rig, task.incumbent)
@@ -102,7 +102,7 @@ class Tuner:
 
         if space.plan(config) is None:
             raise KernelError(f"{config.to_json()} does not fit {workload.label} on {self.local.device.id}")
-        with LiveRig(self.workshop, space) as rig:
+        with LiveRig(self.workshop, space, self.workshop.binaries) as rig:
             finals = Finals(rig)
             if (winner := finals.decide([(0.0, config)])[0]) is None:
                 raise KernelError(finals.problem)

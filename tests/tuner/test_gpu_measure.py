@@ -28,7 +28,7 @@ def built(tuner):
     """A rig, a working generic kernel, and its sizes by name."""
     space = Space(WORKLOAD, tuner.local.device)
     config = next(c for c in space.configs if c.family == "mma" and c.knobs["split_k"] == 1)
-    with LiveRig(tuner.workshop, space) as rig:
+    with LiveRig(tuner.workshop, space, None) as rig:
         assert rig.compile(config).result().status == "ok"
         yield rig, rig.kernel(config, generic=True), space.plan(config).sizes
 
