@@ -44,7 +44,7 @@ def compile_kernel(workload: Workload, device: Device, config: Config, *, generi
         raise RuntimeError("TVM's CUDA runtime did not load: it needs the NVIDIA driver and warmtune's `cuda` extra")
     program = write_program(workload, device, config, generic=generic)
     module = build_module(program, device)
-    module.export_library(path, fcompile=_link)
+    module.export_library(path, fcompile=_link, fpack_imports=_pack_imports)
     return str(module.imports[0].inspect_source("cuda") if device.kind == "cuda" else program.script())
 
 
@@ -125,6 +125,14 @@ def _code_digest() -> str:
     """Any change to this package retires cached binaries, whether or not it raised a family's version."""
     files = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _pack_imports(module: Any, _system_library: bool, prefix: str, folder: str) -> str:
+    """TVM takes unoptimised host code for a system library, and would have its cubin register itself globally."""
+    path = f"{folder}/imports.o"
+    pack = tvm.get_global_func("runtime.ModulePackImportsToLLVM")
+    pack(module, False, module["_get_target_string"](), prefix).write_to_file(path)
+    return path
 
 
 def _link(output: str, objects: list[str]) -> None:
