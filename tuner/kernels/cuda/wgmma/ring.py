@@ -37,12 +37,14 @@ class Ring:
     def b_offset(self, stage: Expr) -> Expr:
         return self.a_offset(self.s.a_stages) + stage * self.form.b_bytes
 
-    def initialise(self, lane: Expr) -> None:
+    def initialise(self, warp: Expr) -> None:
+        """One thread in each of four warps calls this. Barriers are set up one at a time, even by a whole warp."""
         p, form = self.p, self.form
-        hopper.init_barrier(p, self.filled(lane), 1)
-        hopper.init_barrier(p, self.emptied(lane), form.team_threads // 32 * form.cluster_blocks)
-        with p.when(lane < form.teams):
-            hopper.init_barrier(p, self.residual_landed(lane), 1)
+        with p.loop((self.s.stages + 3) // 4, rolled=False) as turn:
+            hopper.init_barrier(p, self.filled(turn * 4 + warp), 1)
+            hopper.init_barrier(p, self.emptied(turn * 4 + warp), form.team_threads // 32 * form.cluster_blocks)
+        if form.slots and "residual" in form.output.epilogue:
+            hopper.init_barrier(p, self.residual_landed(warp), 1)
         hopper.publish_barriers(p)
 
     def release(self, stage: Expr, lane: Expr) -> None:
