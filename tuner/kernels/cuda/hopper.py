@@ -11,7 +11,7 @@ from tuner.kernels.program import Array, Expr, Program, cast, const
 
 _MAP_SWIZZLES = {32: 1, 64: 2, 128: 3}
 _DESCRIPTOR_SWIZZLES = {128: 1, 64: 2, 32: 3}
-_PROMOTE_256_BYTES = 3
+_PROMOTE_128_BYTES = 2
 _ROUND_TO_TF32 = 11
 
 
@@ -113,7 +113,7 @@ class TensorMap:
                 descriptor_dtype=tensor.dtype,
                 rank=self._rank,
                 swizzle=_MAP_SWIZZLES[box[0] * item_bytes],
-                l2_promotion=_PROMOTE_256_BYTES,
+                l2_promotion=_PROMOTE_128_BYTES,
                 force_cu_dtype=_ROUND_TO_TF32 if tf32 else -1,
             )
         )
@@ -123,10 +123,6 @@ class TensorMap:
 
     def warm(self) -> None:
         ptx(self._p, "prefetch.tensormap", tirx.address_of(self._map))
-
-    def prefetch(self, corner: Sequence[Expr]) -> None:
-        """Bring a box into L2."""
-        ptx(self._p, f"cp.async.bulk.prefetch.tensor.{self._rank}d.L2.global", *self._at(corner))
 
     def load(self, shared: Expr, corner: Sequence[Expr], barrier: Expr, blocks: int = 1) -> None:
         """Start a copy into this block, or into the same place in each of the cluster's `blocks`."""

@@ -88,25 +88,24 @@ class _Kernel:
     def _set_up(self, out: Store | Finish) -> None:
         """All of this can overlap the previous kernel."""
         p = self._p
-        with p.when(tirx.EQ(self._warp, 0)):
-            self._ring.initialise(self._lane)
-        with p.when(tirx.EQ(self._warp, 1)), p.when(hopper.elect(p)):
-            self._producer.warm()
-            if isinstance(out, Store):
-                out.warm()
+        with p.when(hopper.elect(p)):
+            with p.when(self._warp < 4):
+                self._ring.initialise(self._warp)
+            with p.when(tirx.EQ(self._warp, 4 * self._form.warpgroups)):
+                self._producer.warm()
+                if isinstance(out, Store):
+                    out.warm()
         if self._form.cluster_blocks > 1:
-            hopper.arrive_cluster(p)
+            hopper.arrive_cluster(p, publish=False)
             hopper.await_cluster(p)
         else:
             ptx.sync_block(p)
-        with p.when(tirx.EQ(self._warp, 1)), p.when(hopper.elect(p)):
-            self._producer.prefetch(self._locate(0), self._first_step, self._steps)
-        await_previous_kernel(p)
-        admit_next_kernel(p)
 
     def _produce(self) -> None:
         p = self._p
         with p.when(tirx.EQ(self._warp, 4 * self._form.warpgroups)), p.when(hopper.elect(p)):
+            await_previous_kernel(p)
+            admit_next_kernel(p)
             self._producer.run(self._tiles, self._locate, self._first_step, self._steps, self._rank)
 
     def _run_persistent(self, store: Store) -> None:
@@ -120,6 +119,7 @@ class _Kernel:
                 hopper.set_registers(p, "inc", _CONSUMER_REGISTERS)
             team, warp = p.divmod(self._warp, 4) if form.pingpong else (0, self._warp)
             store.join(team, warp, self._lane, self._first_row(warp))
+            await_previous_kernel(p)
             with p.loop((self._tiles - team + form.teams - 1) // form.teams, "done") as done:
                 turn = p.let(done * form.teams + team, "turn")
                 tile = self._locate(turn)
@@ -144,6 +144,7 @@ class _Kernel:
         with p.when(self._warp >= 4 * form.warpgroups):
             self._produce()
         with p.otherwise():
+            await_previous_kernel(p)
             finish.prefetch(at.thread, form.team_threads, s.box_rows, locate)
             sums = self._multiply(0, 0, self._warp)
             hopper.sync_threads(p, 1, form.team_threads)  # the sums take the ring's place
@@ -152,6 +153,7 @@ class _Kernel:
                 pair = sums.run(band * (form.tile_n // 2) + part * 4 + half * 2, 2)
                 ptx.store_shared(p, corner + (band * 64 + half * 8) * pitch + part * 32, pair)
         ptx.sync_warp(p)
+        await_previous_kernel(p)
         finish.store(at.thread, staged, s.box_rows, locate, self._rank)
 
     def _first_row(self, warp: Expr) -> Expr:

@@ -12,9 +12,10 @@ from tuner.kernels.family import Footprint, Knobs, Plan, ceil_div, oversized, ro
 from tuner.workload import ITEM_BYTES, Conv2d, Matmul, Rowwise, Workload
 
 KNOBS = {
-    "tile_m": (64, 128, 256),
+    "tile_m": (64, 128, 192, 256),
     "tile_n": (16, 32, 48, 64, 96, 128, 160, 192, 224, 256),
-    "team": (1, 2, 3),  # one warpgroup; two on one tile; two on a tile each (pingpong)
+    "warpgroups": (1, 2, 3),
+    "pingpong": (0, 1),
     "resident": (1, 2, 3),
     "multicast": (0, 1, 2),  # none; two blocks share b; two blocks share a
     "store": (0, 1, 2),  # by threads; by the copy engine through two slots; through a slot for every chunk
@@ -73,7 +74,9 @@ class _Planner:
 
     def plan(self, knobs: Knobs) -> Plan | None:
         split, store = knobs["split_k"], knobs["store"]
-        if (split > 1 or not self._storable) if store else (knobs["multicast"] or knobs["team"] == 3):
+        if (split > 1 or not self._storable) if store else (knobs["multicast"] or knobs["pingpong"]):
+            return None
+        if knobs["warpgroups"] != 2 if knobs["pingpong"] else knobs["tile_m"] % (64 * knobs["warpgroups"]):
             return None
         if knobs["tile_m"] not in self._tiles_m or knobs["tile_n"] not in self._tiles_n:
             return None
@@ -91,8 +94,8 @@ class _Planner:
             tile_m=knobs["tile_m"],
             tile_n=knobs["tile_n"],
             k_bytes=self._k_bytes,
-            warpgroups=min(knobs["team"], 2),
-            pingpong=knobs["team"] == 3,
+            warpgroups=knobs["warpgroups"],
+            pingpong=bool(knobs["pingpong"]),
             cluster=((1, 1), (2, 1), (1, 2))[knobs["multicast"]],
             slots=2 if store else 0,
             resident=knobs["resident"],
@@ -105,7 +108,7 @@ class _Planner:
         return self._fit(form._replace(slots=chunks) if store == 2 else form, split, output[1])
 
     def _fit(self, form: Form, split: int, workspace_bytes: int) -> Plan | None:
-        if not 1 <= form.bands <= 2 or form.sums + _SPARE_REGISTERS > _registers(form):
+        if form.bands > (3 if form.pingpong else 2) or form.sums + _SPARE_REGISTERS > _registers(form):
             return None
         box, sizes, places = self._box(form.tile_m, form.halo), self._sizes, self._device.cores * form.resident
         grid = box.tiles, ceil_div(sizes["n"], form.tile_n)
@@ -122,7 +125,7 @@ class _Planner:
         if not splits_evenly(all_loads, split):
             return None
         steps = ceil_div(all_loads, split) * reuse
-        ring = self._ring(form, box, reuse)
+        ring = self._ring(form, box, reuse, steps * ceil_div(tiles, places - 1))
         if ring is None:
             return None
         a_bytes = box.loaded * form.k_bytes
@@ -155,7 +158,7 @@ class _Planner:
             schedule |= {"box_h": box.height, "box_n": box.images, "halo_h": halo[0], "halo_w": halo[1]}
         return Plan(form, sizes | schedule | ring, footprint, workspace_bytes)
 
-    def _ring(self, form: Form, box: Box, reuse: int) -> dict[str, int] | None:
+    def _ring(self, form: Form, box: Box, reuse: int, most_steps: int) -> dict[str, int] | None:
         """The deepest ring that fits. A box of a lasts `reuse` steps, and is overwritten only after the last."""
         room = form.shared_bytes - form.ring_offset
         a_pitch = round_up(box.loaded * form.k_bytes, SWIZZLE_PERIOD)
@@ -163,7 +166,7 @@ class _Planner:
             return None
         # Rows past the box are multiplied and thrown away: they may be anything, as long as they are in shared memory.
         reach = (form.tile_m + box.loaded - box.rows) * form.k_bytes
-        for stages in range(min(MAX_STAGES, room // form.b_bytes), 1, -1):
+        for stages in range(min(MAX_STAGES, room // form.b_bytes, max(most_steps, 2)), 1, -1):
             a_stages = ceil_div(stages - 1, reuse) + 1
             if (a_stages - 1) * a_pitch + max(a_pitch + stages * form.b_bytes, reach) <= room:
                 return {"stages": stages, "a_stages": a_stages, "a_pitch": a_pitch}

@@ -8,9 +8,7 @@ from tvm import tirx
 from tuner.kernels.cuda import hopper
 from tuner.kernels.cuda.wgmma.form import Form
 from tuner.kernels.cuda.wgmma.ring import Cursor, Ring
-from tuner.kernels.program import Expr, Program, minimum, select
-
-_PREFETCHED_STEPS = 8
+from tuner.kernels.program import Expr, Program, select
 
 
 class Tile(NamedTuple):
@@ -65,14 +63,6 @@ class Producer:
         else:
             for column in range(0, form.tile_n, form.panel_n):
                 yield column * form.k_bytes, (tile.column + column, 0, k, tile.matrix)
-
-    def prefetch(self, tile: Tile, first_step: Expr, steps: Expr) -> None:
-        """Start the first weights towards L2. That is safe even while the previous kernel still writes them."""
-        at = Cursor(self._ring, 0, first_step)
-        with self._p.loop(minimum(steps, _PREFETCHED_STEPS), "step"):
-            for _, corner in self._b_boxes(tile, at):
-                self._b.prefetch(corner)
-            at.advance()
 
     def run(self, tiles: Expr, locate: Callable[[Expr], Tile], first_step: Expr, steps: Expr, rank: Expr) -> None:
         p, form, ring = self._p, self._form, self._ring
