@@ -12,7 +12,7 @@ from tuner.kernels.cuda import ptx
 from tuner.kernels.cuda.tile_loader import Tile
 from tuner.kernels.cuda.tiled import Form, Planner, emit_tiled
 from tuner.kernels.family import Family, Knobs, Plan, oversized
-from tuner.kernels.program import Array, Expr, Program
+from tuner.kernels.program import Expr, Program
 from tuner.workload import ITEM_BYTES, Rowwise, Workload
 
 _KNOBS = {
@@ -71,6 +71,8 @@ class _Multiplier:
         self._corner = [p.let(place * size, "corner") for place, size in zip(places, form.piece, strict=True)]
         self._sums = p.filled(ptx.fragment_dtype(form.dtype), form.piece[0] * form.piece[1] // 32, "sums")
         self._offsets = [p.let(self._lane_offset(side), "fragment") for side in (0, 1)]
+        self._fragments = [[p.array("uint32", size // 4, "fragments") for size in form.piece] for _ in range(2)]
+        self.slices = form.tiles[0].depth * form.tiles[0].item_bytes // 32
 
     def _lane_offset(self, side: int) -> Expr:
         """One `ldmatrix` takes 16 rows by 32 bytes in quarters, which `mma` wants in another order for each side."""
@@ -79,25 +81,21 @@ class _Multiplier:
         row, k = self._corner[side] + lower * 8, deeper * (16 // tile.item_bytes)
         return tile.offset(row + lane % 8, k) if tile.k_major else tile.offset(row, k + lane % 8)
 
-    def _read(self, side: int, shared: Expr, k: Expr) -> Array:
-        p, tile, count = self._p, self._form.tiles[side], self._form.piece[side] // 16
-        words = p.array("uint32", count * 4, "fragments")
-        with p.unrolled(count) as at:
-            address = shared + self._offsets[side] + tile.offset(at * 16, k)
-            ptx.load_matrices(p, words.run(at * 4, 4), address, transpose=not tile.k_major)
-        if self._form.dtype == "float32":  # tensor cores drop the low bits, so this rounds to nearest
-            with p.unrolled(count * 4) as at:
-                words[at] = words[at] + ptx.u32(_HALF_OF_TF32_ULP)
-        return words
+    def read(self, a: Expr, b: Expr, index: int) -> None:
+        p, form = self._p, self._form
+        for side, (shared, tile, words) in enumerate(zip((a, b), form.tiles, self._fragments[index % 2], strict=True)):
+            with p.unrolled(form.piece[side] // 16) as at:
+                address = shared + self._offsets[side] + tile.offset(at * 16, index * 32 // tile.item_bytes)
+                ptx.load_matrices(p, words.run(at * 4, 4), address, transpose=not tile.k_major)
+            if form.dtype == "float32":  # tensor cores drop the low bits, so this rounds to nearest
+                with p.unrolled(form.piece[side] // 4) as at:
+                    words[at] = words[at] + ptx.u32(_HALF_OF_TF32_ULP)
 
-    def multiply(self, a: Expr, b: Expr) -> None:
-        p, (rows, columns), tile = self._p, self._form.piece, self._form.tiles[0]
-        depth = 32 // tile.item_bytes
-        with p.unrolled(tile.depth // depth) as step:
-            left, right = self._read(0, a, step * depth), self._read(1, b, step * depth)
-            with p.unrolled(rows // 16) as i, p.unrolled(columns // 8) as j:
-                sums = self._sums.run((i * (columns // 8) + j) * 4, 4)
-                ptx.mma(p, self._form.dtype, sums, left.run(i * 4, 4), right.run(j * 2, 2))
+    def multiply(self, index: int) -> None:
+        p, (rows, columns), (left, right) = self._p, self._form.piece, self._fragments[index % 2]
+        with p.unrolled(rows // 16) as i, p.unrolled(columns // 8) as j:
+            sums = self._sums.run((i * (columns // 8) + j) * 4, 4)
+            ptx.mma(p, self._form.dtype, sums, left.run(i * 4, 4), right.run(j * 2, 2))
 
     def stage(self, staged: Expr, pitch: int) -> None:
         p, (rows, columns) = self._p, self._form.piece

@@ -12,7 +12,7 @@ from tuner.kernels.cuda import ptx
 from tuner.kernels.cuda.tile_loader import Tile
 from tuner.kernels.cuda.tiled import Form, Planner, emit_tiled
 from tuner.kernels.family import Family, Knobs, Plan, oversized
-from tuner.kernels.program import Array, Expr, Program
+from tuner.kernels.program import Expr, Program
 from tuner.workload import Rowwise, Workload
 
 _KNOBS = {
@@ -56,6 +56,8 @@ class _Multiplier:
         self._p, self._form = p, form
         self._places = p.divmod(thread, form.tiles[1].rows // form.piece[1])
         self._sums = p.filled(form.output.sum_dtype, form.piece[0] * form.piece[1], "sums")
+        self._values = [[p.array(self._sums.dtype, size * 4, "values") for size in form.piece] for _ in range(2)]
+        self.slices = form.tiles[0].depth // 4
 
     def _row(self, side: int, index: Expr) -> Expr:
         """Which of an operand's rows is this thread's `index`th: neighbouring threads read neighbouring banks."""
@@ -63,24 +65,21 @@ class _Multiplier:
         threads = tile.rows // self._form.piece[side]
         return index * threads + place if tile.k_major else (index // 4 * threads + place) * 4 + index % 4
 
-    def _read(self, side: int, shared: Expr, k: Expr) -> Array:
-        p, tile, count = self._p, self._form.tiles[side], self._form.piece[side]
-        values = p.array(self._sums.dtype, count * 4, "values")
-        with p.unrolled(count) as at:
-            if tile.k_major:
-                ptx.load_shared(p, values.run(at * 4, 4), shared + tile.offset(self._row(side, at), k))
-            else:
-                first, depth = at // 4 * 4, at % 4
-                registers = [values[(first + row) * 4 + depth] for row in range(4)]
-                ptx.load_shared(p, registers, shared + tile.offset(self._row(side, first), k + depth))
-        return values
+    def read(self, a: Expr, b: Expr, index: int) -> None:
+        p, form, k = self._p, self._form, 4 * index
+        for side, (shared, tile, values) in enumerate(zip((a, b), form.tiles, self._values[index % 2], strict=True)):
+            with p.unrolled(form.piece[side]) as at:
+                if tile.k_major:
+                    ptx.load_shared(p, values.run(at * 4, 4), shared + tile.offset(self._row(side, at), k))
+                else:
+                    first, depth = at // 4 * 4, at % 4
+                    registers = [values[(first + row) * 4 + depth] for row in range(4)]
+                    ptx.load_shared(p, registers, shared + tile.offset(self._row(side, first), k + depth))
 
-    def multiply(self, a: Expr, b: Expr) -> None:
-        p, (rows, columns), sums = self._p, self._form.piece, self._sums
-        with p.unrolled(self._form.tiles[0].depth // 4) as quad:
-            left, right = self._read(0, a, quad * 4), self._read(1, b, quad * 4)
-            with p.unrolled(4) as k, p.unrolled(rows) as i, p.unrolled(columns) as j:
-                sums[i * columns + j] = sums[i * columns + j] + left[i * 4 + k] * right[j * 4 + k]
+    def multiply(self, index: int) -> None:
+        p, (rows, columns), (left, right), sums = self._p, self._form.piece, self._values[index % 2], self._sums
+        with p.unrolled(4) as k, p.unrolled(rows) as i, p.unrolled(columns) as j:
+            sums[i * columns + j] = sums[i * columns + j] + left[i * 4 + k] * right[j * 4 + k]
 
     def stage(self, staged: Expr, pitch: int) -> None:
         p, (rows, columns) = self._p, self._form.piece

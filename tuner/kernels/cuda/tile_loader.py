@@ -80,9 +80,15 @@ class TileLoader:
             for index, value in enumerate(self._addresses.of_row(batch, p.let(row, "row"))):
                 self._rows[turn * self._width + index] = value
 
-    def start(self, shared: Expr, first_k: Expr, end_k: Expr) -> None:
+    def start(self, shared: Expr, first_k: Expr, end_k: Expr, part: int = 0, parts: int = 1) -> None:
+        """Begin one of so many parts of a tile's loads."""
         p, tile, tensor = self._p, self._tile, self._addresses.tensor
-        with p.when(self._active), p.unrolled(self._count) as turn:
+        parts = parts if tile.asynchronous else 1
+        first, end = (min(ceil_div(self._count * at, parts), self._count) for at in (part, part + 1))
+        if first == end:
+            return
+        with p.when(self._active), p.unrolled(end - first) as turn:
+            turn += first
             row, k = self._position(turn)
             at_k = p.let(first_k + k, "k")
             row_part = self._rows.run((turn if tile.operand.k_major else 0) * self._width, self._width)

@@ -42,8 +42,15 @@ class Form(NamedTuple):
 
 
 class Multiplier(Protocol):
-    def multiply(self, a: Expr, b: Expr) -> None:
-        """Add the product of the tiles at these addresses to the sums."""
+    """Multiplies two tiles slice by slice of k, from two sets of registers in turn."""
+
+    slices: int
+
+    def read(self, a: Expr, b: Expr, index: int) -> None:
+        """Load a slice of the tiles at these addresses."""
+
+    def multiply(self, index: int) -> None:
+        """Add the slice's product to the sums."""
 
     def stage(self, staged: Expr, pitch: int) -> None:
         """Write the sums to shared memory, row by row."""
@@ -121,13 +128,13 @@ def emit_tiled(p: Program, form: Form, s: Any, multiplier: Callable[[Program, Fo
         loaders[0].aim(batch, first_row, s.m)
         loaders[1].aim(batch, first_column, s.n)
 
-        def start(stage: Expr, step: Expr) -> None:
+        def start(stage: Expr, step: Expr, part: int = 0, parts: int = 1) -> None:
             for loader, offset in zip(loaders, (0, a.nbytes), strict=True):
-                loader.start(stage + offset, first_k + step * a.depth, end_k)
-            if a.asynchronous or b.asynchronous:
-                ptx.commit_copies(p)
+                loader.start(stage + offset, first_k + step * a.depth, end_k, part, parts)
 
         def land(stage: Expr) -> None:
+            if a.asynchronous or b.asynchronous:
+                ptx.commit_copies(p)
             loaders[0].land(stage)
             loaders[1].land(stage + a.nbytes)
 
@@ -153,13 +160,20 @@ def emit_tiled(p: Program, form: Form, s: Any, multiplier: Callable[[Program, Fo
         sums = multiplier(p, form, at.thread)
         last = at.shared + (form.stages - 1) * form.stage_bytes
         reading, writing = p.variable(at.shared, "reading"), p.variable(last, "writing")
+        synchronise(form.stages - 2)
+        sums.read(at.shared, at.shared + a.nbytes, 0)
         with p.loop(s.steps, "step") as step:
-            synchronise(form.stages - 2)
-            start(writing[0], step + form.stages - 1)
-            sums.multiply(reading[0], reading[0] + a.nbytes)
+            # Each slice is read while the one before is multiplied, and the loads are spread among the slices.
+            for index in range(sums.slices - 1):
+                sums.read(reading[0], reading[0] + a.nbytes, index + 1)
+                start(writing[0], step + form.stages - 1, index, sums.slices - 1)
+                sums.multiply(index)
             land(writing[0])
+            synchronise(form.stages - 2)
             writing[0] = reading[0]
             reading[0] = select(reading[0] == last, at.shared, reading[0] + form.stage_bytes)
+            sums.read(reading[0], reading[0] + a.nbytes, 0)
+            sums.multiply(sums.slices - 1)
         synchronise(0)
         sums.stage(at.shared, staged_pitch(b.rows))
         finish.store(at.thread, at.shared, a.rows, locate, part)
