@@ -1,10 +1,13 @@
 """Runs one CUDA config on random inputs, on the emulator or on a GPU, and compares its output with the reference."""
 
 import functools
+import os
+import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.tuner.kernels.emulator import Emulated
 from tuner import reference
@@ -18,12 +21,17 @@ A100 = Device("cuda", "A100", "sm_80", 108, "emulated", 80 << 30, 40 << 20, 1669
 _GAP_BYTES = 4096
 
 
+def require(program):
+    if shutil.which(program) is None:
+        (pytest.fail if "CI" in os.environ else pytest.skip)(f"{program} is not installed")
+
+
 @functools.cache
 def local_gpu():
     return next((local.device for local in local_devices() if local.device.kind == "cuda"), None)
 
 
-def check(workload, config, *, generic=False, device=H100, gpu=False, seed=0, runs=1):
+def check(workload, config, *, generic=False, device=H100, gpu=False, seed=0, runs=1, inputs=None):
     """Raises unless every output is right, with the same bits in every run. With `gpu`, it runs on the local one."""
     device = local_gpu() if gpu else device
     family = families("cuda")[config.family]
@@ -38,7 +46,7 @@ def check(workload, config, *, generic=False, device=H100, gpu=False, seed=0, ru
         call(function, *views, sizes, seed)
         return outputs[0]
 
-    inputs = reference.random_inputs(workload, seed)
+    inputs = inputs or reference.random_inputs(workload, seed)
     arguments = [_garbage(array.shape, array.dtype) for array in inputs]
     for argument, array in zip(arguments, inputs, strict=True):
         argument[...] = array
@@ -61,6 +69,7 @@ def _garbage(shape, dtype):
 
 
 def _emulated(workload, device, config, generic):
+    require("g++")
     return Emulated(compiler.write_program(workload, device, config, generic=generic), device).call
 
 

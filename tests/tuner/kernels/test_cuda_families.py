@@ -5,14 +5,12 @@ of it checks their memory accesses.
 """
 
 import dataclasses
-import os
-import shutil
 import subprocess
 
 import pytest
 
 from tests.tuner.kernels.cuda_cases import random_case
-from tests.tuner.kernels.cuda_check import A100, H100, check, local_gpu
+from tests.tuner.kernels.cuda_check import A100, H100, check, local_gpu, require
 from tuner.kernels import compiler, families
 
 FAMILIES = sorted(families("cuda"))
@@ -20,15 +18,9 @@ SMALL = {"max_flops": 2e7, "max_elements": 150_000}
 LARGE = {"max_flops": 2e9, "max_elements": 2_000_000}
 
 
-def require(program):
-    if shutil.which(program) is None:
-        (pytest.fail if "CI" in os.environ else pytest.skip)(f"{program} is not installed")
-
-
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_emulated_output_matches_the_reference(family, seed):
-    require("g++")
     # With few multiprocessors, a small workload already gives a persistent block several tiles.
     device = dataclasses.replace(H100, cores=4) if seed % 4 >= 2 else H100
     workload, config = random_case(family, seed, device, **SMALL)

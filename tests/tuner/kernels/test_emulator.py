@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from tvm import tirx
 
-from tests.tuner.kernels.cuda_check import H100
+from tests.tuner.kernels.cuda_check import H100, require
 from tests.tuner.kernels.emulator import Emulated, Fault
-from tests.tuner.kernels.test_cuda_families import require
 from tuner.kernels.cuda import ptx
 from tuner.kernels.cuda.launch import launch
 from tuner.kernels.program import Program

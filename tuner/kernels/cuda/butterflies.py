@@ -5,7 +5,7 @@ left. They come out scrambled, which a convolution does not mind, since the inve
 An array holds n real parts and then n imaginary ones. Angles are in turns.
 """
 
-import cmath
+import math
 from collections.abc import Iterator
 from fractions import Fraction
 
@@ -31,25 +31,20 @@ def _steps(start: int, size: int, angle: Fraction) -> Iterator[tuple[int, int, i
             yield from _steps(start + part * size // radix, size // radix, (angle + part) / radix)
 
 
-def _add_turned(a: Complex | None, b: Complex, angle: Fraction) -> Complex:
-    """`a` plus `b` turned by the angle, written so that each product fuses with an addition."""
-    turn = cmath.exp(2j * cmath.pi * float(angle))
+def _factored(b: Complex, angle: Fraction) -> tuple[Complex, float]:
+    """`b` turned by the angle, as a value and a real scale. The value takes two fused multiply-adds, or none."""
+    cosine, sine = math.cos(math.tau * angle), math.sin(math.tau * angle)
+    if abs(sine) > abs(cosine):
+        b, cosine, sine = (b[1] * -1.0, b[0]), sine, -cosine
+    if (4 * angle).denominator == 1:
+        return b, float(round(cosine))
+    return (b[0] - b[1] * (sine / cosine), b[1] + b[0] * (sine / cosine)), cosine
 
-    def combine(total: Expr, *terms: tuple[float, Expr]) -> Expr:
-        for factor, value in terms:
-            if abs(factor) > 1e-9:
-                term = value if abs(factor) > 1 - 1e-9 else value * abs(factor)
-                if total is None:
-                    total = term if factor > 0 else value * factor
-                else:
-                    total = total + term if factor > 0 else total - term
-        return total
 
-    real, imaginary = a or (None, None)
-    return (
-        combine(real, (turn.real, b[0]), (-turn.imag, b[1])),
-        combine(imaginary, (turn.real, b[1]), (turn.imag, b[0])),
-    )
+def _turned(b: Complex, angle: Fraction) -> Complex:
+    """The compiler folds the scale into whatever adds the result."""
+    (real, imaginary), scale = _factored(b, angle)
+    return real * scale, imaginary * scale
 
 
 def _keep(p: Program, value: Complex) -> Complex:
@@ -68,13 +63,11 @@ def _three_points(p: Program, a: Complex, b: Complex, c: Complex, sign: int) -> 
 
 def _split(p: Program, parts: list[Complex], root: Fraction) -> list[Complex]:
     if len(parts) == 3:
-        a, b, c = (_keep(p, _add_turned(None, part, power * root)) for power, part in enumerate(parts))
+        a, b, c = (_keep(p, _turned(part, power * root)) for power, part in enumerate(parts))
         return _three_points(p, a, b, c, 1)
-    a, b = parts
-    plus = _keep(p, _add_turned(a, b, root))
-    if (4 * root).denominator == 1:
-        return [plus, _add_turned(a, b, root + Fraction(1, 2))]
-    return [plus, (a[0] * 2.0 - plus[0], a[1] * 2.0 - plus[1])]
+    unscaled, scale = _factored(parts[1], root)
+    a, b = parts[0], _keep(p, unscaled)
+    return [(a[0] + b[0] * factor, a[1] + b[1] * factor) for factor in (scale, -scale)]
 
 
 def _join(p: Program, parts: list[Complex], root: Fraction) -> list[Complex]:
@@ -83,7 +76,7 @@ def _join(p: Program, parts: list[Complex], root: Fraction) -> list[Complex]:
         mixed = _three_points(p, a, b, parts[2], -1)
     else:
         mixed = [(a[0] + b[0], a[1] + b[1]), (a[0] - b[0], a[1] - b[1])]
-    return [_add_turned(None, part, -power * root) for power, part in enumerate(mixed)]
+    return [_turned(part, -power * root) for power, part in enumerate(mixed)]
 
 
 def transform(p: Program, values: Array, size: int, angle: Fraction, *, inverse: bool = False) -> None:

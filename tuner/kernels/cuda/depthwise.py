@@ -12,7 +12,7 @@ from tuner.kernels.cuda import ptx
 from tuner.kernels.cuda.divisor import Divisor
 from tuner.kernels.cuda.epilogue import Epilogue
 from tuner.kernels.cuda.images import Images, image_sizes
-from tuner.kernels.cuda.launch import Position, launch
+from tuner.kernels.cuda.launch import Position, admit_next_kernel, await_previous_kernel, launch
 from tuner.kernels.cuda.vectors import Pointer, Vectors, fetch_bias, store_run, widest_vector, words_in
 from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div, oversized, round_up
 from tuner.kernels.program import Array, Expr, Program, every, minimum, select, within
@@ -28,7 +28,6 @@ _KNOBS = {
 _THREADS = 128
 _MAX_UNROLLED_PRODUCTS = 2800
 _MAX_REGISTERS = 240
-_SPARE_REGISTERS = 4
 
 
 class Form(NamedTuple):
@@ -67,7 +66,7 @@ class Form(NamedTuple):
         open_rows = min(self.tile[0], (self.kernel[0] - 1) * self.dilation[0] // self.stride[0] + 1)
         columns = len(self.reach(1))
         widened = self.taps + open_rows * self.tile[1] + 3
-        return 20 + widened * self.vector + self.stages * columns * words_in(self.vector, self.dtype)
+        return 16 + widened * self.vector + self.stages * columns * words_in(self.vector, self.dtype)
 
 
 def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
@@ -161,8 +160,10 @@ def _emit(p: Program, form: Form, s: Any) -> None:
     places, by_multiplier = Divisor(p, s.out_channels // vector), Divisor(p, s.multiplier if vector == 1 else 1)
     across, down = Divisor(p, ceil_div(s.out_width, tile_w)), Divisor(p, ceil_div(s.out_height, tile_h))
     count = p.let(s.images * down.size * across.size * places.size, "count")
-    resident = min(1024, 65536 // (form.registers + _SPARE_REGISTERS)) // _THREADS
-    with launch(p, ceil_div(count, _THREADS), _THREADS, form.shared_bytes, resident=resident) as at:
+    resident = min(1024, 65536 // form.registers) // _THREADS
+    with launch(
+        p, ceil_div(count, _THREADS), _THREADS, form.shared_bytes, resident=resident, await_previous=False
+    ) as at:
         task = p.let(at.block * _THREADS + at.thread, "task")
         tile, place = places.divmod(minimum(task, count - 1))
         tile, tile_x = across.divmod(tile)
@@ -186,6 +187,8 @@ def _emit(p: Program, form: Form, s: Any) -> None:
                 offset = y * outputs.row_step + x * outputs.pixel_step
                 store_run(p, epilogue, sums.run(x * vector, vector), target, offset, bias, exists)
 
+        await_previous_kernel(p)
+        admit_next_kernel(p)
         flying = [fetch(row) for row in rows[: form.stages]]
         bias = fetch_bias(p, epilogue, channel, vector)
         weights = _fetch_filters(p, form, filters, at, place, places).widened()

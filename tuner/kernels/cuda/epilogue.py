@@ -1,7 +1,6 @@
 """Bias, residual and activations, applied to sums in their own type before the one rounding."""
 
 import math
-from collections.abc import Sequence
 
 from tvm import tirx
 
@@ -61,16 +60,4 @@ class Epilogue:
             addends = {"bias": bias[at if along_channels else 0]} if bias else {}
             addends |= {"residual": residual[at]} if residual else {}
             values[at] = self.apply(values[at], addends)
-        ptx.store_values(p, self.tensors["out"], index, values, count, self.dtype)
-
-    def store_with_bias(self, sums: Sequence[Expr], index: Expr, bias: Array | None, *, along: bool = True) -> None:
-        """Like `store`, for a thread that has loaded its bias once for many runs. Without `along`, it is one value."""
-        p, count = self._p, len(sums)
-        values = p.array(ptx.sum_dtype(self.dtype), count, "values")
-        for at, value in enumerate(sums):
-            values[at] = value
-        residual = self.load("residual", index, count) if "residual" in self.steps else None
-        with p.unrolled(count) as at:
-            addends = {"bias": bias[at if along else 0]} if bias else {}
-            values[at] = self.apply(values[at], addends | ({"residual": residual[at]} if residual else {}))
         ptx.store_values(p, self.tensors["out"], index, values, count, self.dtype)

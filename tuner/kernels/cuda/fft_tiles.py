@@ -1,7 +1,7 @@
 """The two-dimensional transforms that the FFT families share, for one square tile of a few neighbouring channels.
 
-Each thread transforms whole columns in its registers, straight from global memory, where whatever lies outside the image
-is zero. Shared memory transposes the half spectrum, and each thread then transforms one row of it.
+Each thread transforms whole columns in its registers, straight from global memory, where all outside the image is
+zero. Shared memory transposes the half spectrum, and each thread then transforms one row of it.
 """
 
 from collections.abc import Callable
@@ -18,8 +18,8 @@ from tuner.kernels.family import Knobs, ceil_div
 from tuner.kernels.program import Array, Expr, Program, every, minimum, select, within
 from tuner.workload import Conv2d, Workload
 
-KNOBS = {"transform": (8, 16, 24, 32, 48, 64, 72), "planes": (1, 2, 4, 8, 16)}
-_MOST_WASTE = 2.5
+KNOBS = {"transform": (8, 16, 24, 32, 36, 48, 64, 72), "planes": (1, 2, 3, 4, 8, 16)}
+_MOST_WASTE = 1.8
 """A size is not offered where it transforms this many times the points that the best one does."""
 
 
@@ -50,11 +50,11 @@ class Tiles(NamedTuple):
 
     @property
     def registers(self) -> int:
-        return 2 * self.size + 40
+        return 2 * self.size + 24
 
     def launch(self, p: Program, blocks: Expr) -> Any:
-        resident = min(65536 // (self.registers * 32) // ceil_div(self.threads, 32), 1024 // self.threads)
-        return launch(p, blocks, self.threads, self.shared_bytes, resident=max(1, resident))
+        warps = 4 * min(512 // self.registers, 8)  # each quarter of a multiprocessor has its own registers
+        return launch(p, blocks, self.threads, self.shared_bytes, resident=max(1, warps // ceil_div(self.threads, 32)))
 
 
 def suits_fft(workload: Workload) -> bool:
@@ -74,21 +74,23 @@ def _step(conv: Conv2d, axis: int, size: int) -> int:
 
 def tile_planner(conv: Conv2d, device: Device) -> Callable[[Knobs], tuple[Tiles, dict[str, int], int] | None]:
     """Gives a setting's form, its sizes and the tiles of one image."""
+    taps = conv.kernel[0] * conv.kernel[1]
     steps = {size: (_step(conv, 0, size), _step(conv, 1, size)) for size in KNOBS["transform"]}
     counts = {
         size: ceil_div(conv.out_height, down) * ceil_div(conv.out_width, across)
         for size, (down, across) in steps.items()
         if min(down, across) > 0
     }
-    least = min((count * size**2 for size, count in counts.items()), default=0)
+    planes_per_tile, filters = conv.batch * (conv.in_channels + conv.out_channels), conv.tensors[1].size // taps
+    points = {size: size**2 * (count * planes_per_tile + filters) for size, count in counts.items()}
     whole = min((size for size, count in counts.items() if count == 1), default=max(steps))
 
     def plan(knobs: Knobs) -> tuple[Tiles, dict[str, int], int] | None:
         size = knobs["transform"]
         tiles = Tiles(conv.dtype, conv.layout, conv.epilogue, size, knobs["planes"])
-        if size not in counts or size > whole or counts[size] * size**2 > _MOST_WASTE * least:
+        if size not in counts or size > whole or points[size] > _MOST_WASTE * min(points.values()):
             return None
-        if not 32 <= tiles.threads <= 256 or tiles.shared_bytes > device.shared_bytes:
+        if not 32 <= tiles.threads <= (256 if tiles.planes <= 8 else 128) or tiles.shared_bytes > device.shared_bytes:
             return None
         sizes = {
             "kernel_h": conv.kernel[0],

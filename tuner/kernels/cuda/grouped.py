@@ -114,7 +114,7 @@ def _load_halo(p: Program, form: Form, data: Array, s: Any, at: Any, width: Divi
 
 
 def _load_filters(p: Program, form: Form, filters: Array, first: Expr, lane: Expr) -> Array:
-    """Fragments for the 16 channels from `first` on. Their columns are ordered so that a lane ends up with four in a row."""
+    """Fragments for 16 channels from `first` on, in an order that leaves each lane four neighbouring sums."""
     words = p.filled("uint32", 4 * form.taps * form.steps, "filters")
     with p.unrolled(2) as half, p.unrolled(2 * form.steps) as eighth:
         column, k = p.let(lane // 8 * 4 + half * 2 + lane // 4 % 2), p.let(eighth * 8 + lane % 4 * 2)

@@ -32,7 +32,8 @@ class Images:
 
     def __init__(self, layout: str, channels: Expr, height: Expr, width: Expr) -> None:
         self.channels, self.height, self.width = channels, height, width
-        self._plane_step, self.pixel_step = (height * width, 1) if layout == "NCHW" else (1, channels)
+        self._plane_step: Expr = height * width if layout == "NCHW" else 1
+        self.pixel_step: Expr = 1 if layout == "NCHW" else channels
         self.row_step = width * self.pixel_step
 
     @classmethod

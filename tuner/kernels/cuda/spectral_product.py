@@ -1,7 +1,7 @@
-"""The middle of Winograd and FFT convolution: for each point of the transform, tiles × channels times filters × channels.
+"""The middle of Winograd and FFT convolution: a product over the channels, for each point of the transform.
 
-The operands are float32, real or with the parts of a complex number side by side, and reach shared memory through a ring
-of stages. Tensor cores multiply them as TF32. For float32's accuracy, each number is split into two TF32 halves and
+The operands are float32, real or with a complex number's parts side by side, and reach shared memory through a ring of
+stages. Tensor cores multiply them as TF32. For float32's accuracy, each number is split into two TF32 halves and
 three products are added; since tensor cores truncate their sums, only short runs are added there.
 """
 
@@ -56,7 +56,9 @@ def plan_around(
     depth, columns = round_up(conv.in_channels, multiple), round_up(conv.out_channels, multiple)
     if oversized(tile_m, rows, KNOBS["tile_m"]) or oversized(tile_n, columns, KNOBS["tile_n"]):
         return None
-    if product.threads > 256 or (product.threads < 128 and min(rows, columns) > 32):
+    if product.threads > 256 or (min(product.tile) == 32 and min(rows, columns) > 64):
+        return None
+    if min(product.tile) == 32 and max(product.tile) < min(max(rows, columns), 64):
         return None
     item = 4 * product.parts * product.points
     spectra_bytes, filter_bytes = item * rows * (depth + columns), item * conv.out_channels * depth
@@ -171,16 +173,18 @@ class _Loader:
     def start(self, stage: Expr, step: Expr) -> None:
         p = self._p
         k = p.let(step * 2 * _SLAB + self._chunk * 4, "k")
-        source = self._source + select(k < self._pitch, k, 0)
+        offset = p.let(select(k < self._pitch, k, 0))
         with p.unrolled(self._turns) as turn:
-            address = (source + minimum(self._row + turn * self._gap, self._last) * self._pitch).address
+            address = (
+                self._source + (minimum(self._row + turn * self._gap, self._last) * self._pitch + offset)
+            ).address
             ptx.copy_async(p, stage + self._offset + turn * self._gap * _SLAB * 4, address, 16, k < self._pitch)
 
 
 def _multiply(p: Program, product: Product, s: Any, data: Spectra, filters: Spectra, result: Spectra) -> None:
     down, across = Divisor(p, ceil_div(s.rows, product.tile[0])), Divisor(p, ceil_div(s.columns, product.tile[1]))
     steps, stage_bytes = p.let(ceil_div(data.pitch, 2 * _SLAB), "steps"), 2 * product.slab_bytes
-    blocks, resident = product.points * down.size * across.size, min(512 // product.threads, 4)
+    blocks, resident = product.points * down.size * across.size, 2 if product.threads > 128 else 5 - product.parts
     with launch(p, blocks, product.threads, product.shared_bytes, resident=resident) as at:
         tile, tile_column = across.divmod(at.block)
         point, tile_row = down.divmod(tile)
@@ -209,15 +213,15 @@ def _multiply(p: Program, product: Product, s: Any, data: Spectra, filters: Spec
 
 
 def emit_around(p: Program, form: Any, s: Any, forward: Callable[..., None], backward: Callable[..., None]) -> None:
-    """Write `main` and `prepare`. `forward` fills the spectra of the data, the filters or both, given None for the rest."""
+    """Write `main` and `prepare`. `forward` fills the data's and the filters' spectra, except one that is None."""
     product, prepared = form.product, p.has("packed")
     data = Spectra(p, product, "workspace", 0, s.rows, s.depth)
     result = Spectra(p, product, "workspace", data.end, s.rows, s.columns)
-    place = ("packed", 0) if prepared else ("workspace", result.end)
-    filters = Spectra(p, product, *place, s.out_channels, s.depth)
+    name, start = ("packed", 0) if prepared else ("workspace", result.end)
+    filters = Spectra(p, product, name, start, s.out_channels, s.depth)
     forward(p, form, s, data, None if prepared else filters)
     _multiply(p, product, s, data, filters, result)
     backward(p, form, s, result)
     if prepared:
         with p.preparing():
-            forward(p, form, s, None, Spectra(p, product, *place, s.out_channels, s.depth))
+            forward(p, form, s, None, Spectra(p, product, name, start, s.out_channels, s.depth))

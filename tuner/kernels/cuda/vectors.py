@@ -89,14 +89,14 @@ def _fetch_addend(
 
 
 def fetch_bias(p: Program, epilogue: Epilogue, channel: Expr, count: int = 1, when: Expr = True) -> Vectors | None:
-    """For `store_run`: the bias of each element of a run, or one for them all. Ask early, so that it is there by then."""
+    """For `store_run`: the bias of each element of a run, or one for them all. Ask for it early."""
     return _fetch_addend(p, epilogue, "bias", channel, 0, count, when) if "bias" in epilogue.steps else None
 
 
 def store_run(
     p: Program, epilogue: Epilogue, sums: Sequence[Expr], index: Expr, offset: Expr, bias: Vectors | None, when: Expr
 ) -> None:
-    """Finish neighbouring sums and store them at `index + offset`, with no branch. Runs that share an index are cheap."""
+    """Finish neighbouring sums and store them at `index + offset`, with no branch. A constant offset is free."""
     count, dtype = len(sums), epilogue.dtype
     addends = {"bias": bias} if bias else {}
     if "residual" in epilogue.steps:

@@ -93,7 +93,7 @@ Semantics shuffle(const Instruction& i) {
 
 Semantics convert(const Instruction& i) {
   for (std::string type : {"f16", "bf16", "tf32"}) {
-    if (i.has("f32." + type)) return [=](Operand* o, int) { o[0].set_real(element(o[1].at, type)); };
+    if (i.has("f32." + type)) return [=](Operand* o, int) { o[0].set_real(element(o[1].at, type[0])); };
     if (!i.has(type == "tf32" ? "rna" : "rn") || i.has("relu")) continue;
     if (i.has(type + ".f32")) return [=](Operand* o, int) { o[0].set(rounded(o[1].real(), type)); };
     if (i.has(type + "x2.f32"))
@@ -116,17 +116,10 @@ Semantics unary(float (*function)(float)) {
   return [=](Operand* o, int) { o[0].set_real(flush(function(flush(o[1].real())))); };
 }
 
-Semantics paired_maximum(const std::string& type) {
-  return [=](Operand* o, int) {
-    auto half = [&](int at) { return std::fmax(element((char*)o[1].at + at, type), element((char*)o[2].at + at, type)); };
-    o[0].set(rounded(half(2), type) << 16 | rounded(half(0), type));
-  };
-}
-
 }  // namespace
 
-float element(const void* at, const std::string& type) {
-  switch (type[0]) {
+float element(const void* at, char kind) {
+  switch (kind) {
     case 'f': return *(const _Float16*)at;
     case 'b': return real(*(const uint16_t*)at << 16);
     case 't': return real(*(const uint32_t*)at & ~0x1FFFu);
@@ -149,7 +142,6 @@ Semantics common_instruction(const Instruction& i) {
   if (i.is("ex2") && i.has("f32")) return unary([](float x) { return std::exp2(x); });
   if (i.is("rcp") && i.has("f32")) return unary([](float x) { return 1 / x; });
   if (i.is("rsqrt") && i.has("f32")) return unary([](float x) { return 1 / std::sqrt(x); });
-  if (i.name == "max.f16x2" || i.name == "max.bf16x2") return paired_maximum(i.has("f16x2") ? "f16" : "bf16");
   if (i.is("mov")) return [](Operand* o, int count) { count == 2 ? o[0].set(o[1].bits()) : fail("only a plain mov is emulated"); };
   if (i.is("setp.ne") || i.is("setp.eq"))
     return [equal = i.has("eq")](Operand* o, int) { o[0].set((o[1].bits() == o[2].bits()) == equal); };

@@ -1,6 +1,5 @@
 // Tensor-core instructions. Fragments and descriptors follow the PTX ISA's chapters on warp and warpgroup matrices.
 #include <array>
-#include <memory>
 
 #include "machine.h"
 
@@ -25,26 +24,32 @@ Rows fragment_a(Operand** o, int first, int registers = 4) {
   return rows;
 }
 
-std::vector<float> widened(const Rows& rows, const Type& type) {
-  std::vector<float> values;
-  values.reserve(rows.size() * type.depth);
+template <char kind, int depth> void widen(const Rows& rows, float* values) {
   for (auto& row : rows)
-    for (int k = 0; k < type.depth; ++k) values.push_back(element(&row[k * type.bytes], type.name));
-  return values;
+    for (int k = 0; k < depth; ++k) *values++ = element(&row[k * 32 / depth], kind);
+}
+
+template <char kind, int depth> void accumulate(const Rows& a_rows, const Rows& b_rows, void* const* sums, float sign) {
+  float a[16 * depth], b[256 * depth];
+  widen<kind, depth>(a_rows, a), widen<kind, depth>(b_rows, b);
+  for (size_t lane = 0; lane < 32; ++lane)
+    for (size_t r = 0; r < b_rows.size() / 2; ++r, ++sums) {
+      const float *x = &a[(lane / 4 + r / 2 % 2 * 8) * depth], *y = &b[(r / 4 * 8 + lane % 4 * 2 + r % 2) * depth];
+      float sum = 0;
+      for (int k = 0; k < depth; ++k) sum += x[k] * y[k];
+      if (kind == 's') *(int*)*sums += int(sum);
+      else *(float*)*sums += sign * sum;
+    }
 }
 
 // Adds a × bᵀ to the sums: for each lane in turn, four for every 8 rows of b.
 void accumulate(const Rows& a_rows, const Rows& b_rows, const Type& type, void* const* sums, float sign) {
-  auto a = widened(a_rows, type), b = widened(b_rows, type);
-  for (size_t lane = 0; lane < 32; ++lane)
-    for (size_t r = 0; r < b_rows.size() / 2; ++r, ++sums) {
-      const float* x = &a[(lane / 4 + r / 2 % 2 * 8) * type.depth];
-      const float* y = &b[(r / 4 * 8 + lane % 4 * 2 + r % 2) * type.depth];
-      double sum = 0;
-      for (int k = 0; k < type.depth; ++k) sum += double(x[k]) * y[k];
-      if (type.bytes == 1) *(int*)*sums += int(sum);
-      else *(float*)*sums += sign * sum;
-    }
+  switch (type.name[0]) {
+    case 'f': return accumulate<'f', 16>(a_rows, b_rows, sums, sign);
+    case 'b': return accumulate<'b', 16>(a_rows, b_rows, sums, sign);
+    case 't': return accumulate<'t', 8>(a_rows, b_rows, sums, sign);
+    default: return accumulate<'s', 32>(a_rows, b_rows, sums, sign);
+  }
 }
 
 Semantics mma(const Instruction& i) {
