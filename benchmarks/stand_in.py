@@ -36,6 +36,9 @@ class StandIn:
     def __exit__(self, *_: object) -> None:
         self._child.kill()
 
+    def wait_ready(self) -> None:
+        pass
+
     def run(
         self,
         task: Task,

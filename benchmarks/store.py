@@ -6,6 +6,7 @@ The records are synthetic. Lookups are timed by an HTTP client, one at a time, a
 import argparse
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import random
@@ -153,7 +154,8 @@ def measure(settings: Settings, workload_count: int, trial_count: int, requests:
         with service.database.read() as connection:
             assert len(neighbours.load(connection, service.index, workload, GPU)) == neighbours.NEIGHBOURS
 
-    load(unseen[0])  # a worker reads the index when it starts
+    load(unseen[0])  # a worker reads the index, and then freezes its heap, when it starts
+    gc.freeze()
     figures["a job's history, median ms"] = statistics.median(milliseconds(load, unseen[:50]))
     figures["a job's history beside 16 full searches, slowest ms"] = max(milliseconds(load, workloads[:10]))
     service.database.close()

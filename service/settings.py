@@ -28,6 +28,7 @@ class Settings(BaseSettings):
     jobs_per_cpu: int = Field(default=1, ge=1, le=64)
     max_queued_jobs: int = Field(default=10_000, ge=1)
     worker_timeout_s: float = Field(default=30.0, ge=1, le=3600)
+    heartbeat_file: Path | None = None
     allowed_hosts: str = ""
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["debug", "info", "warning", "error"] = "info"

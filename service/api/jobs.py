@@ -31,6 +31,9 @@ class EventStream(StreamingResponse):
     media_type = "text/event-stream"
 
 
+_EVENT = {"schema": {"type": "object", "properties": {"event": {"enum": ["trial", "job", "done"]}}}}
+
+
 @router.post("", status_code=202)
 def submit_job(
     request: JobRequest,
@@ -93,7 +96,7 @@ def cancel_job(id: str, service: TheService, token: Caller) -> Job:
     return dispatch.cancel(service, plain_id("job", id), token)
 
 
-@router.get("/{id}/events", response_class=EventStream)
+@router.get("/{id}/events", response_class=EventStream, responses={200: {"content": {EventStream.media_type: _EVENT}}})
 def stream_events(
     id: str,
     service: TheService,

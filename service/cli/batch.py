@@ -1,6 +1,7 @@
 """Tunes a list of workloads, a window of them at a time, and reports each in order as it ends."""
 
 import json
+import math
 import secrets
 import sys
 import time
@@ -97,9 +98,13 @@ class Batch:
         self._status = max(self._status, 2 if "refused" in job else int(job["status"] != "succeeded"))
 
     def _wait(self, job: Job) -> Job:
-        pause_s = 0.0
+        pause_s, ask_at = 0.0, time.monotonic() + 5
         while _is_open(job):
             self._connection.need_worker()
+            if job["status"] == "queued" and time.monotonic() > ask_at:
+                ask_at = math.inf
+                if not any(d["workers"] for d in self._connection.items("/v1/devices") if d["id"] == job["device"]):
+                    print(f"warmtune: waiting, as no worker has {job['device']} at present", file=sys.stderr)
             self._progress.update(self._bar, description=_so_far(job))
             time.sleep(pause_s)
             job, pause_s = self._get(job["id"]), POLL_S

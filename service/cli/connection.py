@@ -22,9 +22,11 @@ MAX_FAILED_STARTS = 6
 
 
 class Connection:
+    patience_s = PATIENCE_S
+
     def __init__(self, http: httpx.Client) -> None:
         self.http = http
-        self._patience_s = 0.0
+        self._answered = False
 
     def call(self, method: str, path: str, **options: Any) -> Any:
         """The answer's JSON. A problem is raised as `ProblemError`."""
@@ -40,7 +42,7 @@ class Connection:
             filters["cursor"] = page["next"]
 
     def send(self, method: str, path: str, **options: Any) -> httpx.Response:
-        deadline = time.monotonic() + self._patience_s
+        deadline = time.monotonic() + (self.patience_s if self._answered else 0.0)
         while True:
             try:
                 return self._send_once(method, path, **options)
@@ -63,7 +65,7 @@ class Connection:
             raise ProblemError(503, f"cannot reach {self.http.base_url}: {error}") from None
         kind = response.headers.get("content-type", "")
         if response.is_success and "html" not in kind:
-            self._patience_s = PATIENCE_S
+            self._answered = True
             return response
         if kind != "application/problem+json":
             status = response.status_code if response.is_server_error else 500
@@ -77,6 +79,8 @@ class Connection:
 
 
 class LocalConnection(Connection):
+    patience_s = 0.0
+
     def __init__(self, service: "Service", stack: ExitStack) -> None:
         from service.app import create_app
 

@@ -30,6 +30,8 @@ class Tuning(Protocol):
 
     def __exit__(self, *exception: Any) -> object: ...
 
+    def wait_ready(self) -> None: ...
+
     def run(
         self,
         task: Task,

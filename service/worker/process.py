@@ -1,6 +1,7 @@
 """The life of a worker process. SIGTERM drains it; when its standard input closes, it hands its jobs back and ends."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -61,8 +62,7 @@ class Worker:
         service.queue.listen(post.device.id, post.worker_id, slots, {"job": self._job})
         pulse = Pulse(post, lambda: self._tuner.busy_s if self._tuner else 0.0)
         pulse.start()
-        log.info("worker ready", extra={"worker": post.worker_id, "device": post.device.id})
-        threading.Thread(target=self._warm_up, args=(warm,), name="warm-up", daemon=True).start()
+        threading.Thread(target=self._warm_up, args=(pulse, warm), name="warm-up", daemon=True).start()
         while not self.draining:
             if self._seats.taken < slots and persist(service.database.read, self._any_waiting):
                 service.queue.wake(post.device.id)
@@ -85,13 +85,17 @@ class Worker:
     def _any_waiting(self, connection: sa.Connection) -> bool:
         return jobs.any_waiting(connection, self._post.device.id)
 
-    def _warm_up(self, tuner_too: bool) -> None:
+    def _warm_up(self, pulse: Pulse, tuner_too: bool) -> None:
         if tuner_too:
             try:
-                self.tuner()
+                self.tuner().wait_ready()
             except Exception as error:  # each job tries again, and fails with the cause
                 log.error("cannot start the tuner: %s", error, extra={"device": self._post.device.id})
         persist(self._post.service.database.read, self._post.service.index.refresh)
+        gc.freeze()  # or each full collection walks the whole compiler's objects, in the middle of some job
+        if not self.draining:
+            pulse.state = "running"
+        log.info("worker ready", extra={"worker": self._post.worker_id, "device": self._post.device.id})
 
     def _job(self, job_id: str) -> None:
         try:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from history_db import workers
 from history_db.database import cause
+from history_db.workers import WorkerStatus
 from service import dispatch
 from service.logs import log
 from service.worker.job import Post
@@ -18,7 +19,7 @@ PRUNE_EVERY_S = 3600.0
 
 class Pulse:
     def __init__(self, post: Post, busy_s: Callable[[], float]) -> None:
-        self.state = "running"
+        self.state: WorkerStatus = "starting"
         self._post = post
         self._busy_s = busy_s
         self._timeout_s = post.service.settings.worker_timeout_s
@@ -34,7 +35,7 @@ class Pulse:
         while True:
             try:
                 self._beat()
-                if self.state == "running" and time.monotonic() >= self._judge_after:
+                if self.state != "draining" and time.monotonic() >= self._judge_after:
                     self._reap()
                 failing = False
             except Exception as error:  # a worker without a pulse would lose every job that it took
@@ -50,6 +51,8 @@ class Pulse:
         with post.service.database.write() as connection:
             fields = {"state": self.state, "pid": os.getpid(), "busy_s": busy_s, "busy_share": share}
             workers.beat(connection, post.worker_id, self._timeout_s, **fields)
+        if post.service.settings.heartbeat_file:
+            post.service.settings.heartbeat_file.touch()
         if time.monotonic() - self._samples[-1][0] > self._timeout_s / 2:
             # What kept this worker silent may have kept the others silent too: give them time to speak.
             self._judge_after = time.monotonic() + self._timeout_s
