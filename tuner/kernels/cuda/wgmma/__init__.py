@@ -1,4 +1,4 @@
-"""Matmul and NHWC convolution on Hopper's tensor cores, fed by the copy engine.
+"""Matmul and dense convolution on Hopper's tensor cores, fed by the copy engine.
 
 One thread, the producer, has the copy engine fill a ring of stages in shared memory; one or two warpgroups multiply
 straight from the ring. Blocks are persistent, and a pair of them can share an operand by multicast. With `pingpong` the

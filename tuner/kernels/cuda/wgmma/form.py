@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from tuner.kernels.cuda.finish import Output
+from tuner.kernels.cuda.wgmma.repack import Repack
 from tuner.kernels.family import round_up
 from tuner.workload import ITEM_BYTES
 
@@ -19,6 +20,7 @@ class Form(NamedTuple):
     """False for a matmul or a pointwise convolution."""
     halo: bool
     k_major: tuple[bool, bool]
+    repacks: tuple[Repack | None, Repack | None]
     tile_m: int
     tile_n: int
     k_bytes: int
@@ -78,6 +80,11 @@ class Form(NamedTuple):
     @property
     def chunk_bytes(self) -> int:
         return self.tile_m * self.chunk_n * ITEM_BYTES[self.output.dtype]
+
+    @property
+    def staged(self) -> tuple[int, int]:
+        """The rows and columns of a tile that threads store. Its columns are neighbours in the output."""
+        return (self.tile_n, self.tile_m) if self.output.channels_first else (self.tile_m, self.tile_n)
 
     @property
     def b_bytes(self) -> int:

@@ -38,6 +38,7 @@ class _Kernel:
         self._raster = Raster(p, s.tile_rows, s.tile_columns, s.band)
         self._producer = Producer(p, form, s, self._ring)
         self._by_clusters = Divisor(p, s.blocks // form.cluster_blocks)
+        self._by_plane = Divisor(p, s.plane)
         self._by_sharers = Divisor(p, form.cluster_blocks if form.slots else s.split_k)
 
     def write(self) -> None:
@@ -45,7 +46,7 @@ class _Kernel:
         out = (
             Store(p, form, s, self._ring, self._boxes)
             if form.slots
-            else Finish(p, form.output, s, form.tile_n, form.threads)
+            else Finish(p, form.output, s, form.staged[1], form.threads)
         )
         cluster = out.cluster if isinstance(out, Finish) else form.cluster_blocks
         with launch(
@@ -131,30 +132,41 @@ class _Kernel:
             hopper.await_cluster(p)
 
     def _run_one_tile(self, at: Position, finish: Finish) -> None:
-        p, form, s = self._p, self._form, self._s
-        tile, staged, pitch = self._locate(0), at.shared + form.ring_offset, staged_pitch(form.tile_n)
+        p, form, s, channels_first = self._p, self._form, self._s, self._form.output.channels_first
+        tile, staged = self._locate(0), at.shared + form.ring_offset
+        rows = form.tile_n if channels_first else s.box_rows
 
         def locate(row: Expr, column: Expr) -> tuple[Expr, Expr, Expr]:
+            row, column = (column, row) if channels_first else (row, column)
             in_box, place = self._boxes.pixel(row) if form.windowed else (True, (row, 0, 0))
             x, y, image = (p.let(a + b) for a, b in zip(tile.corner, place, strict=True))
-            column = p.let(tile.column + column, "column")
-            exists = every(in_box, x < s.out_width, y < s.out_height, image < s.images, column < s.n)
-            return exists, p.let(((image * s.out_height + y) * s.out_width + x) * s.n + column, "index"), column
+            channel, pixel = p.let(tile.column + column, "channel"), (image * s.out_height + y) * s.out_width + x
+            exists = every(in_box, x < s.out_width, y < s.out_height, image < s.images, channel < s.n)
+            if channels_first:
+                image, pixel = self._by_plane.divmod(pixel)
+                return exists, p.let((image * s.n + channel) * s.plane + pixel, "index"), channel
+            return exists, p.let(pixel * s.n + channel, "index"), channel
 
         with p.when(self._warp >= 4 * form.warpgroups):
             self._produce()
         with p.otherwise():
             await_previous_kernel(p)
-            finish.prefetch(at.thread, form.team_threads, s.box_rows, locate)
+            finish.prefetch(at.thread, form.team_threads, rows, locate)
             sums = self._multiply(0, 0, self._warp)
             hopper.sync_threads(p, 1, form.team_threads)  # the sums take the ring's place
-            corner = p.let(staged + (self._first_row(self._warp) + self._lane // 4) * pitch + self._lane % 4 * 8)
-            with p.unrolled(form.bands) as band, p.unrolled(form.tile_n // 8) as part, p.unrolled(2) as half:
-                pair = sums.run(band * (form.tile_n // 2) + part * 4 + half * 2, 2)
-                ptx.store_shared(p, corner + (band * 64 + half * 8) * pitch + part * 32, pair)
+            self._stage(sums, staged)
         ptx.sync_warp(p)
         await_previous_kernel(p)
-        finish.store(at.thread, staged, s.box_rows, locate, self._rank)
+        finish.store(at.thread, staged, rows, locate, self._rank)
+
+    def _stage(self, sums: Array, staged: Expr) -> None:
+        p, form, pitch = self._p, self._form, staged_pitch(self._form.staged[1])
+        down, across, run = (4, pitch, 1) if form.output.channels_first else (pitch, 4, 2)
+        corner = p.let(staged + (self._first_row(self._warp) + self._lane // 4) * down + self._lane % 4 * 2 * across)
+        with p.unrolled(form.bands) as band, p.unrolled(form.tile_n // 8) as part, p.unrolled(4 // run) as piece:
+            at = piece * run
+            address = corner + (band * 64 + at // 2 * 8) * down + (part * 8 + at % 2) * across
+            ptx.store_shared(p, address, sums.run(band * (form.tile_n // 2) + part * 4 + at, run))
 
     def _first_row(self, warp: Expr) -> Expr:
         return warp // 4 * (64 * self._form.bands) + warp % 4 * 16

@@ -8,6 +8,7 @@ from tuner.kernels.cuda.finish import describe_output, staged_pitch, with_split
 from tuner.kernels.cuda.operands import is_pointwise, window_sizes
 from tuner.kernels.cuda.wgmma.boxes import Box, best_box
 from tuner.kernels.cuda.wgmma.form import MAX_STAGES, SWIZZLE_PERIOD, Form
+from tuner.kernels.cuda.wgmma.repack import Reading, choose_reading
 from tuner.kernels.family import Footprint, Knobs, Plan, ceil_div, oversized, round_up, splits_evenly
 from tuner.workload import ITEM_BYTES, Conv2d, Matmul, Rowwise, Workload
 
@@ -25,6 +26,7 @@ KNOBS = {
 _BAND = 16
 _MAX_STRIDE = 8
 _MAX_HALO = 64
+_MAX_REPACKED_BYTES = 2**30
 _RESERVED_SHARED_BYTES = 1024
 _SPARE_REGISTERS = 32
 
@@ -32,35 +34,36 @@ _SPARE_REGISTERS = 32
 def planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
     if device.sm != 90 or isinstance(workload, Rowwise) or (workload.dtype == "float32" and not workload.allow_tf32):
         return None
-    item = ITEM_BYTES[workload.dtype]
-    if isinstance(workload, Conv2d):
-        served = workload.layout == "NHWC" and workload.groups == 1 and max(workload.stride) <= _MAX_STRIDE
-        pitches = [workload.in_channels]
-    else:
-        served = item == 2 or (workload.transpose_b and not workload.transpose_a)
-        pitches = [tensor.shape[-1] for tensor in workload.tensors[:2]]
-    return _Planner(workload, device).plan if served and all(pitch * item % 16 == 0 for pitch in pitches) else None
+    if isinstance(workload, Conv2d) and (workload.groups > 1 or max(workload.stride) > _MAX_STRIDE):
+        return None
+    readings = choose_reading(workload, 0), choose_reading(workload, 1)
+    if sum(reading.nbytes for reading in readings) > _MAX_REPACKED_BYTES:
+        return None
+    return _Planner(workload, device, readings).plan
 
 
 class _Planner:
-    def __init__(self, workload: Matmul | Conv2d, device: Device) -> None:
-        self._workload, self._device = workload, device
+    def __init__(self, workload: Matmul | Conv2d, device: Device, readings: tuple[Reading, Reading]) -> None:
+        self._workload, self._device, self._readings = workload, device, readings
         self._output, output_sizes = describe_output(workload)
         self._conv = conv = workload if isinstance(workload, Conv2d) and not is_pointwise(workload) else None
-        self._k_major = (
-            (not workload.transpose_a, workload.transpose_b) if isinstance(workload, Matmul) else (True, True)
-        )
+        self._k_major = readings[0].k_major, readings[1].k_major
+        if conv and self._output.channels_first:  # a run of a tile's pixels may cross the end of its box's line
+            self._output = self._output._replace(vector=1)
         batch, m, n, k = workload.gemm
         self._sizes = output_sizes | {"batch": batch, "n": n, "depth": k, "out_width": m}
+        self._sizes |= dict(readings[0].sizes + readings[1].sizes)
         self._taps = conv.kernel[0] * conv.kernel[1] if conv else 1
         if conv:
             image = {"images": conv.batch, "height": conv.height, "width": conv.width, "depth": conv.in_channels}
             self._sizes |= image | window_sizes(conv) | {"out_height": conv.out_height, "out_width": conv.out_width}
         self._k_bytes = 64 if self._sizes["depth"] * ITEM_BYTES[workload.dtype] <= 64 else 128
         self._halo = (conv.span[0] - 1, conv.span[1] - 1) if conv and conv.stride == (1, 1) else (0, 0)
-        self._storable = n * ITEM_BYTES[workload.out_dtype] % 16 == 0
+        self._storable = n * ITEM_BYTES[workload.out_dtype] % 16 == 0 and not self._output.channels_first
         self._tiles_m = {v for v in KNOBS["tile_m"] if not oversized(v, m, KNOBS["tile_m"])}
         self._tiles_n = {v for v in KNOBS["tile_n"] if not oversized(v, n, KNOBS["tile_n"])}
+        if workload.dtype == "int8":  # TVM's instruction table ends at 224 columns for integers
+            self._tiles_n.discard(256)
         self._box = functools.cache(self._find_box)
 
     def _find_box(self, tile_m: int, halo: bool) -> Box:
@@ -91,6 +94,7 @@ class _Planner:
             windowed=self._conv is not None,
             halo=bool(knobs["halo"]),
             k_major=self._k_major,
+            repacks=(self._readings[0].repack, self._readings[1].repack),
             tile_m=knobs["tile_m"],
             tile_n=knobs["tile_n"],
             k_bytes=self._k_bytes,
@@ -156,13 +160,23 @@ class _Planner:
         if form.windowed:
             halo = self._halo if form.halo else (0, 0)
             schedule |= {"box_h": box.height, "box_n": box.images, "halo_h": halo[0], "halo_w": halo[1]}
-        return Plan(form, sizes | schedule | ring, footprint, workspace_bytes)
+        return self._with_repacks(Plan(form, sizes | schedule | ring, footprint, workspace_bytes))
+
+    def _with_repacks(self, plan: Plan) -> Plan:
+        for name, (_, repack, nbytes, _) in zip("ab", self._readings, strict=True):
+            if repack and repack.prepared:
+                plan = plan._replace(packed_bytes=nbytes)
+            elif repack:
+                offset, cost = round_up(plan.workspace_bytes, 256), plan.footprint
+                cost = cost._replace(launches=cost.launches + 1, loaded_bytes=cost.loaded_bytes + 2 * nbytes)
+                plan = Plan(plan.form, {**plan.sizes, f"{name}_offset": offset}, cost, offset + nbytes)
+        return plan
 
     def _ring(self, form: Form, box: Box, reuse: int, most_steps: int) -> dict[str, int] | None:
         """The deepest ring that fits. A box of a lasts `reuse` steps, and is overwritten only after the last."""
         room = form.shared_bytes - form.ring_offset
         a_pitch = round_up(box.loaded * form.k_bytes, SWIZZLE_PERIOD)
-        if not form.slots and form.tile_m * staged_pitch(form.tile_n) > room:
+        if not form.slots and form.staged[0] * staged_pitch(form.staged[1]) > room:
             return None
         # Rows past the box are multiplied and thrown away: they may be anything, as long as they are in shared memory.
         reach = (form.tile_m + box.loaded - box.rows) * form.k_bytes

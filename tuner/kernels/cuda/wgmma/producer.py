@@ -7,6 +7,7 @@ from tvm import tirx
 
 from tuner.kernels.cuda import hopper
 from tuner.kernels.cuda.wgmma.form import Form
+from tuner.kernels.cuda.wgmma.repack import readable
 from tuner.kernels.cuda.wgmma.ring import Cursor, Ring
 from tuner.kernels.program import Expr, Program, select
 
@@ -24,8 +25,10 @@ class Producer:
     def __init__(self, p: Program, form: Form, s: Any, ring: Ring) -> None:
         self._p, self._form, self._s, self._ring = p, form, s, ring
         taps, tf32 = s.kernel_h * s.kernel_w, form.dtype == "float32"
+        a, b = (readable(p, name, repack, s) for name, repack in zip("ab", form.repacks, strict=True))
+        a_depth, b_depth = (s.padded_depth if repack else s.depth for repack in form.repacks)
         if form.k_major[0]:
-            shape = (s.depth, s.width, s.height, s.images)
+            shape = (a_depth, s.width, s.height, s.images)
             box = (
                 form.depth,
                 (s.box_w - 1) * s.stride_w + 1 + s.halo_w,
@@ -34,12 +37,12 @@ class Producer:
             )
         else:
             shape, box = (s.width, s.depth, 1, s.images), (64, form.depth, 1, 1)
-        self._a = hopper.TensorMap(p, p.tensor("a"), shape, box, (1, s.stride_w, s.stride_h, 1), tf32=tf32)
+        self._a = hopper.TensorMap(p, a, shape, box, (1, s.stride_w, s.stride_h, 1), tf32=tf32)
         if form.k_major[1]:
-            shape, box = (s.depth, taps, s.n, s.batch), (form.depth, 1, form.tile_n, 1)
+            shape, box = (b_depth, taps, s.n, s.batch), (form.depth, 1, form.tile_n, 1)
         else:
             shape, box = (s.n, 1, s.depth, s.batch), (form.panel_n, 1, form.depth, 1)
-        self._b = hopper.TensorMap(p, p.tensor("b"), shape, box, tf32=tf32)
+        self._b = hopper.TensorMap(p, b, shape, box, tf32=tf32)
 
     def warm(self) -> None:
         self._a.warm()
