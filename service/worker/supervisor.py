@@ -25,11 +25,15 @@ START_S = 60.0
 """How long a process has until its first heartbeat."""
 MAX_PAUSE_S = 30.0
 STOP_S = 10.0
+NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 def choose_devices(choices: Sequence[str]) -> list[LocalDevice]:
     """The local devices named by `auto`, `cuda`, `cuda:N`, `cpu` or an id; all of them if there is no choice."""
     present, chosen = local_devices(), []
+    unusable = present[0].device.kind == "cpu" and NVIDIA_DRIVER.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ
+    if unusable and set(choices) <= {"auto"}:
+        log.warning("using only the CPU: the GPU needs NVRTC (`pip install 'warmtune[cuda]'`) and a CUDA 13 driver")
     for choice in map(str.lower, choices):
         wanted = present[0].device.id if choice == "auto" else choice
         fitting = [local for local in present if wanted in _names(local)]

@@ -12,7 +12,9 @@ import sqlalchemy as sa
 from benchmarks.postgres import free_port
 from benchmarks.processes import ROOT, Command, environment, wait_for
 from service import cli
+from service.worker import supervisor
 from tests.fixtures import Store, matmul
+from tuner.detect import local_devices
 
 
 @pytest.fixture
@@ -112,6 +114,15 @@ def test_an_unreachable_database_or_server_gets_one_line_without_the_password(wa
     assert "hunter2" not in outcome[2]
     assert_one_line(warmtune("worker", database_url="mysql://127.0.0.1/history"), 1, "PostgreSQL")
     assert_one_line(warmtune("lookup", file, "--server", f"127.0.0.1:{free_port()}"), 1, "cannot reach")
+
+
+def test_a_gpu_without_nvrtc_gets_one_line_rather_than_a_silent_cpu(monkeypatch, caplog, tmp_path):
+    cpu = local_devices()[-1]
+    monkeypatch.setattr(supervisor, "local_devices", lambda: [cpu])
+    monkeypatch.setattr(supervisor, "NVIDIA_DRIVER", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert supervisor.choose_devices(["auto"]) == supervisor.choose_devices(["cpu"]) == [cpu]
+    assert ["NVRTC" in message for message in caplog.messages] == [True]
 
 
 def test_a_port_in_use_gets_one_line(warmtune):
