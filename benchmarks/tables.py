@@ -29,6 +29,7 @@ load_runtime()
 from tuner.rig import LiveRig  # noqa: E402  (it imports TVM)
 from tuner.space import Space  # noqa: E402
 
+_FEW_BINARIES = 64
 _QUEUED = 16
 _RETIMED = 32
 _FAULTS_PER_FAMILY = 4
@@ -36,14 +37,18 @@ _FAULTS_PER_FAMILY = 4
 
 
 def choose_grid(rig: LiveRig, share: float, at_least: int, seed: int) -> dict[str, list[Config]]:
-    """The configs of a random share of the binaries. The draw goes by knobs, so workloads keep the same ones."""
+    """The configs of a random share of the binaries. The draw goes by knobs, so workloads keep the same ones.
+
+    A family with few binaries is kept whole.
+    """
     groups: dict[str, list[Config]] = {}
     for config in rig.space.configs:
         groups.setdefault(rig.binary(config), []).append(config)
     draws = {binary: random.Random(f"{seed}{min(configs)}").random() for binary, configs in groups.items()}
+    per_family = Counter(configs[0].family for configs in groups.values())
     grid, count = {}, 0
     for binary in sorted(groups, key=draws.__getitem__):
-        if draws[binary] < share or count < at_least:
+        if draws[binary] < share or count < at_least or per_family[groups[binary][0].family] <= _FEW_BINARIES:
             grid[binary] = groups[binary]
             count += len(groups[binary])
     return grid

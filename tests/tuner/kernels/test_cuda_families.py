@@ -23,6 +23,8 @@ LARGE = {"max_flops": 2e9, "max_elements": 2_000_000}
 def test_emulated_output_matches_the_reference(family, seed):
     # With few multiprocessors, a small workload already gives a persistent block several tiles.
     device = dataclasses.replace(H100, cores=4) if seed % 4 >= 2 else H100
+    if seed >= 8 and family != "wgmma":
+        device = A100
     workload, config = random_case(family, seed, device, **SMALL)
     check(workload, config, generic=seed % 2 == 1, device=device, seed=seed)
 

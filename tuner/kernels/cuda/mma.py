@@ -13,7 +13,7 @@ from tuner.kernels.cuda.tile_loader import Tile
 from tuner.kernels.cuda.tiled import Form, Planner, emit_tiled
 from tuner.kernels.family import Family, Knobs, Plan, oversized
 from tuner.kernels.program import Expr, Program
-from tuner.workload import ITEM_BYTES, Rowwise, Workload
+from tuner.workload import ITEM_BYTES, Conv2d, Matmul, Rowwise, Workload
 
 _KNOBS = {
     "tile_m": (16, 32, 64, 128, 256),
@@ -35,6 +35,13 @@ def _warp_tile(rows: int, columns: int, warps: int) -> tuple[int, int] | None:
     return (rows, columns) if min(rows, columns) >= 16 and rows * columns <= 64 * 64 else None
 
 
+def _wgmma_reads_in_place(workload: Matmul | Conv2d, common: Planner) -> bool:
+    if isinstance(workload, Conv2d) and (workload.groups > 1 or workload.layout == "NCHW"):
+        return False
+    item = ITEM_BYTES[workload.dtype]
+    return all(operand.vector * item == 16 and (operand.k_major or item == 2) for operand in common.operands)
+
+
 def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
     if device.sm < 80 or isinstance(workload, Rowwise) or (workload.dtype == "float32" and not workload.allow_tf32):
         return None
@@ -43,6 +50,8 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
     useful = {
         name: {v for v in _KNOBS[name] if not oversized(v, extent, _KNOBS[name])} for name, extent in extents.items()
     }
+    if device.sm == 90 and _wgmma_reads_in_place(workload, common):
+        useful["tile_m"] &= {16, 32}  # from 64 rows on, wgmma is 1.3 to 2.7 times as fast
 
     def plan(knobs: Knobs) -> Plan | None:
         if any(knobs[name] not in values for name, values in useful.items()):
