@@ -67,8 +67,7 @@ def next_searches(
     hopeful = sorted((i for i in cut_short if standings[i].latency_us and refine), key=lambda i: -stakes[i])
     while hopeful and left.max_trials > 0 and left.max_seconds > _LEAST.max_seconds:
         portions = {i: _portion(left, stakes[i] / stakes[hopeful].sum(), lanes, Budget(0, 0.0)) for i in hopeful}
-        # A search starts from the last one's trials, but a shorter one would do little more than time them again.
-        thin = [i for i in hopeful if not _outdoes(portions[i], cut_short[i])]
+        thin = [i for i in hopeful if not _is_worthwhile(portions[i], cut_short[i])]
         if not thin:
             searches += portions.items()
             break
@@ -89,8 +88,9 @@ def _portion(left: Budget, share: float, lanes: int, least: Budget) -> Budget:
     return Budget(max(int(left.max_trials * share), least.max_trials), max(round(float(seconds), 2), least.max_seconds))
 
 
-def _outdoes(budget: Budget, last: Budget) -> bool:
-    return budget.max_trials > last.max_trials and budget.max_seconds > max(last.max_seconds, _LEAST.max_seconds)
+def _is_worthwhile(budget: Budget, last: Budget) -> bool:
+    """A search starts from the last one's best, and a far shorter one would do little more than time those again."""
+    return 2 * budget.max_trials > last.max_trials and 2 * budget.max_seconds > last.max_seconds + _LEAST.max_seconds
 
 
 def _representatives(standings: Sequence[Standing], stakes: np.ndarray, among: list[int], count: int) -> list[int]:

@@ -19,7 +19,8 @@ _WORTH_THREADS = 16384
 """A CPU loop with fewer turns is over before other threads have woken."""
 _LANES = (16, 8, 4)
 _HOOK = "tvm_callback_cuda_compile"
-_PRELUDE = nvrtc.PRELUDE + "#define INFINITY __int_as_float(0x7f800000)\n"
+_PRELUDE = "#define INFINITY __int_as_float(0x7f800000)\n#define NAN __int_as_float(0x7fffffff)\n"
+"""NVRTC has no math.h."""
 
 
 def build(module: Any, device: Device) -> Any:
@@ -41,12 +42,14 @@ def build(module: Any, device: Device) -> Any:
             passes.FoldConstant(),
             passes.FuseOps(),
             passes.FuseTIR(),
+            passes.RewriteDataflowReshape(),  # before a schedule hides that a function only reshapes
+            passes.DeadCodeElimination(),
             dlight.ApplyDefaultSchedule(*map(_IfItCan, rules)),
             *stages.dataflow_lower_passes(target),
             *stages.finalize_passes(target),
         ]
     )
-    with _compiling_with_headers(device):
+    with compiling_with_headers(device):
         return tvm.compile(module, target, relax_pipeline=pipeline)
 
 
@@ -102,14 +105,14 @@ class _OnCpu:
 
 
 @contextlib.contextmanager
-def _compiling_with_headers(device: Device) -> Iterator[None]:
+def compiling_with_headers(device: Device) -> Iterator[None]:
     """TVM's own hook needs a CUDA toolkit, and turns on fast math. This one also finds headers from Python packages."""
 
     def compile_source(source: str) -> bytes:
         from cuda.pathfinder import find_nvidia_header_directory
 
         folders = filter(None, map(find_nvidia_header_directory, ("cudart", "cccl")))
-        text = _PRELUDE + str(source).replace("#include <cuda.h>", "")
+        text = _PRELUDE + str(source)
         return nvrtc.compile_cubin(text, device.arch, "-default-device", *(f"-I{folder}" for folder in folders))[0]
 
     before = tvm_ffi.get_global_func(_HOOK, allow_missing=True)

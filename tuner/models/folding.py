@@ -21,6 +21,7 @@ from tuner.models.graph import (
 )
 
 RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten")
+_ELEMENTWISE = ("add", "multiply", "clip", "nn.relu", "nn.gelu", "nn.silu")
 
 
 def rearrangements(graph: Graph, var: Expr, _emit: Emit) -> Expr:
@@ -36,9 +37,32 @@ def rearrangements(graph: Graph, var: Expr, _emit: Emit) -> Expr:
             return reshaped(source, shape_of(var))
         if is_constant(source):
             return constant(array_of(source).transpose(axes))
-        if (inner := graph.private(source, "permute_dims")) is not None:
+        if (inner := graph.call(source, "permute_dims")) is not None:
             return relax.op.permute_dims(inner.args[0], [axes_of(inner)[axis] for axis in axes])
+    elif name_of(call) == "shape_to_tensor" and call.args[0].ty.values is not None:  # it would be made on the host
+        return constant(np.array([int(size) for size in call.args[0].ty.values], np.int64))
     return None
+
+
+def late_permutations(graph: Graph, var: Expr, _emit: Emit) -> Expr:
+    """Move a permutation past an element-wise operator, which may then join an epilogue, and towards its inverse."""
+    call = graph.call(var, *_ELEMENTWISE)
+    moving = [] if call is None else [arg for arg in call.args if graph.private(arg, "permute_dims") is not None]
+    if not moving or shape_of(moving[0]) != shape_of(var):
+        return None
+    axes, args = axes_of(graph.calls[moving[0]]), []
+    for arg in call.args:
+        permutation = graph.call(arg, "permute_dims")
+        if permutation is not None and axes_of(permutation) == axes:
+            args.append(permutation.args[0])
+        elif is_constant(arg):
+            values = array_of(arg)
+            args.append(constant(values[(None,) * (len(axes) - values.ndim)].transpose(np.argsort(axes))))
+        elif not dtype_of(arg):  # a clip's bounds
+            args.append(arg)
+        else:
+            return None
+    return relax.op.permute_dims(relax.Call(call.op, args, call.attrs), axes)
 
 
 def affine(graph: Graph, var: Expr, _emit: Emit) -> Expr:

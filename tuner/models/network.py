@@ -34,7 +34,7 @@ def read_network(path: Path, shapes: Shapes, *, float16: bool = False) -> Networ
     module = settle(module, folding.affine, folding.rearrangements)
     # Every family is at its best with channels last: vectors and tensor cores both run along them.
     module = relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "OHWI"]})(module)
-    module = settle(without_repeats(module), folding.rearrangements)
+    module = settle(without_repeats(module), folding.rearrangements, folding.late_permutations, folding.affine)
     if float16:
         module = rewrite(module, precision.to_float16)
     module = without_repeats(settle(rewrite(module, precision.widen_sums), precision.needless_casts))

@@ -1,0 +1,124 @@
+"""A compiled model gives ONNX Runtime's answers, with tuned kernels or without, and its folder can be trusted."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import tvm
+
+from tests.fixtures import GPU
+from tests.tuner.models.small_models import TRANSFORMER_SHAPES, cnn, transformer
+from tuner.detect import local_devices
+from tuner.kernels.compiler import compile_kernel, packed_bytes
+from tuner.models import ModelError, defaults
+from tuner.models.check import HALF_TOLERANCE, run_onnx_runtime
+from tuner.models.compiler import compile_network
+from tuner.models.linking import Kernel
+from tuner.models.network import read_network
+from tuner.models.profile import profile
+from tuner.models.runtime import CompiledModel
+from tuner.space import Space
+
+CPU = local_devices()[-1]
+MODELS = {"cnn": (cnn, {}), "transformer": (transformer, TRANSFORMER_SHAPES)}
+
+
+def read(folder, name, **options):
+    write, shapes = MODELS[name]
+    return read_network(write(folder / f"{name}.onnx"), shapes, **options)
+
+
+def any_kernels(network, device, folder):
+    kernels = {}
+    for place, workload in enumerate(network.workloads):
+        space = Space(workload, device)
+        config = next(iter(space.configs))
+        compile_kernel(workload, device, config, generic=False, path=folder / f"{place}.so")
+        plan = space.plan(config)
+        kernels[workload] = Kernel(folder / f"{place}.so", plan.workspace_bytes, packed_bytes(workload, plan))
+    return kernels
+
+
+def worst_error(model, network, seed=0):
+    example = run_onnx_runtime(network.file, seed)
+    return max(example.errors(model.run(example.inputs)).values())
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_model_converted_to_float16_stays_close_on_every_run(tmp_path, name, kind):
+    local = next((local for local in local_devices() if local.device.kind == kind), None) or pytest.skip("no GPU")
+    network = read(tmp_path, name, float16=True)
+    manifest = compile_network(network, any_kernels(network, local.device, tmp_path), local, tmp_path / "out")
+    model = CompiledModel(tmp_path / "out")
+    assert manifest.untuned_flops == 0 < manifest.tuned_flops
+    assert {row.label: row.layers for row in profile(model) if row.tuned} == {
+        workload.label: count for workload, count in network.workloads.items()
+    }
+    assert all(1e-5 < worst_error(model, network, seed) < HALF_TOLERANCE / 5 for seed in (0, 1))
+
+
+@pytest.fixture(scope="module")
+def untuned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("untuned")
+    network = read(folder, "cnn")
+    compile_network(network, {}, CPU, folder / "out")
+    return network, folder / "out"
+
+
+def test_layers_without_a_winner_get_default_schedules(untuned):
+    network, out = untuned
+    model = CompiledModel(out)
+    assert worst_error(model, network) < 1e-5
+    assert model.manifest.tuned_flops == 0
+    assert not any(row.tuned for row in profile(model))
+
+
+def test_two_loaded_models_share_no_memory(untuned):
+    first, second = (CompiledModel(untuned[1]) for _ in range(2))
+    pointers = [{t.data_ptr() for step in model.steps for t in step.arguments[-1:]} for model in (first, second)]
+    assert not pointers[0] & pointers[1]
+
+
+def test_wrong_inputs_are_refused_by_name(untuned):
+    model = CompiledModel(untuned[1])
+    with pytest.raises(ModelError, match=r"image must be float32 \[2, 3, 20, 20\], not float64 \[1, 3, 20, 20\]"):
+        model.run({"image": np.zeros((1, 3, 20, 20))})
+    with pytest.raises(ModelError, match="inputs are image, not x"):
+        model.run({"x": np.zeros(1)})
+
+
+@pytest.mark.parametrize("pattern", ["*.so", "weights.bin", "model.json"])
+def test_a_damaged_file_is_named(untuned, tmp_path, pattern):
+    for file in untuned[1].iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes() + b"?" * file.match(pattern))
+    with pytest.raises(ModelError, match=next(tmp_path.glob(pattern)).name):
+        CompiledModel(tmp_path)
+
+
+def test_a_model_for_another_device_is_refused(untuned, tmp_path):
+    manifest = CompiledModel(untuned[1]).manifest.model_copy(update={"device": dataclasses.replace(GPU, arch="sm_1")})
+    (tmp_path / "model.json").write_text(manifest.model_dump_json())
+    with pytest.raises(ModelError, match="compiled for cuda-test-gpu"):
+        CompiledModel(tmp_path)
+
+
+def test_only_a_compiled_model_is_ever_replaced(untuned, tmp_path):
+    network = untuned[0]
+    (tmp_path / "thesis.txt").write_text("mine")
+    for out in (tmp_path, tmp_path / "thesis.txt"):
+        with pytest.raises(ModelError, match="left as it is"):
+            compile_network(network, {}, CPU, out)
+    assert (tmp_path / "thesis.txt").read_text() == "mine"
+    compile_network(network, {}, CPU, untuned[1])
+    assert worst_error(CompiledModel(untuned[1]), network) < 1e-5
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_default_schedules_compile_for_a_gpu(tmp_path, name):
+    pytest.importorskip("cuda.bindings")
+    executable = defaults.build(read(tmp_path, name, float16=True).module, GPU)
+    source = executable.mod.imports[0].imports[0].inspect_source("cuda")
+    with defaults.compiling_with_headers(GPU):
+        assert bytes(tvm.get_global_func("tvm_callback_cuda_compile")(source)).startswith(b"\x7fELF")
+    assert "split_kernel_1" not in source  # the three projections' heads come from one kernel

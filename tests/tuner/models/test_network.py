@@ -1,0 +1,105 @@
+"""What is found in an ONNX file, and what is said about one that cannot be used."""
+
+import pytest
+
+from tests.tuner.models.small_models import TRANSFORMER_SHAPES, Builder, cnn, transformer
+from tuner.models import ModelError
+from tuner.models.network import read_network
+
+
+def labels(path, shapes=None, **options):
+    return {w.label: count for w, count in read_network(path, shapes or {}, **options).workloads.items()}
+
+
+def test_batch_norms_fold_and_convolutions_go_channels_last_with_their_epilogues(tmp_path):
+    assert labels(cnn(tmp_path / "m.onnx")) == {
+        "conv2d 2×20×20 3→16 3×3/2 NHWC float32 bias relu": 1,
+        "conv2d 2×5×5 16→16 g16 3×3 NHWC float32 bias relu6": 2,
+        "conv2d 2×5×5 16→16 1×1 NHWC float32 bias residual relu": 2,
+        "matmul 2×10×16 NT float32 bias": 1,
+    }
+
+
+def test_a_transformer_gives_joined_projections_masked_scores_and_whole_norms(tmp_path):
+    assert labels(transformer(tmp_path / "m.onnx"), TRANSFORMER_SHAPES, float16=True) == {
+        "layer_norm 18×32 float16": 2,
+        "matmul 18×96×32 NT float16 bias": 1,
+        "matmul 4× 9×9×16 NT float16 residual": 1,
+        "softmax 36×9 float16": 1,
+        "matmul 4× 9×16×9 NN float16": 1,
+        "matmul 18×32×32 NT float16 bias residual": 1,
+        "matmul 18×64×32 NT float16 bias gelu": 1,
+        "matmul 18×32×64 NT float16 bias residual": 1,
+    }
+
+
+def test_an_epilogue_stops_at_a_value_that_is_needed_elsewhere(tmp_path):
+    b = Builder()
+    biased = b.Add(b.MatMul(b.input("x", [4, 8]), b.random(8, 6)), b.random(6))
+    assert labels(b.save(tmp_path / "m.onnx", b.Relu(biased), biased)) == {"matmul 4×6×8 NT float32 bias": 1}
+
+
+def test_a_layer_scale_and_a_residual_reach_a_matmul_across_a_change_of_layout(tmp_path):
+    b = Builder()
+    x = b.Conv(b.input("x", [1, 8, 5, 6]), b.random(8, 8, 1, 1))
+    mixed = b.Transpose(b.MatMul(b.Transpose(x, perm=[0, 2, 3, 1]), b.random(8, 8)), perm=[0, 3, 1, 2])
+    found = labels(b.save(tmp_path / "m.onnx", b.Add(b.Mul(b.random(8, 1, 1), mixed), x)))
+    assert "matmul 30×8×8 NT float32 residual" in found
+
+
+def test_silu_and_rms_norm_are_recognised(tmp_path):
+    b = Builder()
+    x = b.MatMul(b.input("x", [4, 8]), b.random(8, 6))
+    x = b.Mul(x, b.Sigmoid(x))
+    scale = b.Div(1.0, b.Sqrt(b.Add(b.ReduceMean(b.Mul(x, x), axes=[-1]), 1e-6)))
+    found = labels(b.save(tmp_path / "m.onnx", b.Mul(b.random(6), b.Mul(x, scale))))
+    assert found == {"matmul 4×6×8 NT float32 silu": 1, "rms_norm 4×6 float32": 1}
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({}, r"input image has a symbolic size \(N\).*--shape image=1,3,20,20"),
+        ({"img": (1, 3, 20, 20)}, "--shape names img, but the model's inputs are image"),
+        ({"image": (1, 4, 20, 20)}, r"the model declares \['N', 3, 20, 20\]"),
+        ({"image": (1, 3, 20)}, "the model declares"),
+    ],
+)
+def test_sizes_that_are_missing_or_wrong_name_the_input_and_the_flag(tmp_path, shapes, message):
+    with pytest.raises(ModelError, match=message):
+        read_network(cnn(tmp_path / "m.onnx", batch="N"), shapes)
+
+
+@pytest.mark.parametrize(
+    ("op", "message"),
+    [("Frobnicate", "unsupported operator Frobnicate .*'frobnicate0'"), ("NonZero", "NonZero .*depends on the data")],
+)
+def test_an_unsupported_operator_is_named(tmp_path, op, message):
+    b = Builder()
+    with pytest.raises(ModelError, match=message):
+        read_network(b.save(tmp_path / "m.onnx", getattr(b, op)(b.input("x", [4]))), {})
+
+
+def test_a_node_whose_shapes_do_not_fit_is_named(tmp_path):
+    b = Builder()
+    with pytest.raises(ModelError, match="at MatMul node 'matmul0'"):
+        read_network(b.save(tmp_path / "m.onnx", b.MatMul(b.input("x", [4, 8]), b.random(7, 6))), {})
+
+
+def test_external_weights_are_read_and_named_when_cut_short_or_missing(tmp_path):
+    path = cnn(tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=256)
+    assert len(labels(path)) == 4
+    (tmp_path / "m.data").write_bytes((tmp_path / "m.data").read_bytes()[:100])
+    with pytest.raises(ModelError, match="cannot read the external weights"):
+        read_network(path, {})
+    (tmp_path / "m.data").unlink()
+    with pytest.raises(ModelError, match=r"external weights .* are missing.*m\.data"):
+        read_network(path, {})
+
+
+@pytest.mark.parametrize("kept", [0, 2, 1000, -6, -1])
+def test_a_truncated_file_is_called_that(tmp_path, kept):
+    path = cnn(tmp_path / "m.onnx")
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ModelError, match="is truncated"):
+        read_network(path, {})
