@@ -19,8 +19,8 @@ from tuner.kernels.program import Array, Expr, Program, every, minimum, select, 
 from tuner.workload import ITEM_BYTES, Conv2d, Workload
 
 _KNOBS = {
-    "vector": (1, 2, 4, 8),
-    "thread_h": (1, 2, 4, 7, 14),
+    "vector": (1, 2, 4),
+    "thread_h": (1, 2, 4, 7),
     "thread_w": (1, 2, 4, 7),
     "stages": (2, 4),
     "shared_weights": (0, 1),
@@ -28,6 +28,8 @@ _KNOBS = {
 _THREADS = 128
 _MAX_UNROLLED_PRODUCTS = 2800
 _MAX_REGISTERS = 240
+_FEWEST_STAGED_TAPS = 16
+_MIDDLING_TILE = 8
 
 
 class Form(NamedTuple):
@@ -90,12 +92,18 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
         form = Form(conv.dtype, conv.out_dtype, conv.epilogue, *window, vector, tile, knobs["stages"], staged)
         if form.registers > _MAX_REGISTERS or form.shared_bytes > device.shared_bytes // 2:
             return None
-        if staged and (form.vector_bytes < 4 or device.sm < 80):
+        if staged and (taps < _FEWEST_STAGED_TAPS or form.vector_bytes < 4 or device.sm < 80):
             return None
         tiles = conv.batch * ceil_div(conv.out_height, tile[0]) * ceil_div(conv.out_width, tile[1])
+        blocks, outputs = ceil_div(tiles * conv.out_channels // vector, _THREADS), tile[0] * tile[1]
+        # Small tiles reload too much once the device is full, and large ones leave it empty.
+        if blocks > 16 * device.cores and outputs < min(_MIDDLING_TILE, conv.out_height * conv.out_width):
+            return None
+        if blocks < device.cores // 2 and outputs > _MIDDLING_TILE:
+            return None
         pixels = len(form.reach(0)) * len(form.reach(1))
         footprint = Footprint(
-            blocks=ceil_div(tiles * conv.out_channels // vector, _THREADS),
+            blocks=blocks,
             threads=_THREADS,
             registers=form.registers,
             shared_bytes=form.shared_bytes,

@@ -19,7 +19,8 @@ from tuner.kernels.program import Expr, Program
 from tuner.workload import Conv2d, Workload
 
 _KNOBS = fft_tiles.KNOBS | {"planes": (4, 8, 16)} | spectral_product.KNOBS
-"""Four complex numbers fill the 32 bytes that memory moves at the least."""
+_LARGEST_WIDE = 48
+"""A block writes runs of `planes` numbers, the longer the faster. Past this size, eight leave no second block."""
 
 
 class Form(NamedTuple):
@@ -37,6 +38,8 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
         if (planned := plan_tiles(knobs)) is None:
             return None
         tiles, sizes, count = planned
+        if tiles.planes == 4 and tiles.size <= _LARGEST_WIDE and min(conv.in_channels, conv.out_channels) > 4:
+            return None
         form = Form(tiles, Product(tiles.points, 2, strict, spectral_product.product_tile(knobs)))
         return spectral_product.plan_around(conv, device, form, sizes, count, tiles.planes)
 

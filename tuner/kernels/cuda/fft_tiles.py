@@ -90,7 +90,7 @@ def tile_planner(conv: Conv2d, device: Device) -> Callable[[Knobs], tuple[Tiles,
         tiles = Tiles(conv.dtype, conv.layout, conv.epilogue, size, knobs["planes"])
         if size not in counts or size > whole or points[size] > _MOST_WASTE * min(points.values()):
             return None
-        if not 32 <= tiles.threads <= (256 if tiles.planes <= 8 else 128) or tiles.shared_bytes > device.shared_bytes:
+        if not 32 <= tiles.threads <= 256 or tiles.shared_bytes > device.shared_bytes:
             return None
         sizes = {
             "kernel_h": conv.kernel[0],

@@ -18,7 +18,7 @@ from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div, overs
 from tuner.kernels.program import Array, Expr, Program, every, minimum, select, within
 from tuner.workload import Conv2d, Workload
 
-_KNOBS = {"tile_h": (2, 4, 8, 16), "tile_w": (8, 16, 32, 64), "tile_n": (16, 32, 64, 128), "warps": (2, 4, 8)}
+_KNOBS = {"tile_h": (4, 8, 16), "tile_w": (8, 16, 32, 64), "tile_n": (16, 32, 64, 128), "warps": (2, 4, 8)}
 _MAX_WEIGHT_REGISTERS = 104
 _SHARED_GRANULE = 4096
 """Shared memory is rounded up to this, so that similar shapes share a binary."""
@@ -72,6 +72,8 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
     def plan(knobs: Knobs) -> Plan | None:
         slab, warps = knobs["tile_n"], knobs["warps"]
         if channels % slab or not depth <= slab <= 16 * warps or (slab == 16 and channels % 32 == 0):
+            return None
+        if 16 * warps > 2 * slab:  # each warp that shares channels with another loads their filters again
             return None
         if any(oversized(knobs[name], extent, _KNOBS[name]) for name, extent in extents.items()):
             return None

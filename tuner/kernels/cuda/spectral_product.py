@@ -19,7 +19,7 @@ from tuner.kernels.family import Footprint, Knobs, Plan, ceil_div, oversized, ro
 from tuner.kernels.program import Array, Expr, Program, every, minimum, select
 from tuner.workload import Conv2d
 
-KNOBS = {"tile_m": (32, 64, 128), "tile_n": (32, 64, 128)}
+KNOBS = {"tile_m": (32, 64), "tile_n": (32, 64, 128)}
 MAX_WORKSPACE_BYTES = 2**31 - 1
 _STAGES = 3
 _SLAB = 16
@@ -56,10 +56,9 @@ def plan_around(
     depth, columns = round_up(conv.in_channels, multiple), round_up(conv.out_channels, multiple)
     if oversized(tile_m, rows, KNOBS["tile_m"]) or oversized(tile_n, columns, KNOBS["tile_n"]):
         return None
-    if product.threads > 256 or (min(product.tile) == 32 and min(rows, columns) > 64):
-        return None
-    if min(product.tile) == 32 and max(product.tile) < min(max(rows, columns), 64):
-        return None
+    for side, extent in zip(product.tile, (rows, columns), strict=True):
+        if side == 32 and round_up(extent, 64) < 1.2 * round_up(extent, 32):  # it pays only by wasting less
+            return None
     item = 4 * product.parts * product.points
     spectra_bytes, filter_bytes = item * rows * (depth + columns), item * conv.out_channels * depth
     if spectra_bytes + filter_bytes > MAX_WORKSPACE_BYTES or product.shared_bytes > device.shared_bytes:
