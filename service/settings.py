@@ -26,6 +26,7 @@ class Settings(BaseSettings):
     starter_history: bool = True
     jobs_per_gpu: int = Field(default=2, ge=1, le=64)
     jobs_per_cpu: int = Field(default=1, ge=1, le=64)
+    compilers: int | None = Field(default=None, ge=1, le=256)
     max_queued_jobs: int = Field(default=10_000, ge=1)
     worker_timeout_s: float = Field(default=30.0, ge=1, le=3600)
     heartbeat_file: Path | None = None

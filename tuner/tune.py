@@ -32,14 +32,15 @@ class Tuner:
     TVM and XGBoost are imported only after the child processes have been started, so that all warm up side by side.
     """
 
-    def __init__(self, local: LocalDevice, home: Path, *, starter: bool = True, adaptive: bool = True) -> None:
-        self.local, self._home, self._use_starter, self._adaptive = local, home, starter, adaptive
+    def __init__(self, local: LocalDevice, home: Path, *, starter: bool = True, compilers: int | None = None) -> None:
+        """`compilers` fixes the size of the pool, which is otherwise sized to the host and shared out by feedback."""
+        self.local, self._home, self._use_starter, self._compilers = local, home, starter, compilers
         self._warming = threading.Lock()
         self._ranker: Ranker | None = None
         self._starter = Starter([])
 
     def __enter__(self) -> Self:
-        self.workshop = Workshop(self.local, self._home, adaptive=self._adaptive)
+        self.workshop = Workshop(self.local, self._home, self._compilers)
         self._warmer = threading.Thread(target=self._warm_up)
         self._warmer.start()
         return self

@@ -18,19 +18,23 @@ _MOST_COMPILERS = 32
 _ORDERS_PER_TRIM = 256
 
 
+def compile_cores(kind: str) -> int:
+    """Beside a GPU, one core is kept for the measuring process, and on a large host one for choosing."""
+    cores = usable_cores()
+    kept = 0 if kind == "cpu" else 2 if cores >= 8 else 1
+    return min(max(cores - kept, 1), _MOST_COMPILERS)
+
+
 class Workshop:
     """Its processes start in the background."""
 
-    def __init__(self, local: LocalDevice, home: Path, *, adaptive: bool = True) -> None:
+    def __init__(self, local: LocalDevice, home: Path, compilers: int | None = None) -> None:
         self.binaries, locks, scratches = (home.resolve() / name for name in ("binaries", "locks", "scratch"))
         for folder in (self.binaries, locks, scratches):
             folder.mkdir(parents=True, exist_ok=True)
         self.scratch = Path(tempfile.mkdtemp(dir=scratches))
-        cores, on_gpu = usable_cores(), local.device.kind == "cuda"
-        if on_gpu:  # one core is kept for the measuring process, and on a large host one for choosing
-            cores = max(cores - (2 if cores >= 8 else 1), 1)
-        cores = min(cores, _MOST_COMPILERS)
-        self.shares = Shares(cores, adaptive=adaptive and on_gpu)
+        cores, on_gpu = compilers or compile_cores(local.device.kind), local.device.kind == "cuda"
+        self.shares = Shares(cores, adaptive=on_gpu and not compilers)
         self.measurer = Measurer(local, locks)
         # The extra compilers are for finalists, which should not queue behind candidates.
         self.pool = CompilePool(Setup(local.device, self.scratch, locks), cores + FINALISTS * on_gpu)

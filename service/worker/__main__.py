@@ -9,7 +9,7 @@ from tuner.detect import LocalDevice
 def open_tuner(local: LocalDevice, settings: Settings) -> Tuning:
     from tuner.tune import Tuner
 
-    return Tuner(local, settings.home, starter=settings.starter_history)
+    return Tuner(local, settings.home, starter=settings.starter_history, compilers=settings.compilers)
 
 
 if __name__ == "__main__":
