@@ -16,7 +16,7 @@ from tuner.workshop import FINALISTS, Workshop
 def compare(workshop: Workshop, table: Table, space: Space, count: int) -> str:
     ranked = sorted((row.latency_us, config) for config, row in table.rows.items() if row.latency_us)
     configs = [config for _, config in ranked if space.plan(config)][:count]
-    with LiveRig(workshop, space) as rig:
+    with LiveRig(workshop, space, workshop.binaries) as rig:
         builds = [(config, generic) for generic in (True, False) for config in configs]
         for build in [rig.compile(config, generic=generic) for config, generic in builds]:
             build.result()
