@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import FastAPI
 from prometheus_client import Histogram
 
+from service import dashboard
 from service.api import fleet, health, jobs, models, savings, schedules, tokens
 from service.api.errors import RESPONSES, answer_with_problems
 from service.context import Service
@@ -30,6 +31,7 @@ def create_app(service: Service, *, guarded: bool = True) -> FastAPI:
     answer_with_problems(app)
     for router in ROUTERS:
         app.include_router(router, responses=RESPONSES)
+    app.include_router(dashboard.router)
     app.add_middleware(Intake, request_seconds=app.state.request_seconds)
     if guarded:
         app.add_middleware(Guard, service=service)

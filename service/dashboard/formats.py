@@ -1,0 +1,63 @@
+"""Figures as the pages write them: three significant digits and a unit, and a dash for what is not known."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+UNKNOWN = "–"
+_AGES = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
+
+
+def number(value: float) -> str:
+    size = abs(value)
+    digits = 0 if size >= 99.95 or not size else 1 if size >= 9.995 else 2
+    return f"{value:,.{digits}f}".replace("-", "\N{MINUS SIGN}")
+
+
+def count(value: int) -> str:
+    return f"{value:,}"
+
+
+def plural(value: int, one: str, many: str = "") -> str:
+    return f"{value:,} {one if value == 1 else many or f'{one}s'}"
+
+
+def latency(us: float | None) -> str:
+    """Always in microseconds, so that a column can be compared at a glance."""
+    return UNKNOWN if us is None else f"{number(us)} µs"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    if abs(seconds) >= 7200:
+        return f"{number(seconds / 3600)} h"
+    return f"{number(seconds / 60)} min" if abs(seconds) >= 600 else f"{number(seconds)} s"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return UNKNOWN
+    return f"{share:.1%}" if 0 < share < 0.0995 else f"{share:.0%}"
+
+
+def size(nbytes: int) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if nbytes >= scale:
+            return f"{number(nbytes / scale)} {unit}"
+    return f"{nbytes} B"
+
+
+def moment(when: datetime) -> str:
+    return f"{when.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def age(when: datetime, now: datetime | None = None) -> str:
+    seconds = ((now or datetime.now(UTC)) - when).total_seconds()
+    return next((f"{seconds // scale:,.0f} {unit} ago" for scale, unit in _AGES if seconds >= scale), "just now")
+
+
+def knobs(config: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in config["knobs"].items())
+
+
+FILTERS = {f.__name__: f for f in (number, count, plural, latency, duration, percent, size, moment, age, knobs)}

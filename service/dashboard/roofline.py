@@ -1,0 +1,61 @@
+"""How fast a kernel runs, against what its device could do."""
+
+from dataclasses import dataclass
+
+from service.dashboard.formats import number
+from tuner.device import Device
+from tuner.workload import Rowwise, Workload
+
+
+@dataclass(frozen=True)
+class Speed:
+    workload: Workload
+    device: Device
+    latency_us: float
+
+    @property
+    def tflops(self) -> float:
+        """Of the direct algorithm, so Winograd and FFT kernels can pass the ceiling."""
+        return self.workload.flops / self.latency_us / 1e6
+
+    @property
+    def gbps(self) -> float:
+        """With every tensor moved once."""
+        return self.workload.nbytes / self.latency_us / 1e3
+
+    @property
+    def intensity(self) -> float:
+        return self.workload.flops / self.workload.nbytes
+
+    @property
+    def peak_tflops(self) -> float:
+        return self.device.peak_tflops(self.workload)
+
+    @property
+    def memory_bound(self) -> bool:
+        if not (self.device.peak_gbps and self.peak_tflops):
+            return isinstance(self.workload, Rowwise)
+        return self.intensity * self.device.peak_gbps < self.peak_tflops * 1e3
+
+    @property
+    def share(self) -> float | None:
+        """Of the ceiling that binds it, if that is known."""
+        peak = self.device.peak_gbps if self.memory_bound else self.peak_tflops
+        return self.device.floor_us(self.workload) / self.latency_us if peak else None
+
+    @property
+    def arithmetic(self) -> str:
+        unit = "OP/s" if self.workload.dtype == "int8" else "FLOP/s"
+        return f"{number(self.tflops)} T{unit}" if self.tflops >= 1 else f"{number(self.tflops * 1e3)} G{unit}"
+
+    @property
+    def traffic(self) -> str:
+        return f"{number(self.gbps)} GB/s"
+
+    @property
+    def rate(self) -> str:
+        return self.traffic if self.memory_bound else self.arithmetic
+
+
+def speed(workload: Workload, device: Device, latency_us: float | None) -> Speed | None:
+    return Speed(workload, device, latency_us) if latency_us else None

@@ -1,0 +1,31 @@
+"""Code to paste, which runs one schedule."""
+
+from history_db.schedules import Schedule
+from tuner.device import Device
+
+
+def download_command(schedule: Schedule, server: str, *, with_token: bool) -> str:
+    header = ' -H "Authorization: Bearer $WARMTUNE_TOKEN"' if with_token else ""
+    return f"curl -fOJ{header} {server}/v1/schedules/{schedule.id}/library"
+
+
+def tvm_program(schedule: Schedule, device: Device) -> str:
+    """It needs only TVM and the downloaded library."""
+    *inputs, out = schedule.workload.tensors
+    arguments = [tensor.name for tensor in (*inputs, out)]
+    lines = [
+        *(["import ml_dtypes  # gives NumPy bfloat16"] if out.dtype == "bfloat16" else []),
+        "import numpy as np",
+        "import tvm",
+        "",
+        f'kernel = tvm.runtime.load_module("./{schedule.id}.so")',
+        f"device = tvm.{device.kind}()",
+        *(f'{t.name} = tvm.runtime.tensor(np.ones({t.shape}, "{t.dtype}"), device)' for t in inputs),
+        f'out = tvm.runtime.empty({out.shape}, "{out.dtype}", device)',
+        f'workspace = tvm.runtime.empty(({schedule.workspace_bytes},), "uint8", device)',
+    ]
+    if schedule.packed_bytes:
+        lines.append(f'packed = tvm.runtime.empty(({schedule.packed_bytes},), "uint8", device)')
+        lines.append('kernel["prepare"](b, packed)  # once for each set of weights')
+        arguments[1] = "packed"
+    return "\n".join([*lines, f'kernel["main"]({", ".join(arguments)}, workspace)', "print(out.numpy())"])
