@@ -1,0 +1,78 @@
+"""A real service on a loopback port, which can be made to fail, and real kernels to store in it without a search."""
+
+import socket
+import threading
+from dataclasses import replace
+
+import uvicorn
+
+from benchmarks.processes import wait_for
+from service.app import create_app
+from tests.fixtures import Scripted
+from tuner.kernels.compiler import compile_kernel, packed_bytes
+from tuner.records import Winner
+from tuner.space import Space
+from tuner.workload import parse_workload
+
+
+class Served:
+    """The next `losing` requests are carried out, but answered as by a proxy that lost the reply."""
+
+    def __init__(self, store):
+        self.losing, self.paths = 0, []
+        self._app = create_app(store.service)
+        self._socket = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
+        config = uvicorn.Config(self._answer, interface="asgi3", lifespan="off", log_config=None)
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=([self._socket],), daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        wait_for(lambda: self._server.started, every_s=0.005)
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        self._server.should_exit = True
+        self._thread.join()
+
+    async def _answer(self, scope, receive, send):
+        self.paths.append(scope["path"])
+        if not self.losing:
+            return await self._app(scope, receive, send)
+        self.losing -= 1
+
+        async def lose(message):
+            pass
+
+        await self._app(scope, receive, lose)
+        await send({"type": "http.response.start", "status": 502, "headers": []})
+        return await send({"type": "http.response.body", "body": b"Bad Gateway"})
+
+
+class Compiled(Scripted):
+    """A tuner whose winner is the config with the most workspace, compiled for real."""
+
+    def __init__(self, device, path, family=None, latency_us=10.0):
+        super().__init__([(1.0, latency_us)])
+        self.device, self.path, self.family = device, path, family
+
+    def run(self, task, *callbacks):
+        result, space = super().run(task, *callbacks), Space(task.workload, self.device)
+        configs = (config for config in space.configs if self.family in (None, config.family))
+        config = max(configs, key=lambda config: space.plan(config).workspace_bytes)
+        source = compile_kernel(task.workload, self.device, config, generic=False, path=self.path)
+        sizes = space.plan(config).workspace_bytes, packed_bytes(task.workload, space.plan(config))
+        return replace(
+            result, winner=Winner(config, 1, result.winner.latency_us, *sizes, source, self.path.read_bytes())
+        )
+
+
+def store_kernel(store, device, fields, folder, **options):
+    job = store.submit(fields, device=device.id, force=True)
+    job = store.run(job, Compiled(device, folder / f"{job['id']}.so", **options))
+    assert job["status"] == "succeeded", job["error"]
+    return parse_workload(fields)

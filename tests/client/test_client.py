@@ -1,0 +1,147 @@
+"""The client against a live service: jobs, retries, and the cache."""
+
+import inspect
+import subprocess
+import sys
+import threading
+from dataclasses import fields, replace
+
+import numpy as np
+import pytest
+
+import warmtune
+from tests.client.served import Served, store_kernel
+from tests.fixtures import GPU, Scripted, Store, matmul
+from tuner.detect import local_devices
+
+HERE = local_devices()[-1].device
+ONES = np.ones((64, 64), np.float32)
+
+
+@pytest.fixture
+def store(sqlite_settings):
+    store = Store(sqlite_settings)
+    store.add_worker(HERE)
+    yield store
+    store.database.close()
+
+
+@pytest.fixture
+def served(store):
+    with Served(store) as served:
+        yield served
+
+
+@pytest.fixture
+def client(served, tmp_path):
+    with warmtune.Client(served.url, cache=tmp_path / "cache") as client:
+        yield client
+
+
+def test_a_job_is_submitted_waited_for_and_looked_up(store, client):
+    assert client.lookup(matmul()) is None
+    job = client.submit(matmul(dtype="FP32"), max_trials=7, strategy="genetic")
+    assert (job.status, job.latency_us, job.device) == ("queued", None, HERE.id)
+    assert store.job(vars(job))["budget"] == {"max_trials": 7, "max_seconds": 120}
+    with pytest.raises(TimeoutError, match="still queued"):
+        client.wait(job, timeout_s=0.01)
+    threading.Timer(0.05, store.run, [vars(job), Scripted([(1.0, 12.5)])]).start()
+    job = client.wait(job.id)
+    assert (job.status, job.latency_us, job.trials) == ("succeeded", 12.5, 1)
+    exact, near = client.lookup(job.workload), client.lookup(matmul(m=128))
+    assert (exact.exact, exact.cached, exact.schedule.id) == (True, False, job.schedule_id)
+    assert (near.exact, near.schedule) == (False, exact.schedule)
+
+
+def test_failures_and_refusals_name_their_cause(store, client):
+    job = client.submit(matmul())
+    store.run(vars(job), Scripted([(1.0, None)]))
+    with pytest.raises(warmtune.JobError, match="1 wrong"):
+        client.wait(job)
+    assert client.wait(client.cancel(client.submit(matmul()))).status == "cancelled"
+    with pytest.raises(warmtune.RefusedError, match="strides: unknown field"):
+        client.submit(matmul(strides=2))
+    with pytest.raises(warmtune.RefusedError, match="no job") as refusal:
+        client.job("nothing")
+    assert refusal.value.status == 404
+
+
+def test_a_request_whose_reply_was_lost_makes_one_job(store, served, client):
+    store.tune(matmul())
+    served.losing = 2
+    job = client.submit(matmul())  # a repeat ends at once, so only its key can tie the attempts together
+    assert served.paths == ["/v1/jobs"] * 3
+    assert [each["id"] for each in store.get("/v1/jobs")["items"] if each["repeat_of"]] == [job.id]
+
+
+def test_only_the_winner_for_this_workload_and_this_host_is_ever_run(store, served, client):
+    store.tune(matmul())
+    with pytest.raises(warmtune.NotTunedError, match=r"128×64×64 .*the nearest is matmul 64×64×64"):
+        client.kernel(matmul(m=128), device="cpu")
+    for device, cause in (
+        (replace(GPU, arch="sm_75"), "cannot run on this host"),
+        (replace(HERE, cores=999, toolchain="tvm 0.1"), r"built by tvm 0\.1"),
+    ):
+        store.add_worker(device)
+        store.tune(matmul(), device=device.id)
+        with pytest.raises(warmtune.NotTunedError, match=cause):
+            client.kernel(matmul(), device=device.id)
+    assert not [path for path in served.paths if path.endswith("/library")]
+
+
+def test_the_cache_follows_the_service_mends_itself_and_outlasts_it(store, served, client, tmp_path):
+    store_kernel(store, HERE, matmul(), tmp_path)
+    first = client.kernel(matmul(), device="cpu")
+    store_kernel(store, HERE, matmul(), tmp_path, latency_us=5.0)
+    second = client.kernel(matmul(), device="cpu")
+    assert (first.schedule.latency_us, second.schedule.latency_us) == (10.0, 5.0)
+    second.library.unlink()
+    second.library.write_bytes(b"cut short")
+    for _ in range(2):
+        assert (client.kernel(matmul(), device="cpu")(ONES, ONES) == 64).all()
+    assert len([path for path in served.paths if path.endswith("/library")]) == 3
+    assert client.lookup(matmul()).exact and not client.lookup(matmul(m=128)).exact
+
+    served.stop()
+    with warmtune.Client(served.url, cache=tmp_path / "cache", patience_s=0.1) as later:
+        assert (later.kernel(matmul(), device="cpu")(ONES, ONES) == 64).all()
+        assert later.lookup(matmul()) == warmtune.Match(exact=True, distance=0, schedule=second.schedule, cached=True)
+        for ask in (later.lookup, later.submit, later.kernel):
+            with pytest.raises(warmtune.UnavailableError, match="cannot reach"):
+                ask(matmul(m=128), device="cpu")
+        for entry in (tmp_path / "cache").glob("*/answers/*"):
+            entry.write_bytes(entry.read_bytes().replace(b'"workspace_bytes": ', b'"workspace_bytes": 1'))
+        with pytest.raises(warmtune.UnavailableError):
+            later.kernel(matmul(), device="cpu")
+
+
+def test_importing_the_package_loads_no_dependency():
+    script = "import sys, warmtune; print(*{'numpy', 'httpx', 'pydantic', 'tvm_ffi'} & sys.modules.keys())"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.strip() == b""
+
+
+def test_no_public_name_is_removed():
+    promised = {
+        "Client": "server token cache patience_s",
+        "Client.submit": "workload device strategy max_trials max_seconds history force seed",
+        "Client.job": "job",
+        "Client.wait": "job timeout_s",
+        "Client.cancel": "job",
+        "Client.lookup": "workload device",
+        "Client.kernel": "workload device",
+        "Client.close": "",
+        "Kernel.__call__": "inputs out",
+        "Kernel.bind": "weights",
+    }
+    for name, parameters in promised.items():
+        owner, _, method = name.partition(".")
+        function = getattr(getattr(warmtune, owner), method or "__init__")
+        assert set(parameters.split()) <= inspect.signature(function).parameters.keys(), name
+    for record, names in {
+        warmtune.Job: "id status workload device trials seconds schedule_id latency_us stop_reason error",
+        warmtune.Schedule: "id workload device toolchain config latency_us workspace_bytes packed_bytes",
+        warmtune.Match: "exact distance schedule cached",
+    }.items():
+        assert set(names.split()) <= {field.name for field in fields(record)}
+    for error in (warmtune.JobError, warmtune.NotTunedError, warmtune.RefusedError, warmtune.UnavailableError):
+        assert issubclass(error, warmtune.WarmtuneError)

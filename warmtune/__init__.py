@@ -1,0 +1,32 @@
+"""The Python client of warmtune: tune a workload, then call its winner on PyTorch, CuPy or NumPy arrays.
+
+    client = warmtune.Client()
+    workload = {"op": "matmul", "m": 512, "n": 3072, "k": 768, "dtype": "float16"}
+    client.wait(client.submit(workload))
+    out = client.kernel(workload)(a, b)
+
+The names in `__all__` are public. Modules and names that begin with an underscore change without notice.
+"""
+
+from warmtune._client import Client
+from warmtune._errors import JobError, NotTunedError, RefusedError, UnavailableError, WarmtuneError
+from warmtune._kernel import Kernel
+from warmtune._models import Model, register_library, relax_pass, relax_workloads
+from warmtune._records import Job, Match, Schedule
+
+__all__ = [
+    "Client",
+    "Job",
+    "JobError",
+    "Kernel",
+    "Match",
+    "Model",
+    "NotTunedError",
+    "RefusedError",
+    "Schedule",
+    "UnavailableError",
+    "WarmtuneError",
+    "register_library",
+    "relax_pass",
+    "relax_workloads",
+]

@@ -1,0 +1,65 @@
+"""This host's devices, and the loading of a library for one of them."""
+
+import ctypes
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+from tuner.detect import LocalDevice, local_devices
+from tuner.kernels.runtime import load_runtime
+from warmtune._errors import NotTunedError, WarmtuneError
+from warmtune._records import Schedule
+
+
+def device_id(choice: str) -> str:
+    """The id that `auto`, `cpu`, `cuda` or `cuda:N` has on this host. Anything else is an id already."""
+    choice = choice.strip().lower()
+    if choice.partition(":")[0] not in ("auto", "cpu", "cuda"):
+        return choice
+    for local in local_devices():
+        if choice in ("auto", local.device.kind, f"{local.device.kind}:{local.ordinal}"):
+            return local.device.id
+    hint = "; a GPU is seen only with its driver and warmtune's `cuda` extra" if choice.startswith("cuda") else ""
+    raise NotTunedError(f"this host has no {choice}, only {_present()}{hint}")
+
+
+def able_to_run(schedule: Schedule) -> list[LocalDevice]:
+    """The local devices with the instruction set that the schedule's library was compiled for."""
+    model = schedule.device.rpartition("-x")[0]
+    able = [
+        local
+        for local in local_devices()
+        if model.startswith(f"{local.device.kind}-") and model.endswith(f"-{local.device.arch.replace('_', '-')}")
+    ]
+    if not able:
+        raise NotTunedError(f"a kernel for {schedule.device} cannot run on this host, which has {_present()}")
+    built_by, runtime = (toolchain.partition(",")[0] for toolchain in (schedule.toolchain, able[0].device.toolchain))
+    if built_by != runtime:
+        raise NotTunedError(f"schedule {schedule.id} was built by {built_by}, and this host has {runtime}")
+    return able
+
+
+def load(library: Path, local: LocalDevice) -> Any:
+    """Only TVM's runtime is loaded: `import tvm` would bring in the whole compiler, which takes seconds."""
+    if local.device.kind == "cuda":
+        load_runtime()
+    else:  # as when it was timed: TVM would start half as many threads, and pin them
+        os.environ.setdefault("TVM_NUM_THREADS", str(local.device.cores))
+        os.environ.setdefault("TVM_BIND_THREADS", "0")
+    import tvm_ffi
+
+    package = importlib.util.find_spec("tvm")
+    assert package is not None and package.origin is not None
+    folder = Path(package.origin).parent / "lib"
+    try:
+        ctypes.CDLL(str(next(folder.glob("libtvm_runtime.*"))), ctypes.RTLD_GLOBAL)
+        if local.device.kind == "cuda":
+            ctypes.CDLL(str(folder / "libtvm_runtime_cuda.so"))
+        return tvm_ffi.load_module(str(library))
+    except (OSError, RuntimeError) as error:
+        raise WarmtuneError(f"cannot load {library}: {error}") from None
+
+
+def _present() -> str:
+    return ", ".join(dict.fromkeys(local.device.id for local in local_devices()))
