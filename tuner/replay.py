@@ -12,7 +12,7 @@ from tuner.build.messages import Build
 from tuner.cost_model import Ranker
 from tuner.kernels.family import Plan
 from tuner.measure.messages import Measurement, Reply
-from tuner.records import Config, StopReason, Task, Trial
+from tuner.records import Config, Task
 from tuner.search.loop import Search
 from tuner.space import Space
 from tuner.tables import Table
@@ -29,12 +29,6 @@ class Conditions(NamedTuple):
     """The relative spread that is added to each timing."""
     charge_choosing: bool = True
     """Whether this thread's processor time counts, as it would live. Without it a run is exactly repeatable."""
-
-
-class Outcome(NamedTuple):
-    trials: list[Trial]
-    stop_reason: StopReason
-    seconds: float
 
 
 class TableSpace(Space):
@@ -114,10 +108,7 @@ class ReplayRig:
 
 
 def replay(
-    task: Task, space: TableSpace, ranker: Ranker, conditions: Conditions, search_type: type[Search] = Search
-) -> Outcome:
-    """The search, without its finals. `search_type` lets a benchmark swap a part of it."""
-    search = search_type(task, space, ReplayRig(space, conditions, task.seed), ranker, 0.0)
-    for _ in search.run():
-        pass
-    return Outcome(search.progress.trials, search.stop_reason, search.bench.elapsed_s)
+    task: Task, space: TableSpace, ranker: Ranker, conditions: Conditions, kind: type[Search] = Search
+) -> Search:
+    """A search that is ready to run. `kind` lets a benchmark swap a part of it."""
+    return kind(task, space, ReplayRig(space, conditions, task.seed), ranker, 0.0)

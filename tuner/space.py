@@ -1,6 +1,7 @@
 """The configs that fit one workload on one device."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -39,12 +40,7 @@ class Space:
     @functools.cached_property
     def configs(self) -> tuple[Config, ...]:
         """Every valid config, in a fixed order."""
-        plans = {
-            Config.of(name, knobs): plan
-            for name, planner in self._planners.items()
-            for knobs in self.families[name].settings()
-            if (plan := planner(knobs)) is not None
-        }
+        plans = {config: plan for name in self.families for config, plan in self._list(name)}
         self._plans.update(plans)
         return tuple(plans)
 
@@ -68,6 +64,16 @@ class Space:
     def adjacent(self, config: Config) -> list[Config]:
         """The valid configs that differ by one step of one knob."""
         return [step for step in self._steps(config) if self.plan(step) is not None]
+
+    def _list(self, name: str) -> Iterator[tuple[Config, Plan]]:
+        """Most settings are refused at a glance, so making a dict for each would cost more than planning them."""
+        rows, planner = self.families[name].knobs, self._planners[name]
+        inner, *outer = sorted(rows, key=lambda knob: -len(rows[knob]))
+        for values in itertools.product(*(rows[knob] for knob in outer)):
+            knobs = dict(zip(outer, values, strict=True))
+            for knobs[inner] in rows[inner]:
+                if (plan := planner(knobs)) is not None:
+                    yield Config.of(name, knobs), plan
 
     def _steps(self, config: Config) -> Iterator[Config]:
         """Steps down come first: what does not fit is usually too large."""

@@ -26,12 +26,12 @@ class Starter:
     def packaged(cls, kind: str) -> Self:
         return cls([table.as_neighbour() for table in read_tables(PATH) if table.device.kind == kind])
 
-    def nearest(self, workload: Workload, device: Device) -> list[Neighbour]:
+    def nearest(self, workload: Workload, device: Device, count: int = NEIGHBOURS) -> list[Neighbour]:
         distances = [
             transfer.distance(workload, record.workload) + transfer.device_distance(device, record.device)
             for record in self.records
         ]
-        order = sorted(range(len(distances)), key=distances.__getitem__)[:NEIGHBOURS]
+        order = sorted(range(len(distances)), key=distances.__getitem__)[:count]
         return [dataclasses.replace(self.records[i], distance=distances[i]) for i in order if distances[i] < math.inf]
 
 

@@ -27,7 +27,7 @@ class Strategy(Protocol):
 
 class Search:
     def __init__(self, task: Task, space: Space, rig: Rig, ranker: Ranker, started_s: float) -> None:
-        self._task, self._space, self._ranker = task, space, ranker
+        self.task, self.space, self._ranker = task, space, ranker
         self.progress = Progress()
         resumed = [trial for trial in task.done if space.plan(trial.config) is not None]
         for trial in resumed:
@@ -59,10 +59,10 @@ class Search:
         yield self._record(bench.finished())
 
     def strategy(self) -> Strategy:
-        if self._task.strategy == "genetic":
-            return Genetic(self._space, self.progress, self._task.seed, seeded=bool(self.seeds))
+        if self.task.strategy == "genetic":
+            return Genetic(self.space, self.progress, self.task.seed, seeded=bool(self.seeds))
         prior = self._ranker.informed_by(self._neighbours) if self._neighbours else None
-        return Guided(self._space, self.progress, self._task.seed, prior)
+        return Guided(self.space, self.progress, self.task.seed, prior)
 
     @property
     def _trials_left(self) -> int:
@@ -79,4 +79,4 @@ class Search:
         if self._trials_left <= 0:
             return "max_trials"
         has_had_a_chance = self.progress.leaders or len(self.progress.trials) >= _OVERTIME_TRIALS
-        return "max_seconds" if has_had_a_chance and self.bench.elapsed_s >= self._task.budget.max_seconds else None
+        return "max_seconds" if has_had_a_chance and self.bench.elapsed_s >= self.task.budget.max_seconds else None

@@ -1,0 +1,241 @@
+"""Stock MetaSchedule, set up to spend its time on searching.
+
+Its compilers are warm and kept, where its own builder starts new ones each round. Its kernels are timed by warmtune's
+timer, which is quicker than its own runner. On a GPU it has the tensor-core rules and the true shared-memory limit, and
+half types accumulate in float16, since with float32 none of its tensor-core candidates builds.
+"""
+
+import concurrent.futures
+import functools
+import math
+import multiprocessing
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import te
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule
+from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
+
+from tuner import reference
+from tuner.detect import LocalDevice, usable_cores
+from tuner.measure.fixture import Fixture, Hardware
+from tuner.measure.messages import Case
+from tuner.measure.timing import race, take_turns
+from tuner.workload import ITEM_BYTES, Conv2d, Matmul
+
+_BUILD_LIMIT_S = 10.0
+_ROUGHLY_RIGHT = 0.05
+
+
+class Effort(NamedTuple):
+    trials: int
+    per_round: int
+    population: int
+
+
+def function(w: Matmul | Conv2d) -> Any:
+    """For the held-out workloads: `a @ b.T` or an NHWC convolution with stride 1, then bias, residual and relu."""
+    *inputs, out = w.tensors
+    given = {tensor.name: te.placeholder(tensor.shape, tensor.dtype, tensor.name) for tensor in inputs}
+    a, b, zero = given["a"], given["b"], tvm.tirx.const(0, w.dtype)
+    if isinstance(w, Matmul):
+        k = te.reduce_axis((0, w.k), "k")
+        sums = te.compute(out.shape, lambda i, j: te.sum(a[i, k] * b[j, k], axis=k), "sums")
+    else:
+        top, left, bottom, right = w.padding
+        padded = tvm.topi.nn.pad(a, (0, top, left, 0), (0, bottom, right, 0)) if any(w.padding) else a
+        r, s, c = (
+            te.reduce_axis((0, size), name) for size, name in zip((*w.kernel, w.in_channels), "rsc", strict=True)
+        )
+        sums = te.compute(
+            out.shape, lambda n, y, x, o: te.sum(padded[n, y + r, x + s, c] * b[o, r, s, c], axis=[r, s, c]), "sums"
+        )
+
+    def finish(*at: Any) -> Any:
+        value = sums[at]
+        for step in w.epilogue:
+            value = te.max(value, zero) if step == "relu" else value + given[step][at[-1] if step == "bias" else at]
+        return value
+
+    result = te.compute(out.shape, finish, "out") if w.epilogue else sums
+    return te.create_prim_func([*given.values(), result])
+
+
+def _build(module: Any, target: str, path: Path) -> str:
+    module = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(module)
+    with tvm.target.Target(target) as current:
+        library = tvm.driver.build(module, target=current)
+    library.export_library(str(path))
+    return str(path)
+
+
+@functools.cache
+def _hardware(local: LocalDevice) -> Hardware:
+    if local.device.kind == "cpu":
+        from tuner.measure.cpu import Cpu
+
+        return Cpu(local.device)
+    from tuner.measure.gpu import Gpu
+
+    gpu = Gpu(local)
+    gpu.warm_up()
+    return gpu
+
+
+@functools.cache
+def _fixture(local: LocalDevice, workload: Matmul | Conv2d) -> Fixture:
+    return Fixture(_hardware(local), Case(workload, 0))
+
+
+def _time(local: LocalDevice, workload: Matmul | Conv2d, path: str, best_us: float | None, final: bool) -> float:
+    fixture, main = _fixture(local, workload), tvm_ffi.load_module(path)["main"]
+    launches = [functools.partial(main, *fixture.arguments(copy, flat=False)) for copy in range(fixture.copies)]
+    fixture.hardware.set(fixture.address(0, -1), 0, workload.tensors[-1].nbytes)
+    launches[0]()
+    if final:
+        answers = fixture.answers
+        raw = fixture.hardware.gather(
+            fixture.address(0, -1), ITEM_BYTES[answers.dtype], fixture.indices, answers.values.size
+        )
+        error = np.frombuffer(raw, reference.numpy_dtype(answers.dtype)).astype(np.float64) - answers.values
+        if not np.linalg.norm(error) < _ROUGHLY_RIGHT * np.linalg.norm(answers.values):
+            print(f"    stock's kernel for {workload.label} is wrong; it is timed all the same", flush=True)
+    with fixture.hardware.sampler(launches) as sample:
+        return float(np.median(take_turns([sample])[0] if final else race(sample, best_us)))
+
+
+def _started(local: LocalDevice | None) -> None:
+    if local:
+        _hardware(local)
+
+
+class Stock:
+    def __init__(self, local: LocalDevice, folder: Path) -> None:
+        self._local, self._folder = local, folder
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload([__name__])
+        self._compilers = concurrent.futures.ProcessPoolExecutor(usable_cores(), self._context)
+        self._timer = concurrent.futures.ProcessPoolExecutor(1, self._context)
+        device = local.device
+        if device.kind == "cuda":
+            limits = {"max_shared_memory_per_block": device.shared_bytes, "max_threads_per_block": 1024}
+            self._target = tvm.target.Target({"kind": "cuda", "arch": device.arch, "thread_warp_size": 32, **limits})
+        else:
+            self._target = tvm.target.Target(
+                {**tvm.target.Target.from_device("cpu").export(), "num-cores": device.cores}
+            )
+
+    def warm_up(self) -> None:
+        """All that is paid once: the processes, the device's context and the slow import."""
+        starting = [self._compilers.submit(time.sleep, 1) for _ in range(usable_cores())]
+        starting.append(self._timer.submit(_started, self._local))
+        __import__("tvm.s_tir.tensor_intrin")
+        for future in starting:
+            future.result()
+
+    def close(self) -> None:
+        self._compilers.shutdown(wait=False, cancel_futures=True)
+        for process in multiprocessing.active_children():  # a build that overran is still running
+            process.kill()
+
+    def tune(self, workload: Matmul | Conv2d, model: str, effort: Effort) -> dict[str, Any]:
+        """Each step of its best latency, timed again afterwards."""
+        steps: list[tuple[float, float, str]] = []
+        errors: list[str] = []
+
+        def run(path: str) -> Any:
+            try:
+                latency_us = self._timed(workload, path, steps[-1][1] if steps else None, final=False)
+            except Exception as error:
+                errors.append(str(error))
+                return LocalRunnerFuture(error_message=str(error))
+            if latency_us < (steps[-1][1] if steps else math.inf):
+                steps.append((time.monotonic() - start, latency_us, path))
+            return LocalRunnerFuture(res=[latency_us / 1e6])
+
+        rules = "cuda-tensorcore" if self._local.device.kind == "cuda" else "from-target"
+        callbacks, start = meta_schedule.measure_callback, time.monotonic()
+        meta_schedule.tune_tir(
+            function(workload),
+            self._target,
+            str(self._folder / secrets.token_hex(4)),
+            effort.trials,
+            num_trials_per_iter=effort.per_round,
+            builder=_builder(lambda inputs: self._build_all(inputs, errors)),
+            runner=_runner(run),
+            measure_callbacks=[callbacks.AddToDatabase(), callbacks.UpdateCostModel()],  # the binaries are kept
+            database=meta_schedule.database.MemoryDatabase(),
+            cost_model=_cost_model(model, effort.per_round),
+            strategy=meta_schedule.search_strategy.EvolutionarySearch(
+                population_size=effort.population,
+                init_min_unmeasured=min(50, effort.per_round),
+            ),
+            space=meta_schedule.space_generator.PostOrderApply(sch_rules=rules, postprocs=rules, mutator_probs=rules),
+            num_tuning_cores=usable_cores(),
+            seed=1,
+        )
+        seconds = time.monotonic() - start
+        retimed = [(at_s, self._timed(workload, path, None, final=True)) for at_s, _, path in steps]
+        return {
+            "steps": retimed,
+            "seconds": seconds,
+            "failed": len(errors),
+            "error": errors[0][-300:] if errors else "",
+        }
+
+    def _build_all(self, inputs: Sequence[Any], errors: list[str]) -> list[Any]:
+        paths = (self._folder / f"{secrets.token_hex(8)}.so" for _ in inputs)
+        builds = [
+            self._compilers.submit(_build, x.mod, str(x.target), path) for x, path in zip(inputs, paths, strict=True)
+        ]
+        concurrent.futures.wait(builds, _BUILD_LIMIT_S * math.ceil(len(builds) / usable_cores()))
+        results = []
+        for build in builds:
+            try:
+                results.append(meta_schedule.builder.BuilderResult(build.result(0), None))
+            except Exception as error:
+                errors.append(f"{type(error).__name__}: {error}")
+                results.append(meta_schedule.builder.BuilderResult(None, errors[-1]))
+        return results
+
+    def _timed(self, workload: Matmul | Conv2d, path: str, best_us: float | None, *, final: bool) -> float:
+        try:
+            return self._timer.submit(_time, self._local, workload, path, best_us, final).result()
+        except Exception:
+            if self._timer_is_broken():
+                self._timer.shutdown(wait=False)
+                self._timer = concurrent.futures.ProcessPoolExecutor(1, self._context)
+            raise
+
+    def _timer_is_broken(self) -> bool:
+        try:
+            return not self._timer.submit(_healthy, self._local).result()
+        except concurrent.futures.BrokenExecutor:
+            return True
+
+
+def _healthy(local: LocalDevice) -> bool:
+    return _hardware(local).healthy()
+
+
+def _cost_model(name: str, per_round: int) -> Any:
+    """XGBoost would otherwise go unused for the first 100 trials, which is all that a short run has."""
+    if name == "random":
+        return meta_schedule.cost_model.RandomModel()
+    return meta_schedule.cost_model.XGBModel(num_warmup_samples=per_round // 2, num_tuning_cores=usable_cores())
+
+
+def _builder(build: Callable[[Sequence[Any]], list[Any]]) -> Any:
+    return derived_object(type("Builder", (meta_schedule.builder.PyBuilder,), {"build": lambda _, x: build(x)}))()
+
+
+def _runner(run: Callable[[str], Any]) -> Any:
+    methods = {"run": lambda _, inputs: [run(str(each.artifact_path)) for each in inputs]}
+    return derived_object(type("Runner", (meta_schedule.runner.PyRunner,), methods))()

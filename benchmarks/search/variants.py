@@ -1,0 +1,43 @@
+"""Searches that differ from the product's in one part."""
+
+import random
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tuner.search.loop import Search, Strategy
+from tuner.search.progress import Candidate
+
+
+class _Unending(NamedTuple):
+    inner: Strategy
+
+    def wishes(self) -> Iterable[Candidate]:
+        return self.inner.wishes()
+
+    def converged(self) -> bool:
+        return False
+
+
+class _Shuffled(NamedTuple):
+    candidates: list[Candidate]
+
+    def wishes(self) -> Iterable[Candidate]:
+        return self.candidates
+
+    def converged(self) -> bool:
+        return False
+
+
+class Persistent(Search):
+    """It never stops early, so that a time to arrive is not cut short by giving up."""
+
+    def strategy(self) -> Strategy:
+        return _Unending(super().strategy())
+
+
+class Blind(Search):
+    """Uniform random search."""
+
+    def strategy(self) -> Strategy:
+        configs = random.Random(self.task.seed).sample(self.space.configs, len(self.space.configs))
+        return _Shuffled([Candidate(config, "random") for config in configs])

@@ -1,0 +1,120 @@
+"""warmtune against stock MetaSchedule: the seconds to come within 5% of stock's final best, and the final kernels.
+
+    python -m benchmarks.stock [--device cpu] [--trials 64] [--max-seconds 130] [--output FILE.jsonl]
+
+warmtune runs as a new install does, with the starter history and no cached binary. Both clocks start after start-up.
+"""
+
+import argparse
+import contextlib
+import json
+import logging
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.search import inputs
+from benchmarks.search.scoring import NEAR
+from tuner.kernels.runtime import load_runtime
+from tuner.records import Budget, Task, Trial
+from tuner.tune import Tuner
+from tuner.workload import Rowwise
+
+
+def compare(stock: dict[str, Any], trials: list[Trial], final_us: float) -> dict[str, Any]:
+    stock_us = min(latency_us for _, latency_us in stock["steps"])
+    near = (trial.elapsed_s for trial in trials if trial.latency_us and trial.latency_us <= NEAR * stock_us)
+    return {
+        "stock_us": stock_us,
+        "stock_s": next(seconds for seconds, latency_us in stock["steps"] if latency_us <= NEAR * stock_us),
+        "ours_us": final_us,
+        "ours_s": min(near, default=None),
+    }
+
+
+def summary(model: str, rows: list[dict[str, Any]]) -> str:
+    arrived = [row["stock_s"] / row["ours_s"] for row in rows if row["ours_s"]]
+    less_time = (
+        f"{statistics.geometric_mean(arrived):.1f}× less time on the {len(arrived)} reached"
+        if arrived
+        else "none reached"
+    )
+    faster = statistics.geometric_mean(row["stock_us"] / row["ours_us"] for row in rows)
+    return f"against {model}, {len(rows)} workloads: {less_time}; final kernels {faster:.2f}× faster"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="auto", choices=("auto", "cuda", "cpu"))
+    parser.add_argument("--workloads", type=int, default=6, help="how many of the held-out ones")
+    parser.add_argument("--models", nargs="+", default=["xgb", "random"], choices=("xgb", "random"))
+    parser.add_argument("--trials", type=int, default=64, help="for stock")
+    parser.add_argument("--per-round", type=int, default=32)
+    parser.add_argument("--population", type=int, default=64, help="stock's own 512 takes many times as long a round")
+    parser.add_argument("--job-seconds", type=float, default=20.0, help="warmtune's budget")
+    parser.add_argument("--max-seconds", type=float, default=float("inf"), help="start no run this long after start-up")
+    parser.add_argument("--after", type=Path, help="start up at once, but begin only when this file exists")
+    parser.add_argument("--output", type=Path)
+    options = parser.parse_args()
+    local = inputs.find_device(options.device)
+    os.environ["TVM_NUM_THREADS"] = str(local.device.cores if local.device.kind == "cpu" else 1)
+    if shutil.which("nvcc"):  # it is the quicker of stock's two compilers
+        os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
+    load_runtime()
+    from benchmarks.search.stock import Effort, Stock
+
+    effort = Effort(options.trials, options.per_round, options.population)
+
+    # Stock has no tensor-core rule for bfloat16.
+    workloads = [w for w in inputs.held_out(local.device.kind) if not isinstance(w, Rowwise) and w.dtype != "bfloat16"]
+    workloads = workloads[-options.workloads :]
+    rows: dict[str, list[dict[str, Any]]] = {model: [] for model in options.models}
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        tuner = stack.enter_context(Tuner(local, folder))
+        stock = stack.enter_context(contextlib.closing(Stock(local, folder)))
+        stock.warm_up()
+        tuner.wait_ready()
+        logging.disable(logging.INFO)
+        while options.after and not options.after.exists():
+            time.sleep(0.1)
+        start, ours = time.monotonic(), {}
+        print(f"{local.device.model}; stock has {effort}\n", flush=True)
+        print(
+            "| workload | stock's model | failed | stock µs | stock s | whole s | ours µs | ours s |\n"
+            + "| --- " * 8
+            + "|"
+        )
+        for model, workload in ((model, workload) for model in options.models for workload in workloads):
+            if time.monotonic() - start > options.max_seconds:
+                break
+            if workload not in ours:
+                trials: list[Trial] = []
+                tuner.workshop.binaries = Path(tempfile.mkdtemp(dir=folder))
+                winner = tuner.run(Task(workload, budget=Budget(max_seconds=options.job_seconds)), trials.extend).winner
+                assert winner is not None
+                ours[workload] = (trials, winner.latency_us)
+            with contextlib.redirect_stdout(sys.stderr):
+                theirs = stock.tune(workload, model, effort)
+            row = {"workload": workload.label, "model": model, "device": local.device.id, **theirs}
+            if theirs["steps"]:
+                rows[model].append(row := row | compare(theirs, *ours[workload]))
+                figures = (row[name] for name in ("stock_us", "stock_s", "seconds", "ours_us", "ours_s"))
+                cells = " | ".join(f"{figure:.2f}" if figure else "never" for figure in figures)
+                print(f"| {workload.label} | {model} | {row['failed']} | {cells} |", flush=True)
+            else:
+                print(f"| {workload.label} | {model} | all, as: {theirs['error']!r} |", flush=True)
+            if options.output:
+                with options.output.open("a") as file:
+                    print(json.dumps(row), file=file)
+    print("", *(summary(model, found) for model, found in rows.items() if found), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
