@@ -1,0 +1,122 @@
+"""From fields as people write them to the values that a workload takes. What could mean two things is refused."""
+
+import difflib
+import functools
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+from pydantic import ValidationError
+
+from service.problems import invalid
+from service.reader.text import InputError
+from tuner.workload import Conv2d, Matmul, Rowwise, Workload, parse_workload
+
+_MODELS = (Matmul, Conv2d, Rowwise)
+NAMES = frozenset(name for model in _MODELS for name in model.model_fields)
+_SIZES = {name for model in _MODELS for name, field in model.model_fields.items() if field.annotation is int}
+_FLAGS = {name for model in _MODELS for name, field in model.model_fields.items() if field.annotation is bool}
+_PAIRS = {"kernel", "stride", "padding", "dilation"}
+_BY_LETTERS = {name.replace("_", ""): name for name in NAMES}
+_OPS = {"layernorm": "layer_norm", "rmsnorm": "rms_norm", "conv2d": "conv2d"}
+_NOTHING = {"", "-", "–", "—", "none", "null", "n/a", "na", "nan", "#n/a"}
+_MAX_VALUE_CHARS = 200
+
+_INVISIBLE = str.maketrans("\xa0\u202f\u2009", "   ", "\ufeff\u200b\x1a")
+_JOINTS = re.compile(r"[\s_-]+")
+_SPACED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:[ '\u2019]\d{3})+(?:[.,]0+)?")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:(?:,\d{3})+(?:\.0+)?|(?:\.\d{3})+(?:,0+)?)")
+_DECIMAL = re.compile(r"[+-]?\d+(?:[.,](\d*))?(?:e([+-]?\d{1,2}))?")
+
+
+def tidy(text: str) -> str:
+    return (text if text.isascii() and "\x1a" not in text else text.translate(_INVISIBLE)).strip()
+
+
+@functools.lru_cache(maxsize=256)
+def field_name(text: str) -> str:
+    """`In Channels` and `inChannels` are `in_channels`. A name that is no field's is left as it is."""
+    return _BY_LETTERS.get(_JOINTS.sub("", tidy(text).lower()), tidy(text))
+
+
+def unknown(name: str) -> str:
+    close = difflib.get_close_matches(name[:80].lower(), NAMES, 1, 0.7)
+    return f"{name[:80]}: unknown field" + (f" (did you mean {close[0]}?)" if close else "")
+
+
+def workload_from(pairs: Iterable[tuple[str, Any]], line: int, *, decimal_comma: bool = False) -> Workload:
+    """With `decimal_comma`, the file may come from a place where 1,5 is one and a half."""
+    fields: dict[str, Any] = {}
+    for spelling, given in pairs:
+        if (name := field_name(spelling)) not in NAMES:
+            raise InputError(unknown(name), line)
+        try:
+            value = _from_text(name, given, decimal_comma) if isinstance(given, str) else given
+        except ValueError as error:
+            raise InputError(f"{name}: {error}", line) from None
+        if value is not None and fields.setdefault(name, value) != value:
+            raise InputError(f"{name} is given twice, with different values", line)
+    try:
+        return parse_workload(fields)
+    except ValidationError as error:
+        raise InputError(invalid(_explained(entry, fields) for entry in error.errors()).detail, line) from None
+
+
+def _explained(error: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    if error["type"] == "extra_forbidden":
+        return {**error, "type": "", "msg": f"{fields['op']} has no such field"}
+    if error["type"].endswith(("_parsing", "literal_error", "from_float")):
+        return {**error, "msg": f"{error['msg']}, not {str(error['input'])[:40]!r}"}
+    return dict(error)
+
+
+@functools.lru_cache(maxsize=4096)
+def _from_text(name: str, text: str, decimal_comma: bool) -> Any:
+    if len(text := tidy(text)) > _MAX_VALUE_CHARS:
+        raise ValueError(f"the value is over the limit of {_MAX_VALUE_CHARS} characters")
+    # A spreadsheet keeps a number as text with ="64" or '64.
+    text = re.sub(r"""^="(.*)"$|^'(.*?)'?$""", lambda found: found[1] or found[2] or "", text.lower()).strip()
+    if text in _NOTHING:
+        return None
+    if name in _SIZES:
+        return _whole(text, decimal_comma)
+    if name in _PAIRS:
+        return _several(text, decimal_comma)
+    if name in _FLAGS:
+        return re.sub(r"(?<=^[01])[.,]0+$", "", text)
+    if name == "epilogue":
+        return tuple(re.findall(r"""[^\s+,;|\[\]()'"]+""", text))
+    if name == "eps":
+        return text.replace(",", ".").replace("\u2212", "-")
+    return _OPS.get(_JOINTS.sub("", text), text) if name == "op" else text
+
+
+def _whole(text: str, decimal_comma: bool) -> int:
+    digits = text
+    if _SPACED_THOUSANDS.fullmatch(text):
+        digits = re.sub(r"[ '\u2019]", "", text)
+    elif _THOUSANDS.fullmatch(text):
+        mark = re.findall("[.,]", text)
+        if mark == ["."] or (mark == [","] and decimal_comma):
+            plain = text.replace(mark[0], "")
+            raise ValueError(
+                f"the {mark[0]!r} in {text!r} may mark thousands or decimals; if it is {plain}, write that"
+            )
+        digits = text.replace(mark[0], "")
+    number = _DECIMAL.fullmatch(digits)
+    if number is None or (value := Decimal(digits.replace(",", "."))) != int(value):
+        raise ValueError(f"should be a whole number, not {text!r}")
+    if number[1] and number[2] and int(number[2]) > len(number[1]):
+        raise ValueError(f"{text!r} may have been rounded by a spreadsheet; write all its digits")
+    return int(value)
+
+
+def _several(text: str, decimal_comma: bool) -> int | tuple[int, ...]:
+    if re.fullmatch(r"\d+,00+", text):
+        return _whole(text, decimal_comma)
+    if decimal_comma and re.fullmatch(r"\d+,0", text):
+        first = text.partition(",")[0]
+        raise ValueError(f"{text!r} may be one number or two; write {first} or {first}x0")
+    numbers = [_whole(part, False) for part in re.split(r"\s*[x×*,;]\s*|\s+", text.strip("[]() "))]
+    return numbers[0] if len(numbers) == 1 else tuple(numbers)

@@ -1,0 +1,147 @@
+"""Convolutions as MIOpenDriver commands, alone or amid the other lines of a log."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from service.reader.fields import tidy, workload_from
+from service.reader.skipped import Skipped
+from service.reader.text import InputError, lines_of
+from tuner.workload import Workload
+
+_DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16", "convint8": "int8"}
+_FLAGS = {
+    "batchsize": ("n", "100"),
+    "in_channels": ("c", "3"),
+    "in_h": ("H", "32"),
+    "in_w": ("W", "32"),
+    "out_channels": ("k", "32"),
+    "fil_h": ("y", "3"),
+    "fil_w": ("x", "3"),
+    "pad_h": ("p", "0"),
+    "pad_w": ("q", "0"),
+    "conv_stride_h": ("u", "1"),
+    "conv_stride_w": ("v", "1"),
+    "dilation_h": ("l", "1"),
+    "dilation_w": ("j", "1"),
+    "group_count": ("g", "1"),
+    "forw": ("F", "0"),
+    "bias": ("b", "0"),
+    "spatial_dim": ("_", "2"),
+    "tensor_vect": ("Z", "0"),
+    "pad_val": ("r", "0"),
+    "mode": ("m", "conv"),
+    "pad_mode": ("z", "default"),
+    "in_layout": ("I", ""),
+    "fil_layout": ("f", ""),
+    "out_layout": ("O", ""),
+}
+"""Each flag's letter, and the driver's default."""
+_NAMES = {spelling: name for name, (letter, _) in _FLAGS.items() for spelling in (f"-{letter}", f"--{name}")}
+_IGNORED = {f"-{letter}" for letter in "tiVswSPoCdeaDGLMUTRXY!@$#^%"} | {
+    f"--{name}"
+    for names in (
+        "time iter verify search wall solution printconv dump_output verification_cache gpubuffer_check gpualloc",
+        "in_data weights in_bias dout_data vector_length math_type in_cast_type out_cast_type wei_cast_type",
+        "trans_output_pad_h trans_output_pad_w trans_output_pad_d in_d fil_d pad_d conv_stride_d dilation_d",
+    )
+    for name in names.split()
+}
+"""They say how the driver runs, or belong to kinds of convolution that are skipped."""
+_COMMAND = re.compile(
+    r"(?:MIOpenDriver(?:\.exe)?[\"']?[ \t\xa0]++|^[ \t]*+(?=conv))(\w++)[ \t\xa0]++(?=-)", re.I | re.M
+)
+_END_OF_FLAGS = re.compile(r"\s(?:#|\d?>|\||&)|[;\"']")
+
+
+class _NotTunedError(Exception):
+    """A sound command, for something that warmtune does not tune."""
+
+
+def is_miopen(text: str) -> bool:
+    return _COMMAND.search(text) is not None
+
+
+def read_miopen(text: str, skipped: Skipped) -> Iterator[Workload]:
+    for number, line in _joined_lines(text):
+        if line.startswith("#"):
+            continue
+        for command in _COMMAND.finditer(line):
+            try:
+                if (dtype := _DTYPES.get(command[1].lower())) is None:
+                    raise _NotTunedError(f"MIOpenDriver {command[1][:40]} is not tuned")
+                flags = _END_OF_FLAGS.split(line[command.end() : command.end() + 4096], maxsplit=1)[0]
+                yield workload_from(_fields(_settings(flags, number), dtype, number).items(), number)
+            except _NotTunedError as reason:
+                skipped.add(str(reason), number)
+
+
+def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
+    """As a shell reads them: a backslash at the end continues the line."""
+    held: list[str] = []
+    for number, line in enumerate(map(tidy, lines_of(text)), 1):
+        held.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            yield number - len(held) + 1, " ".join(held)
+            held = []
+    if held:
+        raise InputError("the last line ends in a backslash; is the file cut short?", number)
+
+
+def _settings(flags: str, line: int) -> dict[str, str]:
+    words, given = flags.replace("=", " ").split(), dict[str, str]()
+    for flag, value in zip(words[::2], [*words[1::2], "--"], strict=False):
+        if flag not in _NAMES and flag not in _IGNORED:
+            raise InputError(f"{flag[:40]!r} is not a flag of MIOpenDriver conv", line)
+        if re.match(r"-\D", value):
+            raise InputError(f"{flag} has no value", line)
+        if flag in _NAMES and given.setdefault(_NAMES[flag], value.lower()) != value.lower():
+            raise InputError(f"{flag} is given twice, with different values", line)
+    return {name: default for name, (_, default) in _FLAGS.items()} | given
+
+
+def _fields(settings: dict[str, str], dtype: str, line: int) -> dict[str, Any]:
+    def number(name: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,18}(\.0)?", settings[name]):
+            raise InputError(f"-{_FLAGS[name][0]} should be a whole number, not {settings[name][:40]!r}", line)
+        return int(settings[name].removesuffix(".0"))
+
+    def pair(name: str) -> tuple[int, int]:
+        return number(f"{name}_h"), number(f"{name}_w")
+
+    if number("forw") and not number("forw") & 1:  # bits: forward, data, weights; 0 is all three
+        raise _NotTunedError("a backward pass")
+    if settings["mode"] not in ("conv", "trans") or settings["pad_mode"] not in ("default", "same", "valid"):
+        raise InputError("-m should be conv or trans, and -z default, same or valid", line)
+    layouts = {settings[f"{tensor}_layout"] for tensor in ("in", "fil", "out")} - {""} or {"nchw"}
+    for reason, applies in {
+        "a transposed convolution": settings["mode"] == "trans",
+        "a 3-D convolution": number("spatial_dim") != 2,
+        "a layout other than NCHW or NHWC throughout": layouts not in ({"nchw"}, {"nhwc"}) or number("tensor_vect"),
+        "padding with a value other than 0": number("pad_val"),
+    }.items():
+        if applies:
+            raise _NotTunedError(reason)
+
+    size, kernel, stride, padding = pair("in"), pair("fil"), pair("conv_stride"), pair("pad")
+    if settings["pad_mode"] == "valid":
+        padding = (0, 0)
+    elif settings["pad_mode"] == "same" and all(stride):
+        totals = [max(kernel[axis] - (size[axis] % stride[axis] or stride[axis]), 0) for axis in (0, 1)]
+        padding = (totals[0] // 2, totals[1] // 2)
+    return {
+        "op": "conv2d",
+        "batch": number("batchsize"),
+        "height": size[0],
+        "width": size[1],
+        "in_channels": number("in_channels"),
+        "out_channels": number("out_channels"),
+        "kernel": kernel,
+        "stride": stride,
+        "padding": padding,
+        "dilation": pair("dilation"),
+        "groups": max(number("group_count"), 1),
+        "layout": layouts.pop(),
+        "dtype": dtype,
+        "epilogue": ("bias",) if number("bias") else (),
+    }

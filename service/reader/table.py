@@ -1,0 +1,90 @@
+"""Workloads as CSV or TSV: a header of field names, then a workload a row. An empty cell takes its default."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from service.reader.fields import NAMES, field_name, tidy, unknown, workload_from
+from service.reader.text import InputError, lines_of
+from tuner.workload import Workload
+
+MAX_TITLE_LINES = 100
+_DELIMITERS = ",\t;|"
+_ROW_NUMBERS = ("", "#", "unnamed: 0", "index")
+"""What pandas and spreadsheets put over a first column that only counts the rows."""
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def find_header(text: str) -> Header | None:
+    """The first line with several field names, not counting what looks like a title."""
+    for number, line in enumerate(itertools.islice(lines_of(text[: 2**17]), MAX_TITLE_LINES + 1), 1):
+        if line.lstrip().startswith(("{", "[{")):
+            return None
+        for delimiter in _DELIMITERS:
+            names = _names(line.rstrip("\n").split(delimiter))
+            if len(NAMES.intersection(names)) >= 3 and (names[0] in NAMES or "op" in names):
+                return Header(number, delimiter, names)
+    return None
+
+
+def read_table(text: str, header: Header) -> Iterator[Workload]:
+    names = _checked(header)
+    needed = max(column for column, name in enumerate(names) if name) + 1
+    for line, cells in _rows(text, header):
+        if not any(map(tidy, cells)) or _is_header_again(cells, header):
+            continue
+        if len(cells) < needed and not text.endswith("\n") and line == text.count("\n") + 1:
+            cause = f"the last row has {len(cells)} of {needed} cells and no line end; is the file cut short?"
+            raise InputError(cause, line)
+        for column, cell in enumerate(cells[1:], 1):
+            if (column >= needed or not names[column]) and tidy(cell):
+                hint = "; a value with a comma in it needs quotes" if header.delimiter == "," else ""
+                raise InputError(f"cell {column + 1}, {tidy(cell)[:40]!r}, is under no header{hint}", line)
+        pairs = [(name, cell) for name, cell in zip(names, cells, strict=False) if name]
+        yield workload_from(pairs, line, decimal_comma=header.delimiter == ";")
+
+
+def _names(cells: list[str]) -> list[str]:
+    names = [field_name(tidy(cell[:200]).strip("\"'")) for cell in cells]
+    return ["" if names[0].lower() in _ROW_NUMBERS else field_name(names[0].lstrip("# ")), *names[1:]]
+
+
+def _checked(header: Header) -> list[str]:
+    for name in filter(None, header.names):
+        if name not in NAMES:
+            raise InputError(unknown(name), header.line)
+        if header.names.count(name) > 1:
+            raise InputError(f"two columns are named {name}", header.line)
+    if "op" not in header.names:
+        raise InputError("the header has no `op` column", header.line)
+    return header.names
+
+
+def _is_header_again(cells: list[str], header: Header) -> bool:
+    """As where files were joined."""
+    column = header.names.index("op")
+    return len(cells) > column and tidy(cells[column]).lower() == "op" and _names(cells) == header.names
+
+
+def _rows(text: str, header: Header) -> Iterator[tuple[int, list[str]]]:
+    lines = itertools.islice(lines_of(text), header.line, None)
+    comment = re.compile(r"\s*#")
+    rows = csv.reader(
+        ("\n" if comment.match(line) else line for line in lines), delimiter=header.delimiter, skipinitialspace=True
+    )
+    line = header.line + 1
+    try:
+        for cells in rows:
+            if any("\n" in cell.strip() for cell in cells):
+                raise InputError("a quote that opens here is not closed on this line", line)
+            yield line, cells
+            line = header.line + rows.line_num + 1
+    except csv.Error:
+        raise InputError("a cell is too long, or a quote that opens here is never closed", line) from None
