@@ -71,7 +71,8 @@ class Space:
         inner, *outer = sorted(rows, key=lambda knob: -len(rows[knob]))
         for values in itertools.product(*(rows[knob] for knob in outer)):
             knobs = dict(zip(outer, values, strict=True))
-            for knobs[inner] in rows[inner]:
+            for value in rows[inner]:
+                knobs[inner] = value
                 if (plan := planner(knobs)) is not None:
                     yield Config.of(name, knobs), plan
 
