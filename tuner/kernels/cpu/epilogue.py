@@ -20,6 +20,11 @@ class Epilogue:
         self._p, self._steps, self._dtype = p, steps, "int32" if dtype == "int8" else dtype
         self._tensors = {name: p.tensor(name) for name in ("bias", "residual", "out") if p.has(name)}
 
+    def prefetch(self, index: Expr) -> None:
+        for name in ("residual", "out"):
+            if name in self._tensors:
+                vectors.prefetch(self._p, self._tensors[name], index)
+
     def store(self, sums: Expr, index: Expr, channel: Expr, *, along_channels: bool = True) -> None:
         """The lanes belong to `channel` and those after it or, without `along_channels`, all to `channel`."""
         lanes = lanes_of(sums)

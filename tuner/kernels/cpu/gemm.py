@@ -13,12 +13,16 @@ from typing import Any, NamedTuple
 from tuner.kernels.cpu import packing, vectors
 from tuner.kernels.cpu.epilogue import Epilogue
 from tuner.kernels.cpu.gemm_plan import KNOBS, Form, planner
-from tuner.kernels.cpu.loops import loop, share, shared_loop, sweep, unravel
+from tuner.kernels.cpu.loops import index, loop, share, shared_loop, sweep, unravel
 from tuner.kernels.cpu.vectors import span, splat
 from tuner.kernels.family import Family, ceil_div
 from tuner.kernels.program import Array, Expr, Program, minimum
 
 _UNROLL = 4
+_LINE = 16
+"""The sums in a cache line."""
+_AHEAD = 24
+"""The steps by which a panel is prefetched."""
 
 
 def _emit(p: Program, f: Form, _sizes: Any) -> None:
@@ -54,6 +58,8 @@ def _emit(p: Program, f: Form, _sizes: Any) -> None:
             )
             with p.when(turn > 0), p.unrolled(f.rows * f.width // f.lanes) as at:
                 held[at] = sums[span(saved + at * f.lanes, f.lanes)]
+            with p.when(turn >= turns - 1 if q.out.channel == 1 else False):
+                _prefetch_outputs(p, f, tile, epilogue)
             _multiply(p, f, tile, p.let(turn * f.depth, "channel"), a, b, held)
             with p.unrolled(f.rows * f.width // f.lanes) as at:
                 sums[span(saved + at * f.lanes, f.lanes)] = held[at]
@@ -104,6 +110,8 @@ def _multiply(p: Program, f: Form, tile: _Tile, channel: Expr, a: Array, b: Arra
         c = outer * unroll + inner
         step = p.let(panel + ((y * q.kernel[1] + x) * length + c) * pitch, "step")
         tap = p.let(y * (q.dilation[0] * strides.y) + x * (q.dilation[1] * strides.x) + c * strides.channel, "tap")
+        for line in range(0, f.width, _LINE):
+            vectors.prefetch(p, b, step + _AHEAD * pitch + line)
         weights = [p.let(vectors.load(b, step + column * f.lanes, f.lanes, stored), "b") for column in range(count)]
         for row, start in enumerate(starts):
             value = p.let(splat(a[start + tap], f.lanes), "a")
@@ -117,13 +125,24 @@ def _overlap(f: Form, tile: _Tile) -> Expr:
     return 0 if f.packed or n % f.width == 0 else f.width - minimum(n - tile.panel * f.width, f.width)
 
 
+def _corner(f: Form, tile: _Tile) -> Expr:
+    """Where the tile's first output is."""
+    out = f.problem.out
+    return tile.group * out.group + tile.run * out.image + tile.row * out.x + tile.panel * (f.width * out.channel)
+
+
+def _prefetch_outputs(p: Program, f: Form, tile: _Tile, epilogue: Epilogue) -> None:
+    """Their lines then arrive during the multiplication, instead of stalling the stores after it."""
+    with p.unrolled(f.rows) as row, p.unrolled(ceil_div(f.width, _LINE)) as line:
+        epilogue.prefetch(_corner(f, tile) + index(row) * f.problem.out.x + line * _LINE)
+
+
 def _finish(p: Program, f: Form, tile: _Tile, sums: Array, saved: Expr, epilogue: Epilogue) -> None:
     q = f.problem
     first = p.let(tile.panel * f.width, "column")
     rows = p.let(minimum(f.runs[1] - tile.row, f.rows), "rows") if f.runs[1] % f.rows else f.rows
     columns = p.let(minimum(q.n - first, f.width), "columns") if q.n % f.width else f.width
-    corner = tile.group * q.out.group + tile.run * q.out.image + tile.row * q.out.x + first * q.out.channel
-    corner, channel = p.let(corner, "corner"), p.let(tile.group * q.bias_stride + first, "channel")
+    corner, channel = p.let(_corner(f, tile), "corner"), p.let(tile.group * q.bias_stride + first, "channel")
     if q.out.channel == 1:
         with loop(p, rows, "row") as row:
             for at, lanes in sweep(p, columns, f.lanes):
@@ -135,4 +154,4 @@ def _finish(p: Program, f: Form, tile: _Tile, sums: Array, saved: Expr, epilogue
             epilogue.store(values, corner + column * q.out.channel + at, channel + column, along_channels=False)
 
 
-FAMILY = Family("cpu_gemm", 1, "cpu", KNOBS, planner, _emit, generic=False)
+FAMILY = Family("cpu_gemm", 2, "cpu", KNOBS, planner, _emit, generic=False)

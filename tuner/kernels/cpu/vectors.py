@@ -68,6 +68,12 @@ def store(p: Program, array: Array, index: Expr, value: Expr, dtype: str) -> Non
     array[span(index, lanes)] = value
 
 
+def prefetch(p: Program, array: Array, index: Expr) -> None:
+    """Start fetching an element's cache line. An index past the end does no harm."""
+    read, keep_near, data = (const(flag, "int32") for flag in (0, 3, 1))
+    p.do(tirx.call_llvm_intrin("void", "llvm.prefetch", array.address(span(index, 1)), read, keep_near, data))
+
+
 def fold(p: Program, value: Expr, combine: Expr = tirx.Add) -> Expr:
     """Combine a vector's lanes, by halves."""
     while (lanes := lanes_of(value)) > 1:
