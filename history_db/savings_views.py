@@ -82,7 +82,7 @@ def over_time(
 
 def searches(connection: sa.Connection, selection: Selection) -> Sequence[Row]:
     """Searches that succeeded, controls too: `id`, `label`, `seeded`, `seconds`, and `nth` on its device."""
-    nth = sa.func.row_number().over(partition_by=jobs.c.device_pk, order_by=jobs.c.pk)
+    nth = sa.func.row_number(type_=sa.Integer).over(partition_by=jobs.c.device_pk, order_by=jobs.c.pk)
     counted = sa.select(jobs.c.pk, nth.label("nth")).where(jobs.c.status == "succeeded", jobs.c.repeat_of.is_(None))
     numbered = counted.subquery()
     query = sa.select(jobs.c.id, workloads.c.label, jobs.c.seeded, jobs.c.seconds, numbered.c.nth)
@@ -93,7 +93,7 @@ def searches(connection: sa.Connection, selection: Selection) -> Sequence[Row]:
 
 
 def trend(found: Sequence[Row], groups: int = 12) -> list[tuple[float, float]]:
-    """The median `nth` and `seconds` of each run of consecutive searches. Fewer than three make no median."""
-    groups = min(groups, len(found) // 3)
+    """The median `nth` and `seconds` of each run of consecutive searches. Fewer than five make no median."""
+    groups = min(groups, len(found) // 5)
     runs = [found[len(found) * i // groups : len(found) * (i + 1) // groups] for i in range(groups)]
     return [(statistics.median(r.nth for r in run), statistics.median(r.seconds for r in run)) for run in runs]

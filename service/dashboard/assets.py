@@ -4,6 +4,7 @@ import functools
 import gzip
 import hashlib
 import importlib.util
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,11 @@ class Asset:
     @functools.cached_property
     def compressed(self) -> bytes:
         return gzip.compress(self.path.read_bytes(), 3)
+
+    @functools.cached_property
+    def style_ids(self) -> list[str]:
+        """plotly.js inlines a stylesheet for maps, which the pages' policy forbids, unless an element has its id."""
+        return re.findall(r'getElementById\("([0-9a-f]{64})"\)', self.path.read_text(encoding="latin-1"))
 
 
 @functools.cache

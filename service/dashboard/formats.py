@@ -56,8 +56,10 @@ def age(when: datetime, now: datetime | None = None) -> str:
     return next((f"{seconds // scale:,.0f} {unit} ago" for scale, unit in _AGES if seconds >= scale), "just now")
 
 
-def knobs(config: dict[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in config["knobs"].items())
+def knobs(config: dict[str, Any], unlike: dict[str, Any] | None = None) -> str:
+    """All of them, or those that are set otherwise in `unlike`."""
+    others = unlike["knobs"] if unlike else {}
+    return " ".join(f"{name}={value}" for name, value in config["knobs"].items() if others.get(name) != value)
 
 
 FILTERS = {f.__name__: f for f in (number, count, plural, latency, duration, percent, size, moment, age, knobs)}

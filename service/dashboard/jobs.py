@@ -9,9 +9,10 @@ import sqlalchemy as sa
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from history_db import jobs, queue_order, trial_summary
-from history_db.jobs import Job, JobStatus
+from history_db import jobs, queue_order, schedules, trial_summary
+from history_db.jobs import Job, JobStatus, Seed
 from history_db.pages import Page
+from history_db.schedules import Schedule
 from history_db.trials import StoredTrial
 from service.api.jobs import cancel_job, get_job, list_trials
 from service.api.parameters import MAX_PAGE, Caller, TheService
@@ -77,6 +78,7 @@ def job_page(id: str, request: Request, service: TheService) -> Response:
             devices=devices,
             speed=speed(job.workload, devices[job.device], job.best.latency_us if job.best else job.fastest_us),
             progress=_progress(connection, job, twin),
+            neighbours=[(seed, _schedule_of(connection, seed)) for seed in job.seeds],
             families=trial_summary.by_family(connection, job.id),
             origins=trial_summary.by_origin(connection, job.id),
             failures=trial_summary.failures(connection, job.id),
@@ -98,6 +100,11 @@ def trials_csv(id: str, service: TheService) -> Response:
 
 def _saved_s(job: Job, kind: str) -> float | None:
     return job.saving.saved_s if job.saving and job.saving.kind == kind else None
+
+
+def _schedule_of(connection: sa.Connection, seed: Seed) -> Schedule | None:
+    """None for a neighbour from the starter history."""
+    return next(iter(schedules.page(connection, 1, workload=seed.workload, device=seed.device).items), None)
 
 
 def _control_id(job: Job) -> str | None:

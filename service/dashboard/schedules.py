@@ -79,7 +79,7 @@ def schedule_page(id: str, request: Request, service: TheService, token: Caller)
         winners = schedules.page(connection, ROWS, standing=None, **same).items
         searches = jobs.page(connection, 10, **same).items
         peers = schedules.page(connection, PEERS, device=schedule.device, dtype=schedule.workload.dtype).items
-    own = _speed(schedule, devices)
+    own, server = _speed(schedule, devices), str(request.base_url).rstrip("/")
     return render(
         request,
         "schedule.html",
@@ -92,8 +92,9 @@ def schedule_page(id: str, request: Request, service: TheService, token: Caller)
         source_cut=len(source) > SOURCE_SHOWN,
         winners=winners,
         searches=searches,
-        command=snippets.download_command(schedule, str(request.base_url).rstrip("/"), with_token=token is not None),
-        program=snippets.tvm_program(schedule, devices[schedule.device]),
+        command=snippets.download_command(schedule, server, with_token=token is not None),
+        client_program=snippets.client_program(schedule, server),
+        tvm_program=snippets.tvm_program(schedule, devices[schedule.device]),
     )
 
 

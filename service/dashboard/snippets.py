@@ -1,12 +1,31 @@
 """Code to paste, which runs one schedule."""
 
+import json
+import shlex
+
 from history_db.schedules import Schedule
 from tuner.device import Device
 
 
 def download_command(schedule: Schedule, server: str, *, with_token: bool) -> str:
     header = ' -H "Authorization: Bearer $WARMTUNE_TOKEN"' if with_token else ""
-    return f"curl -fOJ{header} {server}/v1/schedules/{schedule.id}/library"
+    return f"curl -fOJ{header} " + shlex.quote(f"{server}/v1/schedules/{schedule.id}/library")
+
+
+def client_program(schedule: Schedule, server: str) -> str:
+    *inputs, out = schedule.workload.tensors
+    fields = schedule.workload.model_dump(exclude_defaults=True)
+    lines = [
+        "import warmtune",
+        "",
+        "workload = {",
+        *(f'    "{name}": {fields[name]!r},'.replace("'", '"') for name in sorted(fields, key=lambda n: n != "op")),
+        "}",
+        f"client = warmtune.Client({json.dumps(server)})",
+        f'kernel = client.kernel(workload, device="{schedule.device}")',
+        f"out = kernel({', '.join(tensor.name for tensor in inputs)})  # {out.shape} {out.dtype}",
+    ]
+    return "\n".join(lines)
 
 
 def tvm_program(schedule: Schedule, device: Device) -> str:

@@ -28,11 +28,11 @@ function dots(name, rows, [x, y], hover, hue, style = {}) {
   };
 }
 
-// Ticks at 1, 2 and 5 where a log axis spans little, since plotly's own minor labels are bare digits.
+// Its ticks are listed, since plotly's own minor labels are bare digits.
 function logAxis(title, values) {
   const [low, high] = [Math.min(...values), Math.max(...values)];
   if (high < 4 * low) return { title: { text: title } };
-  const steps = high > 300 * low ? [1] : [1, 2, 5];
+  const steps = high > 300 * low ? [1] : high > 12 * low ? [1, 2, 5] : [1, 1.5, 2, 3, 5, 7];
   const tickvals = Array.from({ length: 16 }, (_, i) => steps.map((step) => step * 10 ** (i - 6))).flat();
   return { title: { text: title }, type: "log", tickvals, tickformat: ",~r" };
 }
@@ -47,7 +47,7 @@ const CHARTS = {
       const style = { shape: "hv", dash: kind === "estimated" ? "5px,3px" : "solid" };
       return { ...line(kind, points, kind, style), hovertemplate: `%{y:,.3~r} ${unit} ${kind}<br>%{x}<extra></extra>`, hoverinfo: "all" };
     });
-    const xaxis = { type: "date", title: { text: "UTC" }, hoverformat: "%Y-%m-%d %H:%M:%S" };
+    const xaxis = { type: "date", hoverformat: "%Y-%m-%d %H:%M:%S" };
     return [traces, xaxis, { ticksuffix: ` ${unit}`, rangemode: "tozero" }];
   },
 
@@ -76,12 +76,13 @@ const CHARTS = {
     const end = Math.max(...lines.map(({ x }) => x.at(-1)));
     const target = target_us ? [[0, target_us], [end, target_us]] : [];
     const traces = [
-      measured("trial", trials.filter((trial) => !trial.seed), job.control ? "control" : "accent", { size: 5, opacity: 0.3 }),
+      measured("trial", trials.filter((trial) => !trial.seed), job.control ? "control" : "accent", { size: 5, opacity: 0.4 }),
       line("within 5%", target, "muted", { width: 1, dash: "2px,3px" }),
       ...lines.reverse(),
       measured("seed", trials.filter((trial) => trial.seed), "measured", { symbol: "diamond", size: 8, opacity: 0.9 }),
     ];
     const xaxis = { title: { text: "since the search started" }, ticksuffix: " s", rangemode: "tozero" };
+    traces.forEach((trace, i) => (trace.legendrank = traces.length - i));
     return [traces, xaxis, logAxis("µs", traces.flatMap(({ y }) => y))];
   },
 
@@ -119,7 +120,7 @@ function layout(xaxis, yaxis) {
     plot_bgcolor: "transparent",
     margin: { t: 8, r: 12, b: 8, l: 8 },
     showlegend: true,
-    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", font: { color: colour("text") } },
+    legend: { orientation: "h", x: 1, xanchor: "right", y: 1.02, yanchor: "bottom", font: { color: colour("text") } },
     hovermode: "closest",
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), align: "left", font: { ...font, color: colour("text") } },
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger scrolls the page

@@ -1,0 +1,77 @@
+"""A real browser that fails a test on any console error or outside request, and a server on a scripted store."""
+
+import os
+import socket
+import threading
+
+import pytest
+import uvicorn
+
+from benchmarks.processes import wait_for
+from service.app import create_app
+
+PATIENCE_MS = 180_000
+
+
+@pytest.fixture(scope="module")
+def browser():
+    try:
+        from benchmarks.screenshot import chromium, find_chromium
+    except ImportError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{error.name} is not installed")
+    if find_chromium() is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def complaints():
+    """What the browser complained of. A test removes those that it expects."""
+    found = []
+    yield found
+    assert found == []
+
+
+@pytest.fixture
+def page(browser, complaints):
+    def check_address(request):
+        if not request.url.startswith(("http://127.0.0.1:", "data:")):
+            complaints.append(f"asked for {request.url}")
+
+    context = browser.new_context()
+    context.set_default_timeout(PATIENCE_MS)
+    context.on("request", check_address)
+    context.on("console", lambda message: message.type == "error" and complaints.append(message.text))
+    context.on("weberror", lambda error: complaints.append(str(error.error)))
+    yield context.new_page()
+    context.close()
+
+
+class Site:
+    """A store's pages on a port of their own, which can be closed and opened again."""
+
+    def __init__(self, store):
+        self.store, self.port = store, 0
+
+    def start(self):
+        listener = socket.create_server(("127.0.0.1", self.port))
+        self.port = listener.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.server = uvicorn.Server(uvicorn.Config(create_app(self.store.service), log_config=None))
+        self.thread = threading.Thread(target=self.server.run, args=([listener],), daemon=True)
+        self.thread.start()
+        wait_for(lambda: self.server.started)
+
+    def stop(self):
+        self.server.should_exit = True
+        self.thread.join()
+
+
+@pytest.fixture
+def site(sqlite_store):
+    """Ask for it before `page`, so that it outlives the page."""
+    running = Site(sqlite_store)
+    running.start()
+    yield running
+    running.stop()

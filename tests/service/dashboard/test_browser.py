@@ -1,0 +1,158 @@
+"""The dashboard in Chromium. Every test also fails on a console error or a request to another host."""
+
+import subprocess
+import sys
+
+from benchmarks.processes import Command, environment
+from history_db import tokens
+from service.dashboard import formats
+from tests.fixtures import Scripted, matmul
+from tests.service.dashboard.reading import MARKUP, WARM, new_token, populate
+
+X_RANGE = "document.querySelector('.chart').layout.xaxis.range"
+
+
+def see(page, selector, text=None):
+    page.locator(selector, has_text=text).first.wait_for()
+
+
+def drawn(page):
+    for chart in page.locator(".chart").all():
+        chart.locator(".legend").wait_for()
+
+
+def forgive(complaints, expected):
+    complaints[:] = [complaint for complaint in complaints if expected not in complaint]
+
+
+def test_submit_a_job_watch_it_finish_use_its_schedule_and_see_the_savings_change(page, tmp_path):
+    settings = {"home": tmp_path / "home", "log_level": "warning"}
+    with Command("serve", "--port", "0", "--device", "cpu", settings=settings) as server, server.client() as client:
+        front = page.context.new_page()
+        front.goto(server.url)
+        see(front, "h1", "Nothing has been tuned yet")
+        page.goto(server.url)
+        page.get_by_role("link", name="New job").click()
+        for name, value in {"m": "4", "n": "16", "k": "32", "max_trials": "2", "epilogue": "bias"}.items():
+            page.fill(f"#{name}", value)
+        page.check("#constant_weights")
+        page.check("#compare")
+        page.get_by_role("button", name="Submit job").click()
+        see(page, "#status")
+        for watched in (page, front):
+            watched.evaluate("window.loadedOnce = true")
+
+        see(page, "#status", "succeeded")
+        see(page, "#saving .kind", "measured")
+        see(page, ".legend", "best without history")
+        job = client.get(f"/v1{page.url.removeprefix(server.url)}").json()
+        assert page.inner_text("#latency .value") == formats.latency(job["best"]["latency_us"])
+        saved = formats.duration(client.get("/v1/savings").json()["measured"]["saved_s"])
+        see(front, "#measured", "1 job")
+        assert front.inner_text("#measured .value") == page.inner_text("#saving .value") == saved
+        drawn(front)
+        assert page.evaluate("window.loadedOnce") and front.evaluate("window.loadedOnce")
+        front.close()
+
+        page.get_by_role("link", name="Open schedule").click()
+        see(page, "#config", job["best"]["config"]["family"])
+        with page.expect_download() as download:
+            page.get_by_role("link", name="Download library").click()
+        download.value.save_as(tmp_path / download.value.suggested_filename)
+        with_tvm, with_client = page.locator("#with-tvm pre").last.inner_text(), page.inner_text("#with-client pre")
+        page.close()
+        check = "assert (np.from_dlpack(out) == 32 + 1).all()"
+        inputs = "a, b, bias = a.numpy(), b.numpy(), bias.numpy()"
+        program = "\n".join([with_tvm, check, inputs, with_client, check])
+        subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment(settings), check=True)
+
+
+def test_a_running_job_draws_its_trials_keeps_its_zoom_and_can_be_cancelled(site, page):
+    job = site.store.submit(matmul())
+    page.goto(f"{site.url}/jobs/{job['id']}")
+    see(page, ".empty", "Waiting in the queue")
+    problems, zoomed = [], []
+
+    def watch():
+        try:
+            see(page, "#latency", "Fastest so far 102 µs")
+            drawn(page)
+            assert page.locator(".scatterlayer .point").count() == 2
+            plot = page.locator(".nsewdrag")
+            plot.drag_to(plot, source_position={"x": 50, "y": 50}, target_position={"x": 200, "y": 150}, force=True)
+            page.wait_for_function("() => !document.querySelector('.chart').layout.xaxis.autorange")
+            zoomed.extend(page.evaluate(X_RANGE))
+        except Exception as error:  # or the worker would take it for the tuner's
+            problems.append(error)
+
+    site.store.run(job, Scripted(WARM, 3.0, during=watch))
+    see(page, "#status", "succeeded")
+    page.wait_for_function("() => document.querySelector('.chart').data.some(({ x }) => x.at(-1) === 3)")
+    assert problems == []
+    assert page.evaluate(X_RANGE) == zoomed
+
+    page.get_by_role("link", name="Tune again").click()
+    page.get_by_role("button", name="Submit job").click()
+    page.get_by_role("button", name="Cancel job").click()
+    see(page, "#status", "cancelled")
+    assert site.store.get("/v1/jobs", status="cancelled")["items"][0]["workload"] == job["workload"]
+
+
+def test_every_page_fits_wide_and_narrow_and_markup_stays_text(site, page):
+    for name, path in populate(site.store).items():
+        page.set_viewport_size({"width": 1280, "height": 800})
+        page.emulate_media(color_scheme="light")
+        assert page.goto(site.url + path).ok
+        drawn(page)
+        if name in ("job", "failed job", "schedule", "schedules", "model", "models"):
+            assert MARKUP in page.inner_text("main"), name
+        if name == "job":
+            page.locator(".scatterlayer .point").last.hover(force=True)
+            see(page, ".hovertext", '<b id="injected">')
+        for width, scheme in ((1280, "light"), (375, "dark")):
+            page.set_viewport_size({"width": width, "height": 800})
+            page.emulate_media(color_scheme=scheme)
+            page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
+        assert page.locator("#injected, main img").count() == 0, name
+
+
+def test_the_form_shows_only_the_operators_fields_and_an_error_beside_one(site, page, complaints):
+    page.goto(f"{site.url}/jobs/new")
+    assert (page.is_visible("#m"), page.is_visible("#kernel")) == (True, False)
+    page.get_by_text("conv2d", exact=True).click()
+    page.fill("#groups", "7")
+    page.get_by_role("button", name="Submit job").click()
+
+    see(page, "#groups + .error", "7 does not divide in_channels (64)")
+    see(page, "#groups:focus")
+    assert (page.is_visible("#m"), page.input_value("#groups")) == (False, "7")
+    forgive(complaints, "status of 422")
+
+
+def test_a_page_says_when_it_is_stale_and_recovers(site, page, complaints):
+    job = site.store.submit(matmul())
+    page.goto(f"{site.url}/jobs/{job['id']}")
+    site.stop()
+    see(page, "#stale", "not answering")
+    site.store.client.post(f"/v1/jobs/{job['id']}/cancel")
+    site.start()
+
+    see(page, "#status", "cancelled")
+    page.locator("#stale").wait_for(state="hidden")
+    forgive(complaints, "net::ERR_")
+
+
+def test_with_tokens_a_visitor_signs_in_and_is_signed_out_when_the_token_is_revoked(site, page):
+    job = site.store.submit(matmul())
+    token = new_token(site.store, "submit")
+    page.goto(f"{site.url}/jobs/{job['id']}")
+    assert page.evaluate("getComputedStyle(document.body).margin") == "0px"  # the policy let its style through
+    page.get_by_label("Access token").fill(token.token)
+    page.get_by_role("button", name="Sign in").click()
+    see(page, "h1", job["label"])
+    assert page.evaluate("document.cookie") == ""
+
+    with site.store.database.write() as connection:
+        tokens.revoke(connection, token.id)
+
+    see(page, "button", "Sign in")

@@ -1,0 +1,195 @@
+"""The pages' figures, against the API's and against cases worked out by hand."""
+
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.processes import ROOT
+from history_db import savings_views, tables, trial_summary
+from service.dashboard import formats
+from tests.fixtures import GPU, Scripted, matmul
+from tests.service.dashboard.reading import COLD, WARM, Given, element, figures, part, text, trial, visit
+
+KINDS = ("measured", "estimated", "reused")
+
+
+def save_of_each_kind(store):
+    store.tune(matmul(), COLD, 20.0, history=False)
+    store.tune(matmul(), WARM, 3.0, force=True)  # measured: 10 - 1.5
+    store.tune(matmul(k=96), [(2.5, 100.0)], 4.0, strategy="genetic")  # estimated: 10 - 2.5
+    store.tune({"op": "softmax", "rows": 8, "cols": 8}, [(5.0, 1.0)])  # cold, so unknown
+    for _ in range(3):
+        store.submit(matmul(k=96))  # reused: 4 each
+
+
+def test_the_front_page_keeps_the_savings_apart_and_agrees_with_the_api(store):
+    save_of_each_kind(store)
+    page, api = visit(store, "/"), store.get("/v1/savings")
+
+    assert [api[kind]["saved_s"] for kind in KINDS] == [8.5, 7.5, 12.0]
+    assert part(page, "measured").startswith("Measured 8.50 s 1 job: 1.50 s with history, 10.0 s without")
+    assert part(page, "estimated").startswith("Estimated 7.50 s 1 job: 2.50 s with history, 10.0 s without")
+    assert part(page, "reused").startswith("Reused 12.0 s 3 jobs")
+    assert part(page, "seeded").startswith("Seeded 67% 2 of 3 searches")
+    assert text(element(page, 'data-key="matmul"')) == "matmul 8.50 s 1 job 7.50 s 1 job 12.0 s 3 jobs – 2 100% 7.00 s"
+    assert text(element(page, 'data-key="softmax"')) == "softmax – – – 1 job 1 0% 5.00 s"
+    assert [saved_s for _, saved_s in figures(page, "saved")["lines"]["measured"]] == [0.0, 8.5]
+    assert [figures(page, "saved")["lines"][kind][-1][1] for kind in KINDS] == [8.5, 7.5, 12.0]
+    searches = {name: [(p["nth"], p["seconds"]) for p in s["points"]] for name, s in figures(page, "learning").items()}
+    assert searches == {"cold": [(1, 20.0), (4, 5.0)], "seeded": [(2, 3.0), (3, 4.0)]}
+
+
+@pytest.mark.parametrize("chosen", [{}, {"op": "matmul"}, {"strategy": "genetic"}, {"device": GPU.id}])
+def test_each_breakdown_is_the_apis_under_the_same_filters(sqlite_store, chosen):
+    save_of_each_kind(sqlite_store)
+    sqlite_store.add_worker(GPU)
+    sqlite_store.tune(matmul(), COLD, history=False)
+    sqlite_store.tune(matmul(), [(14.0, 100.0)], force=True)
+
+    with sqlite_store.database.read() as connection:
+        found = savings_views.breakdown(connection, savings_views.Selection(**chosen))
+    page = visit(sqlite_store, "/", **chosen)
+
+    for cut in savings_views.CUTS:
+        api = sqlite_store.get("/v1/savings", group_by=cut, **chosen)
+        assert [{**group.model_dump(), "key": key} for key, group in sorted(found.cuts[cut].items())] == api["groups"]
+    for kind in KINDS:
+        shown = formats.duration(api[kind]["saved_s"] if api[kind]["jobs"] else None)
+        assert part(page, kind).startswith(f"{kind.capitalize()} {shown} {api[kind]['jobs']} job")
+
+
+def test_a_period_leaves_out_older_savings_and_a_loss_is_shown_as_one(sqlite_store):
+    save_of_each_kind(sqlite_store)
+    with sqlite_store.database.write() as connection:
+        connection.execute(tables.jobs.update().values(finished_at=tables.jobs.c.finished_at - 2 * 86400))
+    sqlite_store.tune(matmul(), [(14.0, 100.0)], force=True)
+
+    assert part(visit(sqlite_store, "/", last="day"), "measured").startswith("Measured \N{MINUS SIGN}4.00 s 1 job")
+    assert part(visit(sqlite_store, "/", last="week", op=""), "measured").startswith("Measured 4.50 s 2 jobs")
+
+
+def test_a_job_shows_its_seeds_its_control_its_time_and_its_failures(store):
+    store.tune(matmul(k=128))
+    control = store.tune(matmul(), COLD, 20.0, history=False)
+    trials = [
+        trial(1.0, 110.0, "seed"),
+        trial(2.0, None, status="wrong", message="off by 3"),
+        trial(3.0, 101.0, family="direct"),
+        trial(4.0, None, status="crash", message="signal 11"),
+        trial(5.0, None, status="crash", message="signal 11"),
+    ]
+    job = store.run(store.submit(matmul(), force=True), Given(trials))
+    page = visit(store, f"/jobs/{job['id']}")
+    chart = figures(page, "progress")
+
+    assert part(page, "saving") == "Time saved measured 7.00 s It reached 105 µs in 3.00 s; its control took 10.0 s."
+    assert chart["job"]["curve"] == job["curve"] == [[1.0, 110.0], [3.0, 101.0]]
+    assert chart["twin"]["curve"] == control["curve"]
+    assert [(dot["latency_us"], dot["seed"]) for dot in chart["trials"]] == [(110.0, True), (101.0, False)]
+    assert len(job["seeds"]) == 2
+    assert part(page, "seeds").endswith(" ".join(f"{s['label']} {formats.number(s['distance'])}" for s in job["seeds"]))
+    assert part(page, "phases").endswith("compiling 7.50 s 75% measuring 2.50 s 25%")
+    assert part(page, "failures").endswith("crash 2 trials 2× signal 11 wrong 1 trial 1× off by 3")
+    assert "Kernel family Trials Fastest direct 1 101 µs tiled 4 110 µs" in text(page)
+    assert figures(visit(store, f"/jobs/{control['id']}"), "progress")["twin"]["curve"] == job["curve"]
+
+
+def test_a_long_job_is_thinned_out_but_its_curve_is_whole(store):
+    points = [(number / 10, 100.0 + number % 7 - (50 if number == 2999 else 0)) for number in range(1, 3001)]
+    job = store.tune(matmul(), points)
+
+    chart = figures(visit(store, f"/jobs/{job['id']}"), "progress")
+    with store.database.read() as connection:
+        while_running = trial_summary.curve(connection, job["id"])
+
+    assert 500 < len(chart["trials"]) <= 1000
+    assert chart["job"]["curve"] == [list(point) for point in while_running] == [[0.1, 101], [0.7, 100], [299.9, 53]]
+
+
+def test_a_schedule_is_set_against_the_ceiling_that_binds_it(sqlite_store):
+    sqlite_store.add_worker(GPU)
+    # 2 × 10^9 FLOP in 50 µs is 40 of 60 TFLOP/s. 6 × 10^6 bytes in 4 µs is 1,500 of 3,000 GB/s.
+    first = sqlite_store.tune(matmul(1000, 1000, 1000), [(1.0, 80.0)])
+    product = sqlite_store.tune(matmul(1000, 1000, 1000), [(1.0, 50.0)], force=True)
+    softmax = {"op": "softmax", "rows": 750, "cols": 1000}
+    sqlite_store.tune(softmax, [(1.0, 4.0)])
+    sqlite_store.tune(softmax, [(1.0, 400.0)], device="cpu")
+
+    listed = text(visit(sqlite_store, "/schedules"))
+    page = visit(sqlite_store, f"/schedules/{product['best']['schedule_id']}")
+
+    assert "50.0 µs 40.0 TFLOP/s 67%" in listed
+    assert "4.00 µs 1,500 GB/s 50%" in listed
+    assert "400 µs 15.0 GB/s –" in listed  # a CPU's bandwidth is not known
+    assert "80.0 µs" not in listed
+    assert part(page, "roofline") == "Of the roofline 67% Arithmetic allows 33.3 µs"
+    assert part(page, "traffic") == "Memory 240 GB/s 8.0% of the nominal 3,000 GB/s"
+    assert "replaced 80.0 µs" in part(page, "winners")
+    assert first["best"]["schedule_id"] in element(page, 'id="winners"')
+    assert "matmul" not in text(element(visit(sqlite_store, "/schedules", search="750x1000"), 'class="card"'))
+
+
+def test_a_models_layers_are_ranked_by_their_share_of_its_time(sqlite_store):
+    sqlite_store.tune(matmul(k=32), [(1.0, 25.0)])
+    layers = [{"workload": matmul(k=32)}, {"workload": matmul(), "count": 5}]
+    model = sqlite_store.client.post("/v1/models", json={"layers": layers}).json()
+    assert part(visit(sqlite_store, f"/models/{model['id']}"), "tuned").startswith("Workloads with a kernel 1 of 2")
+
+    sqlite_store.run(model["layers"][1]["job"], Scripted([(1.0, 15.0)]))
+    page = visit(sqlite_store, f"/models/{model['id']}")
+
+    assert sqlite_store.get(f"/v1/models/{model['id']}")["latency_us"] == 100.0
+    assert part(page, "latency").startswith("Sum over its layers 100 µs")
+    shown = part(page, "layers")
+    assert shown.index("64×64×64 NN float32 75% 5 15.0 µs") < shown.index("64×64×32 NN float32 25% 1 25.0 µs")
+
+
+def test_the_queue_is_in_the_order_of_service_and_workers_show_how_busy_they_are(store):
+    store.add_worker(GPU, timeout_s=-1)
+    store.submit(matmul(k=1), device="cpu"), store.submit(matmul(k=2), device="cpu", priority=5)
+    store.submit(matmul(k=3), device="cpu")
+    with store.database.write() as connection:
+        connection.execute(tables.workers.update().values(busy_share=0.83))
+
+    queue, workers = part(visit(store, "/jobs"), "queue"), visit(store, "/workers")
+
+    assert queue.index("64×64×2") < queue.index("64×64×1") < queue.index("64×64×3")
+    assert "Test CPU #0 83% 0 of 1 idle" in part(workers, "workers")
+    assert "lost Test GPU" in part(workers, "ended")
+    assert "3 queued" in text(workers)
+
+
+def test_a_list_goes_on_to_older_pages_under_the_same_filter(sqlite_store):
+    for k in range(1, 53):
+        sqlite_store.submit(matmul(k=k))
+    older = sqlite_store.get("/v1/jobs", limit=50)["next"]
+
+    assert f'href="/jobs?op=matmul&amp;cursor={older}"' in visit(sqlite_store, "/jobs", op="matmul")
+    assert part(visit(sqlite_store, "/jobs", op="matmul", cursor=older), "jobs").count("matmul") == 2
+
+
+def test_an_empty_store_says_what_to_do_first(sqlite_store):
+    assert "A worker is ready" in visit(sqlite_store, "/")
+    with sqlite_store.database.write() as connection:
+        connection.execute(tables.workers.delete())
+
+    page = text(visit(sqlite_store, "/"))
+
+    assert page.index("warmtune worker") < page.index("curl http://localhost/v1/jobs")
+    for path, advice in [("/jobs", "Submit"), ("/schedules", "submit a job"), ("/models", "warmtune model")]:
+        assert advice in text(element(visit(sqlite_store, path), 'class="empty"'))
+
+
+def test_the_service_runs_without_plotly_and_loads_no_templates_for_rest(tmp_path):
+    program = f"""
+import sys
+sys.modules["plotly"] = None
+from tests.fixtures import Settings, Store, matmul
+store = Store(Settings(home={str(tmp_path)!r}, database_url=None))
+store.add_worker()
+job = store.tune(matmul())
+assert "jinja2" not in sys.modules
+assert 'data-plotly=""' in store.client.get("/jobs/" + job["id"]).text
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
