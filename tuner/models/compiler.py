@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import tvm
 from tvm import relax
 
 from tuner.detect import LocalDevice
@@ -26,7 +25,7 @@ def compile_network(network: Network, kernels: Mapping[Workload, Kernel], local:
     """`out` appears whole or not at all."""
     check_destination(out)
     out = out.resolve()
-    module, used = link(network.module, kernels.get, tvm.device(local.device.kind, local.ordinal))
+    module, used = link(network.module, kernels.get, local)
     untuned_flops = product_flops(module)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
         folder = Path(scratch, "new")

@@ -130,11 +130,17 @@ Rule = Callable[[Graph, Expr, Emit], Expr]
 """Gives a new value for a variable of `graph.calls`, or None."""
 
 
+def is_open(function: Any) -> bool:
+    """Whether it is a Relax function that has not been fused, or promised to another code generator."""
+    claims = ("Primitive", "Composite", "Codegen")
+    return isinstance(function, relax.Function) and not any(claim in (function.attrs or ()) for claim in claims)
+
+
 def rewrite(module: Any, rule: Rule) -> Any:
     """Apply a rule once to every call. The same module comes back if it changed nothing."""
     changed = {}
     for name, function in module.functions_items():
-        if isinstance(function, relax.Function):
+        if is_open(function):
             blocks = [_rewrite_block(module, block, rule) for block in function.body.blocks]
             if any(block is not None for block in blocks):
                 blocks = [old if new is None else new for old, new in zip(function.body.blocks, blocks, strict=True)]

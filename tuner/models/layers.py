@@ -18,6 +18,7 @@ from tuner.models.graph import (
     constant,
     dtype_of,
     is_constant,
+    is_open,
     name_of,
     reshaped,
     rewrite,
@@ -45,7 +46,7 @@ def find_layers(module: Any, accept: Callable[[Workload], bool] = lambda _: True
     """For each operator that can be tuned, the most fused workload that is accepted."""
     layers = []
     taken: set[Expr] = set()
-    functions = [function for function in module.functions.values() if isinstance(function, relax.Function)]
+    functions = filter(is_open, module.functions.values())
     for block in (block for function in functions for block in function.body.blocks):
         graph = Graph(block)
         for var in graph.calls if isinstance(block, relax.DataflowBlock) else ():

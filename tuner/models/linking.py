@@ -5,6 +5,7 @@ under a name made from its content, where Relax's virtual machine looks for what
 """
 
 import hashlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,15 +14,25 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
+from tuner.detect import LocalDevice
 from tuner.models.graph import Expr, array_of, constant
 from tuner.models.layers import find_layers, replace_layers
 from tuner.workload import Workload
+
+_LOADED: dict[str, Any] = {}
 
 
 class Kernel(NamedTuple):
     library: Path
     workspace_bytes: int
     packed_bytes: int
+
+
+def open_device(local: LocalDevice) -> Any:
+    if local.device.kind == "cpu":  # as when kernels were timed: TVM would start half as many threads, and pin them
+        os.environ.setdefault("TVM_NUM_THREADS", str(local.device.cores))
+        os.environ.setdefault("TVM_BIND_THREADS", "0")
+    return tvm.device(local.device.kind, local.ordinal)
 
 
 def digest(path: Path) -> str:
@@ -32,17 +43,15 @@ def register(library: Path) -> str:
     """Make the library's `main` callable from Relax in this process, and give its name there."""
     name = f"warmtune.{digest(library)}"
     if tvm_ffi.get_global_func(name, allow_missing=True) is None:
-        module = _LOADED[name] = tvm_ffi.load_module(str(library))
+        module = _LOADED[name] = tvm_ffi.load_module(str(library.resolve()))
         tvm_ffi.register_global_func(name, module["main"], override=True)
     return name
 
 
-_LOADED: dict[str, Any] = {}
-
-
-def link(module: Any, find: Callable[[Workload], Kernel | None], device: Any) -> tuple[Any, dict[str, Workload]]:
-    """Put in each kernel that `find` has, and pack its constant weights on `device`. Also gives the names called."""
+def link(module: Any, find: Callable[[Workload], Kernel | None], local: LocalDevice) -> tuple[Any, dict[str, Workload]]:
+    """Put in each kernel that `find` has, and pack its constant weights on the device. Also gives the names called."""
     used: dict[str, Workload] = {}
+    device = open_device(local)
 
     def call(workload: Workload, inputs: list[Expr]) -> Expr:
         kernel, out = find(workload), workload.tensors[-1]

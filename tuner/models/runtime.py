@@ -5,7 +5,6 @@ runs it once, as it is loaded; the calls that it made are kept, with their tenso
 model so owns its memory, allocates nothing, and can be one CUDA graph.
 """
 
-import os
 import re
 import threading
 from pathlib import Path
@@ -19,7 +18,7 @@ from tvm.runtime.vm import VirtualMachine, VMInstrumentReturnKind
 from tuner.detect import local_devices
 from tuner.models import ModelError
 from tuner.models.bundle import WEIGHTS, Manifest, read_manifest
-from tuner.models.linking import digest, register
+from tuner.models.linking import digest, open_device, register
 from tuner.reference import numpy_dtype
 
 
@@ -102,9 +101,7 @@ def _find_device(manifest: Manifest, ordinal: int | None) -> Any:
     wanted, present = manifest.device, local_devices()
     for local in sorted(present, key=lambda local: local.device.id != wanted.id):
         if (local.device.kind, local.device.arch) == (wanted.kind, wanted.arch) and ordinal in (None, local.ordinal):
-            if wanted.kind == "cpu":  # TVM would start half as many threads as the kernels were tuned for
-                os.environ.setdefault("TVM_NUM_THREADS", str(min(wanted.cores, local.device.cores)))
-            return tvm.device(wanted.kind, local.ordinal)
+            return open_device(local)
     here = ", ".join(f"{local.device.id} (number {local.ordinal})" for local in present)
     raise ModelError(f"the model was compiled for {wanted.id}, and this host has {here}")
 
