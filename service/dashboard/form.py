@@ -20,7 +20,11 @@ from service.requests import BudgetRequest, JobRequest
 from tuner.workload import Conv2d, Matmul, Rowwise, Workload, parse_workload
 
 _FIELDS = {
-    op: tuple(kind.model_fields) for op in OPS for kind in [{"matmul": Matmul, "conv2d": Conv2d}.get(op, Rowwise)]
+    "matmul": set(Matmul.model_fields),
+    "conv2d": set(Conv2d.model_fields),
+    "softmax": set(Rowwise.model_fields) - {"eps"},
+    "layer_norm": set(Rowwise.model_fields),
+    "rms_norm": set(Rowwise.model_fields),
 }
 _LISTS = ("kernel", "stride", "padding", "dilation")
 _SWITCHES = ("history", "compare", "force")
@@ -67,9 +71,9 @@ def _request(fields: Mapping[str, str]) -> JobRequest:
     if given.get("op") == "json":
         workload = _decoded(given.get("workload", ""))
     else:  # the other operators' fields are sent too, though hidden
-        names = _FIELDS.get(given.get("op", ""), ("op",))
+        names = _FIELDS.get(given.get("op", ""), {"op"})
         workload = {name: _value(name, given[name]) for name in names if name in given}
-    body = {
+    body: dict[str, Any] = {
         "workload": workload,
         "budget": {name: given[name] for name in BudgetRequest.model_fields if name in given},
         **{name: given[name] for name in ("device", "strategy", "seed", "priority") if name in given},

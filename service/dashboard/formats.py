@@ -13,6 +13,10 @@ def number(value: float) -> str:
     return f"{value:,.{digits}f}".replace("-", "\N{MINUS SIGN}")
 
 
+def quantity(value: float, unit: str) -> str:
+    return f"{number(value)}\N{NO-BREAK SPACE}{unit}"
+
+
 def count(value: int) -> str:
     return f"{value:,}"
 
@@ -23,15 +27,15 @@ def plural(value: int, one: str, many: str = "") -> str:
 
 def latency(us: float | None) -> str:
     """Always in microseconds, so that a column can be compared at a glance."""
-    return UNKNOWN if us is None else f"{number(us)} µs"
+    return UNKNOWN if us is None else quantity(us, "µs")
 
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return UNKNOWN
     if abs(seconds) >= 7200:
-        return f"{number(seconds / 3600)} h"
-    return f"{number(seconds / 60)} min" if abs(seconds) >= 600 else f"{number(seconds)} s"
+        return quantity(seconds / 3600, "h")
+    return quantity(seconds / 60, "min") if abs(seconds) >= 600 else quantity(seconds, "s")
 
 
 def percent(share: float | None) -> str:
@@ -43,7 +47,7 @@ def percent(share: float | None) -> str:
 def size(nbytes: int) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if nbytes >= scale:
-            return f"{number(nbytes / scale)} {unit}"
+            return quantity(nbytes / scale, unit)
     return f"{nbytes} B"
 
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import jinja2
 
 
-def render(request: Request, template: str, status: int = 200, **values: Any) -> Response:
+def render(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
     """A page inside the navigation bar, which tells how busy the service is."""
     activity = None
     if status != HTTPStatus.SERVICE_UNAVAILABLE:

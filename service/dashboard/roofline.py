@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from service.dashboard.formats import number
+from service.dashboard.formats import quantity
 from tuner.device import Device
 from tuner.workload import Rowwise, Workload
 
@@ -46,11 +46,11 @@ class Speed:
     @property
     def arithmetic(self) -> str:
         unit = "OP/s" if self.workload.dtype == "int8" else "FLOP/s"
-        return f"{number(self.tflops)} T{unit}" if self.tflops >= 1 else f"{number(self.tflops * 1e3)} G{unit}"
+        return quantity(self.tflops, f"T{unit}") if self.tflops >= 1 else quantity(self.tflops * 1e3, f"G{unit}")
 
     @property
     def traffic(self) -> str:
-        return f"{number(self.gbps)} GB/s"
+        return quantity(self.gbps, "GB/s")
 
     @property
     def rate(self) -> str:

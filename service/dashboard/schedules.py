@@ -34,7 +34,7 @@ class ScheduleFilters(ListFilters):
     standing: Literal[Standing, "any"] = "current"
 
     def read(self, connection: sa.Connection, limit: int, cursor: str | None) -> Page[Schedule]:
-        wanted = self.model_dump() | ({"standing": None} if self.standing == "any" else {})
+        wanted: dict[str, Any] = self.model_dump() | ({"standing": None} if self.standing == "any" else {})
         return schedules.page(connection, limit, cursor, **wanted)
 
 
@@ -72,7 +72,7 @@ def schedules_csv(service: TheService, filters: Annotated[ScheduleFilters, Query
 @router.get("/schedules/{id}")
 def schedule_page(id: str, request: Request, service: TheService, token: Caller) -> Response:
     schedule = get_schedule(id, service)
-    same = {"device": schedule.device, "workload": schedule.workload}
+    same: dict[str, Any] = {"device": schedule.device, "workload": schedule.workload}
     with service.database.read() as connection:
         devices = devices_by_id(connection)
         source = schedules.part(connection, id, "source") or b""

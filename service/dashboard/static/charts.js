@@ -67,7 +67,7 @@ const CHARTS = {
     const best = ({ curve, seconds, control }) => {
       const [at, latency] = curve.at(-1);
       const points = [...curve, [Math.max(at, seconds), latency]];
-      const [name, hue] = control ? ["best without history", "control"] : ["best with history", "accent"];
+      const [name, hue] = control ? ["control", "control"] : ["with history", "accent"];
       return line(name, points, hue, { shape: "hv" });
     };
     const measured = (name, rows, hue, style) =>
@@ -124,7 +124,7 @@ function layout(xaxis, yaxis) {
     hovermode: "closest",
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), align: "left", font: { ...font, color: colour("text") } },
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger scrolls the page
-    uirevision: "kept",
+    uirevision: `${xaxis.type} ${yaxis.type}`, // a zoom is kept for as long as it means the same
   };
 }
 

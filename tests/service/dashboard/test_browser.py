@@ -26,7 +26,7 @@ def forgive(complaints, expected):
 
 
 def test_submit_a_job_watch_it_finish_use_its_schedule_and_see_the_savings_change(page, tmp_path):
-    settings = {"home": tmp_path / "home", "log_level": "warning"}
+    settings = {"home": tmp_path / "home", "log_level": "warning", "starter_history": False}
     with Command("serve", "--port", "0", "--device", "cpu", settings=settings) as server, server.client() as client:
         front = page.context.new_page()
         front.goto(server.url)
@@ -44,7 +44,7 @@ def test_submit_a_job_watch_it_finish_use_its_schedule_and_see_the_savings_chang
 
         see(page, "#status", "succeeded")
         see(page, "#saving .kind", "measured")
-        see(page, ".legend", "best without history")
+        see(page, ".legend", "control")
         job = client.get(f"/v1{page.url.removeprefix(server.url)}").json()
         assert page.inner_text("#latency .value") == formats.latency(job["best"]["latency_us"])
         saved = formats.duration(client.get("/v1/savings").json()["measured"]["saved_s"])

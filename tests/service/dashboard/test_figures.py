@@ -55,7 +55,7 @@ def test_each_breakdown_is_the_apis_under_the_same_filters(sqlite_store, chosen)
         api = sqlite_store.get("/v1/savings", group_by=cut, **chosen)
         assert [{**group.model_dump(), "key": key} for key, group in sorted(found.cuts[cut].items())] == api["groups"]
     for kind in KINDS:
-        shown = formats.duration(api[kind]["saved_s"] if api[kind]["jobs"] else None)
+        shown = text(formats.duration(api[kind]["saved_s"] if api[kind]["jobs"] else None))
         assert part(page, kind).startswith(f"{kind.capitalize()} {shown} {api[kind]['jobs']} job")
 
 

@@ -3,8 +3,6 @@
 import csv
 import io
 
-import pytest
-
 from service.guard import COOKIE
 from tests.fixtures import matmul
 from tests.service.dashboard.reading import MARKUP, element, new_token, part, populate, table, visit
@@ -70,10 +68,7 @@ def test_a_bad_address_gets_a_page_that_names_the_cause(store):
     assert store.client.get("/static/..%2Fassets.py").status_code == 404
 
 
-@pytest.mark.parametrize(
-    "foreign", [{"origin": "https://elsewhere.test"}, {"origin": "null"}, {"sec-fetch-site": "cross-site"}]
-)
-def test_no_form_can_be_posted_from_another_site(sqlite_store, foreign):
+def test_no_form_can_be_posted_from_another_site(sqlite_store):
     paths = populate(sqlite_store)
     waiting = sqlite_store.submit(matmul(k=7))
     secret = new_token(sqlite_store, "admin").token
@@ -81,7 +76,8 @@ def test_no_form_can_be_posted_from_another_site(sqlite_store, foreign):
     before = sqlite_store.get("/v1/jobs")
 
     for path in ("/jobs/new", f"/jobs/{waiting['id']}/cancel", f"{paths['model']}/cancel", "/signin", "/signout"):
-        assert post(sqlite_store, path, MATMUL | {"token": secret}, **foreign).status_code == 403
+        for foreign in ({"origin": "https://elsewhere.test"}, {"origin": "null"}, {"sec-fetch-site": "cross-site"}):
+            assert post(sqlite_store, path, MATMUL | {"token": secret}, **foreign).status_code == 403
     assert sqlite_store.get("/v1/jobs") == before
     assert post(sqlite_store, f"{paths['model']}/cancel", origin="http://localhost").status_code == 303
     assert part(visit(sqlite_store, paths["model"]), "status") == "cancelled"
