@@ -15,7 +15,7 @@ from history_db.workloads import decode
 from tuner.records import Winner
 from tuner.workload import Workload, WorkloadField
 
-Standing = Literal["current", "replaced", "beaten"]
+Standing = Literal["current", "replaced", "beaten", "waiting"]
 CLEAR_WIN = 0.97
 """Between two kernels that were never timed side by side, the share of the other's latency that counts as a win."""
 
@@ -34,7 +34,8 @@ class Schedule(BaseModel):
     packed_bytes: int
     standing: Standing = Field(
         description="`current`: what a lookup gives. `replaced`: an earlier winner. `beaten`: a control's best, "
-        "which did not beat the winner."
+        "or an imported winner, which did not beat the winner. `waiting`: an imported winner that seems faster, "
+        "until a worker has rebuilt it."
     )
     job_id: str | None
     imported: bool

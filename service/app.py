@@ -6,13 +6,13 @@ from fastapi import FastAPI
 from prometheus_client import Histogram
 
 from service import dashboard
-from service.api import fleet, health, jobs, models, savings, schedules, tokens
+from service.api import fleet, health, history, jobs, models, savings, schedules, tokens
 from service.api.errors import RESPONSES, answer_with_problems
 from service.context import Service
 from service.guard import Guard
 from service.intake import Intake
 
-ROUTERS = (jobs.router, schedules.router, models.router, savings.router, fleet.router, tokens.router, health.router)
+ROUTERS = tuple(part.router for part in (jobs, schedules, models, savings, history, fleet, tokens, health))
 
 
 def create_app(service: Service, *, guarded: bool = True) -> FastAPI:

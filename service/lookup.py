@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from history_db import schedules
+from history_db import outside, schedules
+from history_db.outside import OutsideFigure
 from history_db.schedules import Schedule
 from service.context import Service
 from service.devices import resolve
@@ -16,14 +17,16 @@ class Match(BaseModel):
     match: Literal["exact", "nearest"]
     distance: float = Field(description="0 for an exact match; about 1 for each doubling of a size that matters.")
     schedule: Schedule = Field(description="For `nearest`, the neighbour's own: its library is for its workload only.")
+    outside: list[OutsideFigure] = Field(description="What other tuners logged for the workload that was asked for.")
 
 
 def lookup(service: Service, request: LookupRequest) -> Match:
     with service.database.read() as connection:
         target = resolve(connection, request.device, imported_too=True)
+        logged = outside.figures(connection, request.workload)
         if schedule := schedules.exact(connection, request.workload, target.pk):
-            return Match(match="exact", distance=0.0, schedule=schedule)
+            return Match(match="exact", distance=0.0, schedule=schedule, outside=logged)
         for near in service.index.nearest(connection, request.workload, target.device, 1):
             if schedule := schedules.current(connection, near.workload_pk, near.device_pk):
-                return Match(match="nearest", distance=near.distance, schedule=schedule)
+                return Match(match="nearest", distance=near.distance, schedule=schedule, outside=logged)
     raise ProblemError(404, f"nothing like {request.workload.label} has been tuned for {target.device.id}")

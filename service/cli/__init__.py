@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from service.cli import lookup, model, serve, token, tune
+from service.cli import history, lookup, model, serve, token, tune
 from service.problems import ProblemError
 
 app = typer.Typer(
@@ -22,6 +22,8 @@ app.command()(serve.worker)
 app.command()(tune.tune)
 app.command()(lookup.lookup)
 app.command()(model.model)
+app.command()(history.export)
+app.command("import")(history.import_)
 app.add_typer(token.app, name="token")
 
 

@@ -46,5 +46,6 @@ def _describe(answer: dict[str, Any]) -> str:
         return "nothing like it has been tuned"
     found = f"{schedule['latency_us']:,.2f} µs on {schedule['device']}, schedule {schedule['id']}"
     if answer["match"] == "exact":
-        return found
+        logged = (f"; {o['tuner']} logged {o['latency_us']:,.2f} µs on {o['device']}" for o in answer["outside"])
+        return found + "".join(logged)
     return f"not tuned; the nearest, at distance {answer['distance']:.2f}, is {schedule['label']}: {found}"

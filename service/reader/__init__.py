@@ -26,7 +26,7 @@ def read_workloads(path: str) -> list[Workload]:
     if path != "-" and Path(path).is_dir():
         from service.reader.metaschedule import read_log
 
-        workloads = list(dict.fromkeys(figure.workload for figure in read_log(Path(path), skipped)))
+        workloads = list(dict.fromkeys(logged.workload for logged in read_log(Path(path), skipped)))
     else:
         with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open_file(path) as file, naming(name):
             workloads = read_stream(file, skipped)

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from service.problems import invalid
+from service.problems import OPS, invalid
 from service.reader.text import InputError
 from tuner.workload import Conv2d, Matmul, Rowwise, Workload, parse_workload
 
@@ -20,7 +20,9 @@ _FLAGS = {name for model in _MODELS for name, field in model.model_fields.items(
 _PAIRS = {"kernel", "stride", "padding", "dilation"}
 _BY_LETTERS = {name.replace("_", ""): name for name in NAMES}
 _OPS = {"layernorm": "layer_norm", "rmsnorm": "rms_norm", "conv2d": "conv2d"}
-_NOTHING = {"", "-", "–", "—", "none", "null", "n/a", "na", "nan", "#n/a"}
+_NOTHING = {"", "-", "–", "—", "none", "null"}
+_UNAVAILABLE = {"n/a", "na", "#n/a", "nan"}
+"""Under another operator's field they mean nothing; under one of its own, a value that was lost."""
 _MAX_VALUE_CHARS = 200
 
 _INVISIBLE = str.maketrans("\xa0\u202f\u2009", "   ", "\ufeff\u200b\x1a")
@@ -48,9 +50,13 @@ def unknown(name: str) -> str:
 def workload_from(pairs: Iterable[tuple[str, Any]], line: int, *, decimal_comma: bool = False) -> Workload:
     """With `decimal_comma`, the file may come from a place where 1,5 is one and a half."""
     fields: dict[str, Any] = {}
+    unavailable = []
     for spelling, given in pairs:
         if (name := field_name(spelling)) not in NAMES:
             raise InputError(unknown(name), line)
+        if isinstance(given, str | float) and str(given).strip().lower() in _UNAVAILABLE:
+            unavailable.append(name)
+            continue
         try:
             value = _from_text(name, given, decimal_comma) if isinstance(given, str) else given
         except ValueError as error:
@@ -58,14 +64,21 @@ def workload_from(pairs: Iterable[tuple[str, Any]], line: int, *, decimal_comma:
         if value is not None and fields.setdefault(name, value) != value:
             raise InputError(f"{name} is given twice, with different values", line)
     try:
-        return parse_workload(fields)
+        workload = parse_workload(fields)
     except ValidationError as error:
         raise InputError(invalid(_explained(entry, fields) for entry in error.errors()).detail, line) from None
+    for name in unavailable:
+        if name in type(workload).model_fields and name != "epilogue":
+            raise InputError(f"{name}: it is marked as not available; give a value, or none for the default", line)
+    return workload
 
 
 def _explained(error: Any, fields: dict[str, Any]) -> dict[str, Any]:
     if error["type"] == "extra_forbidden":
         return {**error, "type": "", "msg": f"{fields['op']} has no such field"}
+    if error["type"] == "union_tag_invalid":
+        expected = f"should be one of {', '.join(OPS)}, not {str(fields['op'])[:40]!r}"
+        return {"type": "", "loc": ["op"], "msg": expected}
     if error["type"].endswith(("_parsing", "literal_error", "from_float")):
         return {**error, "msg": f"{error['msg']}, not {str(error['input'])[:40]!r}"}
     return dict(error)

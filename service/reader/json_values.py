@@ -9,8 +9,8 @@ from service.reader.fields import workload_from
 from service.reader.text import InputError
 from tuner.workload import Workload
 
-_GAP = re.compile(r"(?:[\s\ufeff\u200b\x1a]++|(?:#|//)[^\n]*+|/\*.*?\*/)*+", re.DOTALL)
-"""Space and comments."""
+_GAP = re.compile(r"(?:[\s\ufeff\u200b\x1a]++|(?:#|//|```)[^\n]*+|/\*.*?\*/)*+", re.DOTALL)
+"""Space, comments, and the fence around what was copied from a page."""
 _TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|(?:#|//)[^\n]*+|,(?=\s*+[}\]])|[{}]')
 _PLAIN_OBJECT = re.compile(r"\{[^{}#/]{0,4096}+\}")
 _MAX_OBJECT_CHARS = 2**16

@@ -12,7 +12,7 @@ from tuner.workload import Workload
 
 MAX_TITLE_LINES = 100
 _DELIMITERS = ",\t;|"
-_ROW_NUMBERS = ("", "#", "unnamed: 0", "index")
+_ROW_NUMBERS = ("", "unnamed: 0", "index")
 """What pandas and spreadsheets put over a first column that only counts the rows."""
 
 
@@ -36,30 +36,34 @@ def find_header(text: str) -> Header | None:
 
 def read_table(text: str, header: Header) -> Iterator[Workload]:
     names = _checked(header)
-    needed = max(column for column, name in enumerate(names) if name) + 1
+    needed = max(column for column, name in enumerate(names) if name in NAMES) + 1
+    unended = 0 if text.endswith("\n") else text.count("\n") + 1
     for line, cells in _rows(text, header):
         if not any(map(tidy, cells)) or _is_header_again(cells, header):
             continue
-        if len(cells) < needed and not text.endswith("\n") and line == text.count("\n") + 1:
+        if len(cells) < needed and line == unended:
             cause = f"the last row has {len(cells)} of {needed} cells and no line end; is the file cut short?"
             raise InputError(cause, line)
-        for column, cell in enumerate(cells[1:], 1):
-            if (column >= needed or not names[column]) and tidy(cell):
+        for column, cell in enumerate(cells):
+            if (column >= len(names) or not names[column]) and tidy(cell):
                 hint = "; a value with a comma in it needs quotes" if header.delimiter == "," else ""
                 raise InputError(f"cell {column + 1}, {tidy(cell)[:40]!r}, is under no header{hint}", line)
-        pairs = [(name, cell) for name, cell in zip(names, cells, strict=False) if name]
+        pairs = [(name, cell) for name, cell in zip(names, cells, strict=False) if cell and name in NAMES]
         yield workload_from(pairs, line, decimal_comma=header.delimiter == ";")
 
 
 def _names(cells: list[str]) -> list[str]:
-    names = [field_name(tidy(cell[:200]).strip("\"'")) for cell in cells]
-    return ["" if names[0].lower() in _ROW_NUMBERS else field_name(names[0].lstrip("# ")), *names[1:]]
+    """A column that is to be passed over is named `#`."""
+    first, *rest = (field_name(tidy(cell[:200]).strip("\"'")) for cell in cells)
+    if field_name(first.lstrip("# ")) in NAMES:  # the header as a comment, as NumPy writes it
+        first = field_name(first.lstrip("# "))
+    return ["#" if name.startswith("#") else name for name in ("#" if first.lower() in _ROW_NUMBERS else first, *rest)]
 
 
 def _checked(header: Header) -> list[str]:
-    for name in filter(None, header.names):
+    for name in (name for name in header.names if name not in ("", "#")):
         if name not in NAMES:
-            raise InputError(unknown(name), header.line)
+            raise InputError(f"{unknown(name)}; to keep a column of notes, begin its header with #", header.line)
         if header.names.count(name) > 1:
             raise InputError(f"two columns are named {name}", header.line)
     if "op" not in header.names:
@@ -75,7 +79,8 @@ def _is_header_again(cells: list[str], header: Header) -> bool:
 
 def _rows(text: str, header: Header) -> Iterator[tuple[int, list[str]]]:
     lines = itertools.islice(lines_of(text), header.line, None)
-    comment = re.compile(r"\s*#")
+    # In a first column of notes or numbers, `#3` is a value.
+    comment = re.compile(r"\s*```" if header.names[0] == "#" else r"\s*(?:#|```)")
     rows = csv.reader(
         ("\n" if comment.match(line) else line for line in lines), delimiter=header.delimiter, skipinitialspace=True
     )

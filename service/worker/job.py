@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from history_db import jobs, lifecycle, neighbours, savings, schedules, trials
+from history_db import jobs, lifecycle, neighbours, outside, savings, schedules, trials
 from history_db.database import new_id
 from history_db.lifecycle import JobRow, LeaseLostError
 from service import dispatch
@@ -94,6 +94,7 @@ def load_task(post: Post, connection: sa.Connection, job: JobRow) -> tuple[Task,
     near: tuple[Neighbour, ...] = ()
     if job.history:
         near = neighbours.load(connection, post.service.index, asked.workload, post.device, but_job_pk=job.pk)
+        near += outside.neighbours(connection, asked.workload, post.device)
     task = Task(
         workload=asked.workload,
         strategy=asked.strategy,

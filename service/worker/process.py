@@ -24,6 +24,7 @@ from service.settings import Settings, load_settings
 from service.worker.job import Post, Tuning, run_job
 from service.worker.outage import persist
 from service.worker.pulse import Pulse
+from service.worker.rebuild import keep_rebuilding
 from service.worker.seats import Seats
 from tuner.detect import LocalDevice
 from tuner.device import Device
@@ -96,6 +97,7 @@ class Worker:
         if not self.draining:
             pulse.state = "running"
         log.info("worker ready", extra={"worker": self._post.worker_id, "device": self._post.device.id})
+        keep_rebuilding(self._post, lambda: not (self._seats.taken or self.draining or self._leaving.locked()))
 
     def _job(self, job_id: str) -> None:
         try:

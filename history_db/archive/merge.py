@@ -1,0 +1,185 @@
+"""Adds checked records to a store. What it has already, by id, stays as it is.
+
+Each batch is a short transaction, so that workers and requests go on meanwhile. A merge that is interrupted leaves a
+sound store, and is finished by merging again.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from history_db import devices, models, outside, tables
+from history_db.archive import format as records
+from history_db.database import Database, Row, insert, lock
+from history_db.schedules import CLEAR_WIN, HAS_LIBRARY, IS_CURRENT
+from history_db.tables import jobs, schedules, workloads
+from history_db.trials import encode_config
+from history_db.workloads import decode
+from tuner.workload import Workload
+
+_BATCH = 500
+_TRIALS_BATCH = 5000
+
+
+def merge(database: Database, content: Iterable[records.Record]) -> dict[str, int]:
+    """The number of records of each kind that were new."""
+    merger, added = _Merger(), Counter(dict.fromkeys(records.KINDS, 0))
+    for kind, run in itertools.groupby(content, lambda record: record.type):
+        # A batch is parsed outside its transaction, which is when other writers get their turn.
+        while batch := list(itertools.islice(run, _TRIALS_BATCH if kind == "trial" else _BATCH)):
+            with database.write() as connection:
+                lock(connection, "import")
+                added[kind] += getattr(merger, kind)(connection, batch)
+    return dict(added)
+
+
+class _Merger:
+    """A method for each kind of record, which gives how many of a batch were new."""
+
+    def __init__(self) -> None:
+        self._devices: dict[int, int] = {}
+        self._workloads: dict[int, int] = {}
+        """From the file's numbers to the store's keys."""
+
+    def device(self, connection: sa.Connection, batch: Sequence[records.DeviceRecord]) -> int:
+        before = set(connection.scalars(sa.select(tables.devices.c.pk)))
+        pks = {record.number: devices.ensure(connection, record.device) for record in batch}
+        self._devices |= pks
+        return len(set(pks.values()) - before)
+
+    def workload(self, connection: sa.Connection, batch: Sequence[records.WorkloadRecord]) -> int:
+        keys = {record.number: record.workload.key for record in batch}
+        rows = [
+            {"key": keys[record.number], "op": w.op, "dtype": w.dtype, "label": w.label}
+            for record in batch
+            for w in [record.workload]
+        ]
+        added = _add(connection, workloads, rows)
+        pks = _pks(connection, workloads.c.key, keys.values())
+        self._workloads |= {number: pks[key] for number, key in keys.items()}
+        return added
+
+    def schedule(self, connection: sa.Connection, batch: Sequence[records.ScheduleRecord]) -> int:
+        rows: list[dict[str, Any]] = [
+            self._columns(record) | {"config": encode_config(record.config.config), "imported": True}
+            for record in _new(connection, schedules, batch)
+        ]
+        workload_pks = sorted({row["workload_pk"] for row in rows})
+        for workload_pk in workload_pks:
+            lock(connection, f"schedule {workload_pk}")
+        query = sa.select(schedules, HAS_LIBRARY.label("has_library"))
+        found = connection.execute(query.where(IS_CURRENT, schedules.c.workload_pk.in_(workload_pks)))
+        holders = {(holder.workload_pk, holder.device_pk): holder._asdict() for holder in found}
+        for row in rows:
+            place = row["workload_pk"], row["device_pk"]
+            if row["standing"] in ("current", "waiting"):
+                row["standing"] = _claim(connection, row, holders.get(place))
+            if row["standing"] == "current":
+                holders[place] = row
+        return _add(connection, schedules, rows)
+
+    def job(self, connection: sa.Connection, batch: Sequence[records.JobRecord]) -> int:
+        batch = _new(connection, jobs, batch)
+        winners = _pks(connection, schedules.c.id, [record.schedule for record in batch if record.schedule])
+        rows = [
+            self._columns(record, "schedule", "saving")
+            | {"schedule_pk": winners.get(record.schedule or ""), "imported": True}
+            for record in batch
+        ]
+        added = _add(connection, jobs, rows)
+        pks = _pks(connection, jobs.c.id, [record.id for record in batch])
+        saved = [{"job_pk": pks[record.id], **dict(record.saving)} for record in batch if record.saving]
+        _add(connection, tables.savings, saved)
+        return added
+
+    def seed(self, connection: sa.Connection, batch: Sequence[records.SeedRecord]) -> int:
+        owners = _imported(connection, {record.job for record in batch})
+        rows = [
+            self._columns(record, "job", "neighbour", "neighbour_device")
+            | {"job_pk": owners[record.job].pk, "workload": record.neighbour.key, "device": record.neighbour_device}
+            for record in batch
+            if record.job in owners
+        ]
+        return _add(connection, tables.seeds, rows)
+
+    def trial(self, connection: sa.Connection, batch: Sequence[records.TrialRecord]) -> int:
+        owners = _imported(connection, {record.job for record in batch})
+        rows = [
+            self._columns(record, "job") | {"job_pk": owner.pk, "config": encode_config(record.config.config)}
+            for record in batch
+            if (owner := owners.get(record.job)) and record.number <= owner.trials
+        ]
+        return _add(connection, tables.trials, rows)
+
+    def model(self, connection: sa.Connection, batch: Sequence[records.ModelRecord]) -> int:
+        batch = _new(connection, tables.models, batch)
+        for record in batch:
+            counts: Counter[Workload] = Counter()
+            for layer in record.layers:
+                counts[self._workload(connection, layer.workload)] += layer.count
+            model = models.add(connection, counts, **self._columns(record, "layers", "jobs"))
+            for start in range(0, len(record.jobs), _BATCH):
+                started = _imported(connection, record.jobs[start : start + _BATCH]).values()
+                _add(connection, tables.model_jobs, [{"model_pk": model.pk, "job_pk": job.pk} for job in started])
+        return len(batch)
+
+    def outside(self, connection: sa.Connection, batch: Sequence[records.OutsideRecord]) -> int:
+        added = 0
+        for record in batch:
+            workload = self._workload(connection, record.workload)
+            configs = tuple((entry.latency_us, entry.config.config) for entry in record.configs)
+            logged = outside.Logged(workload, record.tuner, record.target, record.latency_us, configs)
+            added += outside.add(connection, logged)
+        return added
+
+    def _columns(self, record: records.Record, *left_out: str) -> dict[str, Any]:
+        columns = dict(vars(record))
+        for name in ("type", *left_out):
+            del columns[name]
+        for name, pks in (("workload", self._workloads), ("device", self._devices)):
+            if name in columns:
+                columns[f"{name}_pk"] = pks[columns.pop(name)]
+        return columns
+
+    def _workload(self, connection: sa.Connection, number: int) -> Workload:
+        query = sa.select(workloads.c.key).where(workloads.c.pk == self._workloads[number])
+        return decode(connection.execute(query).scalar_one())
+
+
+def _claim(connection: sa.Connection, row: dict[str, Any], holder: dict[str, Any] | None) -> str:
+    """The standing of another store's winner. A kernel that can be served never gives way to one that cannot yet."""
+    if holder is None:
+        return "current"
+    if holder.get("has_library") or row["standing"] == "waiting":
+        return "waiting" if row["latency_us"] < CLEAR_WIN * holder["latency_us"] else "beaten"
+    if row["latency_us"] >= holder["latency_us"]:
+        return "beaten"
+    holder["standing"] = "replaced"  # it may be a row of this batch
+    connection.execute(schedules.update().where(schedules.c.id == holder["id"]).values(standing="replaced"))
+    return "current"
+
+
+def _add(connection: sa.Connection, table: sa.Table, rows: Sequence[dict[str, Any]]) -> int:
+    if not rows:
+        return 0
+    statement = insert(connection, table).on_conflict_do_nothing()
+    return connection.execute(statement.execution_options(preserve_rowcount=True), rows).rowcount
+
+
+def _pks(connection: sa.Connection, name: sa.Column[str], names: Collection[str]) -> dict[str, int]:
+    found = connection.execute(sa.select(name, name.table.c.pk).where(name.in_(list(names))))
+    return {row[0]: row[1] for row in found}
+
+
+def _new(connection: sa.Connection, table: sa.Table, batch: Sequence[Any]) -> list[Any]:
+    known = _pks(connection, table.c.id, [record.id for record in batch])
+    return [record for record in batch if record.id not in known]
+
+
+def _imported(connection: sa.Connection, job_ids: Collection[str]) -> dict[str, Row]:
+    """A file adds nothing to a job that ran here."""
+    query = sa.select(jobs.c.id, jobs.c.pk, jobs.c.trials).where(jobs.c.id.in_(job_ids), jobs.c.imported)
+    return {job.id: job for job in connection.execute(query)}

@@ -1,0 +1,28 @@
+"""Taking in a history file: all of it is checked before any of it is stored."""
+
+from collections import Counter
+from typing import IO
+
+from pydantic import BaseModel, Field
+
+from history_db.archive.format import KINDS
+from history_db.archive.merge import merge
+from history_db.database import Database
+from service.reader.history import read_history
+from service.reader.text import naming
+
+
+class Imported(BaseModel):
+    """Numbers of records, by kind: `device`, `workload`, `schedule`, `job`, `seed`, `trial`, `model`, `outside`."""
+
+    records: dict[str, int] = Field(description="In the file.")
+    added: dict[str, int] = Field(description="Those that the store did not have.")
+
+
+def import_history(database: Database, file: IO[bytes], name: str) -> Imported:
+    """The file is read twice, so it has to be a copy that nobody else can change."""
+    with naming(name):
+        file.seek(0)
+        counts = Counter(record.type for record in read_history(file))
+        file.seek(0)
+        return Imported(records=dict.fromkeys(KINDS, 0) | counts, added=merge(database, read_history(file)))

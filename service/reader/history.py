@@ -1,0 +1,76 @@
+"""Reads a history file a line at a time, and checks each record and what it refers to."""
+
+import json
+from collections.abc import Iterator
+from typing import IO
+
+from pydantic import ValidationError
+
+from history_db.archive import format as records
+from service.problems import invalid
+from service.reader.text import InputError, numbered_lines
+
+
+def read_history(file: IO[bytes]) -> Iterator[records.Record]:
+    """The file is sound only if it can be read to its end."""
+    lines = ((number, line) for number, line in numbered_lines(file) if not line.startswith(("#", "//")))
+    number, line = next(lines, (1, ""))
+    _check_header(line, number)
+    known = _Known()
+    for count, (number, line) in enumerate(lines):
+        try:
+            record = records.LINE.validate_json(line)
+        except ValidationError as error:
+            raise InputError(_describe(error), number) from None
+        if isinstance(record, records.End):
+            if record.records != count:
+                raise InputError(f"{record.records:,} records were written, but {count:,} are here", number)
+            if more := next(lines, None):
+                raise InputError("there is more after the last record; import each file by itself", more[0])
+            return
+        known.check(record, number)
+        yield record
+    raise InputError("the file is cut short: its last record is missing", number)
+
+
+def _check_header(line: str, number: int) -> None:
+    try:
+        header = json.loads(line[:1000])
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict) or header.get("format") != records.FORMAT:
+        raise InputError("it is neither a file that `warmtune export` wrote, nor a MetaSchedule log folder")
+    if header.get("version") != records.VERSION:
+        version = f"{header.get('version')!r}"[:40]
+        raise InputError(f"its format has version {version}; this warmtune reads {records.VERSION}", number)
+
+
+def _describe(error: ValidationError) -> str:
+    first = error.errors()[0]
+    if first["type"] == "json_invalid":
+        return f"not valid JSON, or cut short: {first['ctx']['error'].replace('line 1 ', '')}"
+    if not first["loc"]:
+        return f"expected a record, whose type is one of {', '.join(records.KINDS)}"
+    return invalid(error.errors()[:3]).detail
+
+
+class _Known:
+    """The numbers and ids so far: all that is held of a file."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, set[int | str]] = {kind: set() for kind in records.KINDS}
+
+    def check(self, record: records.Record, line: int) -> None:
+        fields = vars(record)
+        wanted = [(kind, fields[kind]) for kind in ("device", "schedule", "job") if fields.get(kind) is not None]
+        if isinstance(fields.get("workload"), int):
+            wanted.append(("workload", fields["workload"]))
+        if isinstance(record, records.ModelRecord):
+            wanted += [("workload", layer.workload) for layer in record.layers] + [("job", id) for id in record.jobs]
+        for kind, name in wanted:
+            if name not in self._names[kind]:
+                raise InputError(f"it refers to {kind} {name}, which does not come before it", line)
+        if record.type in ("device", "workload", "schedule", "job", "model"):
+            if (name := fields["id" if "id" in fields else "number"]) in self._names[record.type]:
+                raise InputError(f"{record.type} {name} occurs twice", line)
+            self._names[record.type].add(name)

@@ -1,0 +1,47 @@
+"""While a worker has no job, it compiles and checks the libraries of imported schedules."""
+
+import random
+import time
+from collections.abc import Callable
+
+from history_db import rebuilds, schedules
+from service.logs import log
+from service.worker.job import Post
+from service.worker.outage import persist
+from tuner.records import Config
+
+LOOK_S = 0.5
+RESCAN_S = 60.0
+"""Even if no schedule seems to be new: PostgreSQL's rows do not always commit in the order of their keys."""
+
+
+def keep_rebuilding(post: Post, idle: Callable[[], bool]) -> None:
+    """What has failed is tried once more by each worker that starts, as the cause may have been the last one's host."""
+    read, first = post.service.database.read, True
+    while True:
+        seen, rescan_at = persist(read, rebuilds.latest), time.monotonic() + RESCAN_S
+        with_urgency = persist(read, lambda c: rebuilds.pending(c, post.device_pk, failed_too=first))  # noqa: B023
+        # In an order of its own, so that like workers share the work.
+        for schedule_id in sorted(with_urgency, key=lambda each: (not with_urgency[each], random.random())):
+            while not idle():
+                time.sleep(LOOK_S)
+            rebuild(post, schedule_id)
+        first = False
+        while time.monotonic() < rescan_at and persist(read, rebuilds.latest) == seen:
+            time.sleep(LOOK_S)
+
+
+def rebuild(post: Post, schedule_id: str) -> None:
+    database = post.service.database
+    schedule = persist(database.read, lambda connection: schedules.get(connection, schedule_id))
+    if schedule is None or schedule.has_library:
+        return
+    try:
+        winner = post.tuner().rebuild(schedule.workload, Config.of(**schedule.config))
+    except Exception as error:
+        cause = str(error) or type(error).__name__
+        log.warning("cannot rebuild the imported %s: %s", schedule.label, cause, extra={"worker": post.worker_id})
+        persist(database.write, lambda connection: rebuilds.fail(connection, schedule_id, cause))
+    else:
+        log.info("rebuilt the imported %s", schedule.label, extra={"worker": post.worker_id})
+        persist(database.write, lambda connection: rebuilds.succeed(connection, schedule_id, winner))
