@@ -47,10 +47,15 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
+def skip_idle_imports() -> None:
+    """TVM and XGBoost import these wherever they are installed, which takes seconds and serves no tuning process."""
+    for name in ("torch", "sklearn", "pandas"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+
+
 def connect_to_parent() -> Connection:
     """A child's first call."""
-    # TVM imports PyTorch wherever it is installed, which takes seconds and serves nothing here.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    skip_idle_imports()
     return Connection(int(sys.argv[1]))
 
 

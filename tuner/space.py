@@ -11,7 +11,7 @@ from tuner.kernels.family import Plan
 from tuner.records import Config
 from tuner.workload import Workload
 
-_REFIT_TRIES = 2000
+_REFIT_TRIES = 300
 
 
 class Space:

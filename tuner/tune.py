@@ -80,8 +80,7 @@ class Tuner:
             finals = Finals(rig, task.incumbent)
             for turn, trials in enumerate(search.run(reporter.cancelled)):
                 if turn == 0:
-                    used = {id(neighbour): neighbour for neighbour in search.seeds.values()}
-                    on_neighbours(sorted(used.values(), key=lambda neighbour: neighbour.distance))
+                    on_neighbours(search.neighbours_used())
                 if rig.overlaps:
                     finals.prepare(search.progress.leaders)
                 reporter.add(trials)
@@ -119,7 +118,7 @@ class Tuner:
                 from tuner.kernels import families
 
                 families(self.local.device.kind)
-                self._ranker = Ranker()
+                self._ranker = Ranker(in_background=self.local.device.kind == "cuda")  # never beside a CPU timing
                 if self._use_starter:
                     self._starter = Starter.packaged(self.local.device.kind)
                     self._ranker.informed_by(self._starter.records)

@@ -3,6 +3,7 @@
 from service.settings import Settings
 from service.worker.job import Tuning
 from service.worker.process import main
+from tuner.child import skip_idle_imports
 from tuner.detect import LocalDevice
 
 
@@ -13,4 +14,5 @@ def open_tuner(local: LocalDevice, settings: Settings) -> Tuning:
 
 
 if __name__ == "__main__":
+    skip_idle_imports()
     main(open_tuner)

@@ -129,7 +129,7 @@ class CompilePool:
         return Build("compile_error", 0.0, "the compilation was withdrawn")
 
     def _start_server(self) -> None:
-        # With no GPU in sight nothing can initialise CUDA before a fork, and the driver's own cache stays out of it.
+        # With no GPU in sight no compiler can make a CUDA context, and the driver's own cache stays out of it.
         self._server = Child("tuner.build.server", {"CUDA_VISIBLE_DEVICES": "", "CUDA_CACHE_DISABLE": "1"})
         self._server.connection.send(self._setup)
         self._ready = False

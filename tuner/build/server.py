@@ -7,6 +7,7 @@ import shutil
 import signal
 import tempfile
 import time
+import warnings
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -64,6 +65,8 @@ def _warm_up(setup: Setup) -> None:
         compiler.build_module(
             compiler.write_program(space.workload, setup.device, space.configs[0], generic=True), setup.device
         )
+    # Freeing that module woke the CUDA driver, which found no device and left an idle thread. The forks never need it.
+    warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning)
     gc.freeze()  # or the collector would touch, and so copy, every page that the forks share
 
 

@@ -71,9 +71,11 @@ class Bench:
         """On a CPU, work goes in rounds, and nothing is chosen during one."""
         return self._rig.overlaps or not self.pending
 
-    def offer(self, wishes: Iterable[Candidate], trials_left: int, *, eager: bool = False) -> None:
+    def offer(
+        self, wishes: Iterable[Candidate], trials_left: int, *, most_builds: int = _HORIZON, eager: bool = False
+    ) -> None:
         """Start as many of the wishes, best first, as there is room for. `eager` queues all that have a binary."""
-        compilers = self._rig.width() - len(self._compiling)
+        compilers = min(self._rig.width() - len(self._compiling), most_builds)
         depth = min(max(int(_QUEUED_S / self._typical_s), 2), _MOST_QUEUED) if self._typical_s else _MOST_QUEUED
         timings = (WINDOW if eager else depth) - len(self._measuring) - len(self._built)
         for place, (candidate, binary) in enumerate(itertools.islice(self._open(wishes), _HORIZON)):

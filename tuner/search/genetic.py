@@ -1,18 +1,21 @@
-"""The `genetic` strategy: a steady-state population of the fastest trials, which starts from the seeds. No model."""
+"""The `genetic` strategy: a steady-state population of the fastest trials, which starts from the seeds."""
 
 import random
 from collections.abc import Iterator
 
+from tuner.features import ESTIMATE, features
 from tuner.records import Config
 from tuner.search.progress import Candidate, Progress
 from tuner.space import Space
 
 POPULATION = 12
-FOUNDERS = 24
+FOUNDERS = 14
 """Random configs that start a population which has no seeds."""
 IMMIGRATION = 0.1
 CROSSOVER = 0.5
-PATIENCE = (160, 96)
+JITTER = 0.2
+PATIENCE = {True: 80, False: 160}
+"""With seeds and without: the trials since the last gain that end a search."""
 _BROOD = 64
 _TRIALS_PER_BROOD = 8
 
@@ -41,12 +44,13 @@ class Genetic:
         return bool(self._progress.leaders) and self._progress.stale_trials >= PATIENCE[self._seeded]
 
     def _shuffle(self) -> list[Config]:
-        """Families take turns, so that a small one is not drowned by a large one."""
-        members: dict[str, list[Config]] = {}
-        for config in self._rng.sample(self._space.configs, len(self._space.configs)):
-            members.setdefault(config.family, []).append(config)
-        turns = ((turn, config) for family in members.values() for turn, config in enumerate(family))
-        return [config for _, config in sorted(turns, key=lambda pair: pair[0])]
+        """At random, but the plausible by first principles sooner, and every family's first member soonest."""
+        estimates = features(self._space, self._space.configs)[:, ESTIMATE].tolist()
+        draws = sorted(
+            zip((value + self._rng.gauss(0, JITTER) for value in estimates), self._space.configs, strict=True)
+        )
+        firsts = {config.family: config for _, config in reversed(draws)}
+        return sorted((config for _, config in draws), key=lambda config: config is not firsts[config.family])
 
     def _breed(self) -> list[Config]:
         population = [config for _, config in self._progress.leaders[:POPULATION]]

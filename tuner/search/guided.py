@@ -1,5 +1,6 @@
 """The `xgboost` strategy: rank the whole space, try the top, and correct the ranking by what was found."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,54 +8,87 @@ import xgboost
 
 from tuner import cost_model
 from tuner.features import ESTIMATE, features
+from tuner.records import Config
+from tuner.reference import Array
 from tuner.search.progress import Candidate, Progress
+from tuner.search.stopping import expected_gain
 from tuner.space import Space
 
-EXPLORATION = 0.08
+EXPLORATION = 0.06
 DESCENT = 0.25
-PATIENCE = (96, 48)
-_FIRST_FIT = 8
-_REFIT_GROWTH = 1.2
+"""The shares of trials that go to configs which the model does not favour, and to single steps from the best."""
+COLD_JITTER = 0.2
+"""The first-principles estimate is rough, so a first round without history spreads over its better part."""
+LEAST_GAIN = 0.005
+PATIENCE = {True: (16, 64), False: (40, 96)}
+"""With history and without: the fewest and the most trials since the last gain with which a search ends."""
+RIVAL = 1.6
+RIVAL_TRIALS = 4
+FIRST_FIT = 8
+_REFIT_GROWTH = 1.25
 
 
 class Guided:
     def __init__(self, space: Space, progress: Progress, seed: int, prior: xgboost.Booster | None) -> None:
-        self._space, self._progress, self._seed = space, progress, seed
+        self._space, self._progress = space, progress
         self._rng = np.random.default_rng(abs(seed))
         self._places = {config: place for place, config in enumerate(space.configs)}
         self._rows = features(space, space.configs)
         self._informed = prior is not None
-        estimate = self._rows[:, ESTIMATE]
-        self._baseline = cost_model.predict(prior, self._rows) if prior else estimate - estimate.min()
-        self._scores = self._baseline
-        self._order = np.argsort(self._scores + self._rng.normal(0, 0.01 if prior else 0.2, len(estimate))).tolist()
-        self._shuffled = np.argsort(estimate + self._rng.normal(0, 0.5, len(estimate))).tolist()
+        estimate = self._rows[:, ESTIMATE] - self._rows[:, ESTIMATE].min(initial=np.inf)
+        self._baseline = self._scores = cost_model.predict(prior, self._rows) if prior else estimate
+        self._order = self._rank(self._scores, 0.01 if prior else COLD_JITTER)
+        self._members: dict[str, list[Config]] = {}
+        for config in self._rank((self._scores + estimate) / 2, 0.0):
+            self._members.setdefault(config.family, []).append(config)
+        self._strangers = self._rank(estimate, 0.3)
         self._fitted_trials = 0
 
     def wishes(self) -> Iterator[Candidate]:
         self._refit()
-        progress, configs = self._progress, self._space.configs
+        progress = self._progress
         taken = progress.origins.total()
+        if taken >= FIRST_FIT:
+            yield from (Candidate(config, "random") for config in self._scouts())
         if progress.origins["random"] < int(EXPLORATION * taken):
-            untried = (configs[place] for place in self._shuffled if configs[place] not in progress.taken)
-            if config := next(untried, None):
-                yield Candidate(config, "random")
-        if progress.leaders and (room := int(DESCENT * taken) - progress.origins["local"]) > 0:
+            strangers = (config for config in self._strangers if config not in progress.taken)
+            yield from (Candidate(config, "random") for config in itertools.islice(strangers, 1))
+        if self._fitted_trials and progress.leaders and (room := int(DESCENT * taken) - progress.origins["local"]) > 0:
             steps = [step for step in self._space.adjacent(progress.leaders[0][1]) if step not in progress.taken]
             for step in sorted(steps, key=lambda step: self._scores[self._places[step]])[:room]:
                 yield Candidate(step, "local")
-        for place in self._order:
-            yield Candidate(configs[place], "model")
+        for config in self._order:
+            yield Candidate(config, "model")
 
     def converged(self) -> bool:
-        return bool(self._progress.leaders) and self._progress.stale_trials >= PATIENCE[self._informed]
+        progress, (least, most) = self._progress, PATIENCE[self._informed]
+        if not progress.leaders or progress.stale_trials < least:
+            return False
+        if progress.stale_trials >= most:
+            return True
+        if not {trial.config for trial in progress.trials}.issuperset(self._scouts()):
+            return False
+        self._refit()
+        tried = [self._places[trial.config] for trial in progress.trials]
+        found = cost_model.slowdowns(progress.trials)
+        return expected_gain(np.delete(self._scores, tried), self._baseline[tried], found) < LEAST_GAIN
+
+    def _scouts(self) -> Iterator[Config]:
+        """Whatever the history says, each family gets a trial, and a few more if it comes anywhere near the best."""
+        leaders = self._progress.leaders
+        rivals = {config.family for latency_us, config in leaders if latency_us < RIVAL * leaders[0][0]}
+        for family, members in self._members.items():
+            yield from members[: RIVAL_TRIALS if family in rivals else 1]
 
     def _refit(self) -> None:
         trials = self._progress.trials
-        if len(trials) >= max(_FIRST_FIT, _REFIT_GROWTH * self._fitted_trials):
+        if len(trials) >= max(FIRST_FIT, _REFIT_GROWTH * self._fitted_trials):
             self._fitted_trials = len(trials)
-            places = [self._places[trial.config] for trial in trials]
-            targets = cost_model.slowdowns(trials)
-            local = cost_model.fit_local(self._rows[places], targets, self._baseline[places], 0)
+            tried = [self._places[trial.config] for trial in trials]
+            local = cost_model.fit_local(self._rows[tried], cost_model.slowdowns(trials), self._baseline[tried])
             self._scores = self._baseline + cost_model.predict(local, self._rows)
-            self._order = np.argsort(self._scores + self._rng.normal(0, 0.01, len(self._scores))).tolist()
+            self._order = self._rank(self._scores, 0.01)
+
+    def _rank(self, scores: Array, jitter: float) -> list[Config]:
+        configs = self._space.configs
+        return [configs[place] for place in np.argsort(scores + self._rng.normal(0, jitter, len(scores))).tolist()]

@@ -1,7 +1,7 @@
 """The search loop, the same for a real device and a replayed one."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from tuner.cost_model import Ranker
@@ -13,6 +13,9 @@ from tuner.search.progress import Candidate, Progress
 from tuner.search.seeds import choose_seeds
 from tuner.space import Space
 
+OWED_SEEDS = {"xgboost": 4, "genetic": 12}
+"""Tried even if they must wait for a compiler. The others are tried only if they can start at once."""
+FIRST_BUILDS = {"xgboost": 6, "genetic": 14}
 _OVERTIME_TRIALS = 8
 """A job that is out of time with no working kernel may go on until it has had this many trials."""
 
@@ -27,7 +30,7 @@ class Strategy(Protocol):
 
 class Search:
     def __init__(self, task: Task, space: Space, rig: Rig, ranker: Ranker, started_s: float) -> None:
-        self.task, self.space, self._ranker = task, space, ranker
+        self.task, self.space = task, space
         self.progress = Progress()
         resumed = [trial for trial in task.done if space.plan(trial.config) is not None]
         for trial in resumed:
@@ -35,23 +38,26 @@ class Search:
             self.progress.record(trial)
         self._max_trials = task.budget.max_trials - (len(task.done) - len(resumed))
         self.bench = Bench(rig, space, self.progress, started_s)
-        self._neighbours: Sequence[Neighbour] = task.neighbours if task.history else ()
-        self.seeds = choose_seeds(space, self._neighbours)
+        neighbours = task.neighbours if task.history else ()
+        self._prior = ranker.informed_by(neighbours) if neighbours else None
+        self._seeds = choose_seeds(space, neighbours, self._prior)
+        self._owed = list(self._seeds)[: OWED_SEEDS[task.strategy]]
         self.stop_reason: StopReason = "exhausted"
 
     def run(self, cancelled: Callable[[], bool] = lambda: False) -> Iterator[list[Trial]]:
         """Yield the trials as they finish, and an empty list now and then while waiting."""
         bench, progress = self.bench, self.progress
-        seeds = [Candidate(config, "seed") for config in self.seeds]
+        seeds = [Candidate(config, "seed") for config in self._seeds]
         if not self._spent(cancelled):
-            bench.offer(seeds, self._trials_left, eager=True)  # they run while the space is listed and ranked
+            # They run while the space is listed and ranked. Some compilers are left for what that will turn up.
+            bench.offer(seeds, self._trials_left, most_builds=FIRST_BUILDS[self.task.strategy], eager=True)
         strategy = self.strategy()
         while not (reason := self._spent(cancelled)):
             if bench.receptive:
-                if progress.taken.issuperset(self.seeds) and strategy.converged():
+                if progress.taken.issuperset(self._owed) and strategy.converged():
                     reason = "converged"
                     break
-                bench.offer(itertools.chain(seeds, strategy.wishes()), self._trials_left)
+                bench.offer(itertools.chain(seeds[: len(self._owed)], strategy.wishes()), self._trials_left)
             if not bench.pending:
                 break
             yield self._record(bench.collect())
@@ -60,9 +66,13 @@ class Search:
 
     def strategy(self) -> Strategy:
         if self.task.strategy == "genetic":
-            return Genetic(self.space, self.progress, self.task.seed, seeded=bool(self.seeds))
-        prior = self._ranker.informed_by(self._neighbours) if self._neighbours else None
-        return Guided(self.space, self.progress, self.task.seed, prior)
+            return Genetic(self.space, self.progress, self.task.seed, seeded=bool(self._seeds))
+        return Guided(self.space, self.progress, self.task.seed, self._prior)
+
+    def neighbours_used(self) -> list[Neighbour]:
+        """Those whose seeds have been tried or will be, nearest first."""
+        used = (self._seeds[seed] for seed in self._seeds if seed in self.progress.taken or seed in self._owed)
+        return sorted({id(neighbour): neighbour for neighbour in used}.values(), key=lambda near: near.distance)
 
     @property
     def _trials_left(self) -> int:

@@ -1,0 +1,24 @@
+"""How much a search still stands to gain."""
+
+import numpy as np
+
+from tuner.reference import Array
+
+_LEAST_DOUBT = 0.03
+_CONTENDERS = 64
+_DRAWS = np.random.default_rng(0).standard_normal((256, _CONTENDERS))
+
+
+def expected_gain(untried: Array, foreseen: Array, found: Array) -> float:
+    """The share by which the best latency would fall if all the rest were tried. All are logs of slowdowns.
+
+    The predictions for the untried configs are doubted as much as those for the fast half of the trials proved wrong,
+    so a history that misleads keeps the search going.
+    """
+    if not untried.size:
+        return 0.0
+    fast = found <= np.median(found)
+    doubt = max(float(np.std(found[fast] - foreseen[fast])), _LEAST_DOUBT)
+    contenders = np.sort(untried)[:_CONTENDERS]
+    outcomes = (contenders + doubt * _DRAWS[:, : contenders.size]).min(axis=1)
+    return float(np.maximum(-outcomes, 0).mean())
