@@ -88,6 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", type=Path, nargs="*", default=[inputs.TABLES])
     parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--whole-seeds", type=int, default=5, help="for searches that run to their end")
     parser.add_argument("--compilers", type=int, default=14)
     parser.add_argument("--only", default="", help="the arms whose names hold this text")
     parser.add_argument("--picture", type=Path, help="draw the curves; needs matplotlib")
@@ -103,7 +104,10 @@ def main() -> None:
     cost = f"{len(past)} jobs, {trials} trials, {len(history.binaries)} binaries"
     print(f"The history took {history.seconds:.0f} s: {cost}.\n")
     chosen = (arm for arm in arms(history, starter_history(past)) if options.only in arm.name)
-    results = {arm.name: run_arm(arm, tests, options.seeds, conditions) for arm in chosen}
+    results = {
+        arm.name: run_arm(arm, tests, options.whole_seeds if arm.kind is Search else options.seeds, conditions)
+        for arm in chosen
+    }
     references_us = {space.workload.label: space.table.best_us for space in tests}
     print(scoring.report(results, references_us))
     if options.picture:

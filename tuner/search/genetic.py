@@ -11,10 +11,10 @@ from tuner.space import Space
 POPULATION = 12
 FOUNDERS = 14
 """Random configs that start a population which has no seeds."""
-IMMIGRATION = 0.1
+IMMIGRATION = 0.2
 CROSSOVER = 0.5
 JITTER = 0.2
-PATIENCE = {True: 80, False: 160}
+PATIENCE = {True: 72, False: 128}
 """With seeds and without: the trials since the last gain that end a search."""
 _BROOD = 64
 _TRIALS_PER_BROOD = 8

@@ -9,6 +9,8 @@ from tuner.records import Config, Origin, Trial
 
 _REAL_GAIN = 0.015
 """A smaller step is as likely to be noise."""
+_CHEAP_TRIAL = 0.3
+"""Or a burst of cached binaries would use up a search's patience before its first new one was built."""
 
 
 class Candidate(NamedTuple):
@@ -24,8 +26,8 @@ class Progress:
         self.origins: Counter[Origin] = Counter()
         self.leaders: list[tuple[float, Config]] = []
         """Each trial that worked, fastest first."""
-        self.stale_trials = 0
-        """Since the last real gain."""
+        self.stale_trials = 0.0
+        """Since the last real gain. Those that needed no compiling count less."""
         self._mark_us = math.inf
 
     @property
@@ -38,8 +40,8 @@ class Progress:
 
     def record(self, trial: Trial) -> None:
         self.trials.append(trial)
-        self.stale_trials += 1
+        self.stale_trials += 1 if trial.compile_s else _CHEAP_TRIAL
         if trial.latency_us is not None:
             bisect.insort(self.leaders, (trial.latency_us, trial.config))
             if trial.latency_us < self._mark_us * (1 - _REAL_GAIN):
-                self._mark_us, self.stale_trials = trial.latency_us, 0
+                self._mark_us, self.stale_trials = trial.latency_us, 0.0
