@@ -1,6 +1,6 @@
 """Tunes workloads over REST, checks each served library against PyTorch, and times it beside cuBLAS or cuDNN.
 
-Jobs alternate between the two strategies and share one store, so later ones are seeded by earlier ones. Both sides are
+Jobs take the strategies in turn and share one store, so later ones are seeded by earlier ones. Both sides are
 timed in turns by the tuner's own method, and the vendor is given the fastest of its routes.
 """
 
@@ -160,12 +160,13 @@ def summary(name: str, rows: Sequence[dict[str, Any]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="+", help="names that `benchmarks.suites` knows, or paths")
+    parser.add_argument("--strategies", nargs="+", default=["xgboost", "genetic"], help="jobs take these in turn")
     parser.add_argument("--max-seconds", type=float, default=120.0, help="the budget of each job")
     parser.add_argument("--time-limit", type=float, default=float("inf"), help="start no job after this many seconds")
     parser.add_argument("--home", type=Path, help="the store to use; by default a new one")
     parser.add_argument("--output", type=Path, help="append each row here, as JSON")
     arguments = parser.parse_args()
-    deadline, strategies = time.monotonic() + arguments.time_limit, itertools.cycle(("xgboost", "genetic"))
+    deadline, strategies = time.monotonic() + arguments.time_limit, itertools.cycle(arguments.strategies)
     results: dict[str, list[dict[str, Any]]] = {}
     listed, failures = [(name, workload) for name in arguments.suites for workload in suite(name)], 0
     with tempfile.TemporaryDirectory() as folder:
