@@ -16,7 +16,7 @@ CUTS = ("device", "op", "strategy")
 STEPS = 200
 """How finely time is divided."""
 DENSE = 100
-"""Every one of a device's first searches is given, and ever fewer of the later ones, to suit a log axis."""
+"""This many of the first searches are all given, and ever fewer of the later ones, to suit a log axis."""
 
 
 @dataclass(frozen=True)
@@ -85,11 +85,15 @@ def searches(connection: sa.Connection, selection: Selection) -> Sequence[Row]:
     nth = sa.func.row_number(type_=sa.Integer).over(partition_by=jobs.c.device_pk, order_by=jobs.c.pk)
     counted = sa.select(jobs.c.pk, nth.label("nth")).where(jobs.c.status == "succeeded", jobs.c.repeat_of.is_(None))
     numbered = counted.subquery()
+    place = numbered.c.nth
+    if selection != Selection():  # thin out only what is selected, which may be little
+        among = sa.func.row_number(type_=sa.Integer).over(order_by=numbered.c.nth).label("place")
+        numbered = selection.narrow(sa.select(numbered, among).join(jobs, jobs.c.pk == numbered.c.pk)).subquery()
+        place = numbered.c.place
     query = sa.select(jobs.c.id, workloads.c.label, jobs.c.seeded, jobs.c.seconds, numbered.c.nth)
     query = query.select_from(numbered.join(jobs, jobs.c.pk == numbered.c.pk).join(workloads))
     # An odd stride, since jobs and their controls alternate.
-    query = query.where(numbered.c.nth % (1 + 2 * (numbered.c.nth // DENSE)) == 0)
-    return connection.execute(selection.narrow(query).order_by(numbered.c.nth)).all()
+    return connection.execute(query.where(place % (1 + 2 * (place // DENSE)) == 0).order_by(numbered.c.nth)).all()
 
 
 def trend(found: Sequence[Row], groups: int = 12) -> list[tuple[float, float]]:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from history_db import jobs, schedules
+from history_db import jobs, outside, schedules
 from history_db.pages import Page
 from history_db.schedules import Schedule, Standing
 from service.api.parameters import MAX_PAGE, Caller, TheService
@@ -78,6 +78,7 @@ def schedule_page(id: str, request: Request, service: TheService, token: Caller)
         source = schedules.part(connection, id, "source") or b""
         winners = schedules.page(connection, ROWS, standing=None, **same).items
         searches = jobs.page(connection, 10, **same).items
+        logged = outside.figures(connection, schedule.workload)
         peers = schedules.page(connection, PEERS, device=schedule.device, dtype=schedule.workload.dtype).items
     own, server = _speed(schedule, devices), str(request.base_url).rstrip("/")
     return render(
@@ -91,6 +92,7 @@ def schedule_page(id: str, request: Request, service: TheService, token: Caller)
         source_bytes=len(source),
         source_cut=len(source) > SOURCE_SHOWN,
         winners=winners,
+        logged=logged,
         searches=searches,
         command=snippets.download_command(schedule, server, with_token=token is not None),
         client_program=snippets.client_program(schedule, server),

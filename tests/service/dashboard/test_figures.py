@@ -1,15 +1,20 @@
 """The pages' figures, against the API's and against cases worked out by hand."""
 
+import itertools
+import random
 import subprocess
 import sys
 
 import pytest
 
 from benchmarks.processes import ROOT
-from history_db import savings_views, tables, trial_summary
+from benchmarks.store import fill, shapes
+from history_db import outside, savings_views, tables, trial_summary
 from service.dashboard import formats
-from tests.fixtures import GPU, Scripted, matmul
-from tests.service.dashboard.reading import COLD, WARM, Given, element, figures, part, text, trial, visit
+from service.settings import Settings
+from tests.fixtures import GPU, Scripted, Store, matmul
+from tests.service.dashboard.reading import COLD, WARM, Given, element, figures, part, populate, text, trial, visit
+from tuner.workload import parse_workload
 
 KINDS = ("measured", "estimated", "reused")
 
@@ -67,6 +72,35 @@ def test_a_period_leaves_out_older_savings_and_a_loss_is_shown_as_one(sqlite_sto
 
     assert part(visit(sqlite_store, "/", last="day"), "measured").startswith("Measured \N{MINUS SIGN}4.00 s 1 job")
     assert part(visit(sqlite_store, "/", last="week", op=""), "measured").startswith("Measured 4.50 s 2 jobs")
+
+
+def test_a_long_history_is_sampled_but_a_small_selection_of_it_is_whole(store):
+    draw = random.Random(0)
+    fill(store.service, list(itertools.islice(shapes(draw), 1000)), [1] * 1000, draw)  # evenly over 90 days
+
+    whole, recent = (figures(visit(store, "/", last=last), "learning")["seeded"] for last in ("", "day"))
+
+    assert [point["nth"] for point in whole["points"][:99]] == list(range(1, 100))
+    assert len(whole["points"]) < 250
+    assert {seconds for _, seconds in whole["trend"]} == {3.0}
+    assert [point["nth"] for point in recent["points"]] == list(range(989, 1001))
+
+
+def test_an_imported_history_has_its_pages_and_says_what_it_lacks(sqlite_store, tmp_path):
+    paths = populate(sqlite_store)
+    other = Store(Settings(home=tmp_path / "other", database_url=None))
+    other.client.post("/v1/import", content=sqlite_store.client.get("/v1/export").content).raise_for_status()
+    with other.database.write() as connection:
+        outside.add(connection, outside.Logged(parse_workload(matmul()), "metaschedule", "A100", 250.0, ()))
+
+    pages = {name: visit(other, path) for name, path in paths.items() if name != "model"}
+    other.database.close()
+
+    assert "no library yet" in pages["schedule"]
+    assert "Download" not in pages["schedule"]
+    assert part(pages["schedule"], "logged").endswith("metaschedule on A100 250 µs")
+    assert figures(pages["job"], "progress")["job"]["curve"] == [[1.0, 90.0]]
+    assert "known only from an import" in pages["workers"]
 
 
 def test_a_job_shows_its_seeds_its_control_its_time_and_its_failures(store):
