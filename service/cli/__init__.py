@@ -1,5 +1,6 @@
 """The `warmtune` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
 
+import io
 import json
 import sys
 from typing import NoReturn
@@ -28,6 +29,8 @@ app.add_typer(token.app, name="token")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # labels have × and µ, which not every locale can print
     try:
         app(prog_name="warmtune")
     except ProblemError as problem:

@@ -45,10 +45,10 @@ def read_stream(file: IO[bytes], skipped: Skipped) -> list[Workload]:
 
 
 def _read(text: str, skipped: Skipped) -> Iterator[Workload]:
-    if header := table.find_header(text):
-        return table.read_table(text, header)
     if json_values.is_json(text):
         return json_values.read_json(text)
+    if header := table.find_header(text):
+        return table.read_table(text, header)
     if miopen.is_miopen(text):
         return miopen.read_miopen(text, skipped)
     raise InputError(

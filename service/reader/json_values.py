@@ -28,7 +28,7 @@ def is_json(text: str) -> bool:
     start = _past_gap(text, 0)
     if text.startswith("[", start):
         start = _past_gap(text, start + 1)
-    return start == len(text) or text[start] in '{[]"'
+    return start == len(text) or text[start] in "{[]"
 
 
 def read_json(text: str) -> Iterator[Workload]:

@@ -11,6 +11,7 @@ from service.reader.text import InputError, lines_of
 from tuner.workload import Workload
 
 MAX_TITLE_LINES = 100
+MAX_ROW_CHARS = 2**16
 _DELIMITERS = ",\t;|"
 _ROW_NUMBERS = ("", "unnamed: 0", "index")
 """What pandas and spreadsheets put over a first column that only counts the rows."""
@@ -25,8 +26,6 @@ class Header(NamedTuple):
 def find_header(text: str) -> Header | None:
     """The first line with several field names, not counting what looks like a title."""
     for number, line in enumerate(itertools.islice(lines_of(text[: 2**17]), MAX_TITLE_LINES + 1), 1):
-        if line.lstrip().startswith(("{", "[{")):
-            return None
         for delimiter in _DELIMITERS:
             names = _names(line.rstrip("\n").split(delimiter))
             if len(NAMES.intersection(names)) >= 3 and (names[0] in NAMES or "op" in names):
@@ -81,6 +80,9 @@ def _rows(text: str, header: Header) -> Iterator[tuple[int, list[str]]]:
     lines = itertools.islice(lines_of(text), header.line, None)
     # In a first column of notes or numbers, `#3` is a value.
     comment = re.compile(r"\s*```" if header.names[0] == "#" else r"\s*(?:#|```)")
+    if long := re.search(rf"(?m)^[^\n]{{{MAX_ROW_CHARS + 1}}}", text):
+        line = text.count("\n", 0, long.start()) + 1
+        raise InputError(f"the row is over the limit of {MAX_ROW_CHARS:,} characters", line, 413)
     rows = csv.reader(
         ("\n" if comment.match(line) else line for line in lines), delimiter=header.delimiter, skipinitialspace=True
     )
@@ -92,4 +94,4 @@ def _rows(text: str, header: Header) -> Iterator[tuple[int, list[str]]]:
             yield line, cells
             line = header.line + rows.line_num + 1
     except csv.Error:
-        raise InputError("a cell is too long, or a quote that opens here is never closed", line) from None
+        raise InputError("a quote that opens here is never closed", line) from None

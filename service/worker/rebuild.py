@@ -25,13 +25,13 @@ def keep_rebuilding(post: Post, idle: Callable[[], bool]) -> None:
         for schedule_id in sorted(with_urgency, key=lambda each: (not with_urgency[each], random.random())):
             while not idle():
                 time.sleep(LOOK_S)
-            rebuild(post, schedule_id)
+            rebuild(post, schedule_id, idle)
         first = False
         while time.monotonic() < rescan_at and persist(read, rebuilds.latest) == seen:
             time.sleep(LOOK_S)
 
 
-def rebuild(post: Post, schedule_id: str) -> None:
+def rebuild(post: Post, schedule_id: str, idle: Callable[[], bool]) -> None:
     database = post.service.database
     schedule = persist(database.read, lambda connection: schedules.get(connection, schedule_id))
     if schedule is None or schedule.has_library:
@@ -39,6 +39,8 @@ def rebuild(post: Post, schedule_id: str) -> None:
     try:
         winner = post.tuner().rebuild(schedule.workload, Config.of(**schedule.config))
     except Exception as error:
+        if not idle():  # the cause may be that the worker is leaving, or a job that has come; a later scan will tell
+            return
         cause = str(error) or type(error).__name__
         log.warning("cannot rebuild the imported %s: %s", schedule.label, cause, extra={"worker": post.worker_id})
         persist(database.write, lambda connection: rebuilds.fail(connection, schedule_id, cause))

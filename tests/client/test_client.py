@@ -103,6 +103,11 @@ def test_the_cache_follows_the_service_mends_itself_and_outlasts_it(store, serve
     assert client.lookup(matmul()).exact and not client.lookup(matmul(m=128)).exact
 
     served.stop()
+    script = f"""
+import sys, numpy, warmtune
+kernel = warmtune.Client({served.url!r}, cache={str(tmp_path / "cache")!r}).kernel({matmul()}, device="cpu")
+print(kernel(*numpy.ones((2, 64, 64), "float32")).min(), "tvm" in sys.modules)"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "64.0 False\n"
     with warmtune.Client(served.url, cache=tmp_path / "cache", patience_s=0.1) as later:
         assert (later.kernel(matmul(), device="cpu")(ONES, ONES) == 64).all()
         assert later.lookup(matmul()) == warmtune.Match(exact=True, distance=0, schedule=second.schedule, cached=True)

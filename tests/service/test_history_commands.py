@@ -2,7 +2,10 @@
 
 import gzip
 import json
+import subprocess
+import sys
 
+from benchmarks.processes import ROOT, environment
 from tests.client.served import Served
 from tests.service.reader.test_metaschedule import log, plain_matmul, record
 from tests.service.test_commands import warmtune  # noqa: F401
@@ -35,6 +38,8 @@ def test_a_log_is_imported_with_a_report_and_read_as_a_list_of_workloads(warmtun
         ("database_workload.json", [2]),
         ("database_tuning_record.json", [2]),
     ]
-    assert "imported nothing new" in warmtune("import", tmp_path)[1]
+    narrow = environment({"home": tmp_path / "home"}) | {"PYTHONIOENCODING": "ascii"}
+    again = subprocess.check_output([sys.executable, "-m", "service", "import", tmp_path], cwd=ROOT, env=narrow)
+    assert b"4.00 ?s on llvm" in again and b"imported nothing new" in again
     assert json.loads(warmtune("tune", tmp_path, "--dry-run")[1]) == report["logged"][0]["workload"]
     assert warmtune("import", tmp_path / "home")[0] == 2

@@ -40,9 +40,11 @@ def read_log(folder: Path, skipped: Skipped) -> list[Logged]:
     best: dict[tuple[Workload, str], dict[Config | None, float]] = {}
     for line, text in _lines(path, skipped):
         try:
-            index, (trace, seconds, target, *_) = json.loads(text)
+            index, (trace, seconds, target, arguments) = json.loads(text)
             if not 0 <= index < len(functions) or (function := functions[index]) is None:
                 raise UnsupportedError("its workload was skipped, or is not in the log")
+            if arguments and not _takes(function.workload, arguments):
+                raise UnsupportedError("its tensors are not its workload's; do the two files belong together?")
             latency_us = 1e6 * statistics.fmean(seconds or [math.inf])
             if not 1e-6 < latency_us < 1e6 * _FAILED_S:
                 raise UnsupportedError("the candidate failed, or was not measured")
@@ -79,8 +81,10 @@ def _lines(path: Path, skipped: Skipped) -> Iterator[tuple[int, str]]:
     with open_file(str(path)) as file:
         try:
             for line, text in numbered_lines(file):
-                if not text.startswith(("#", "//")):
+                if text.startswith("["):
                     yield line, text
+                elif not text.startswith(("#", "//")):  # it must not take a workload's place
+                    skipped.add("it is no entry of a log", line, path.name)
         except InputError as error:
             skipped.add(f"{error}, so nothing is read from here on", line + 1, path.name)
 
@@ -101,9 +105,15 @@ def _functions(path: Path, skipped: Skipped) -> list[Recovered | None]:
     return functions
 
 
+def _takes(workload: Workload, arguments: list[Any]) -> bool:
+    """Whether a record's arguments, each [kind, dtype, shape], include the workload's input and output."""
+    sizes = {math.prod(map(int, shape[:8])) for _, _, shape in arguments}
+    return {workload.tensors[0].size, workload.tensors[-1].size} <= sizes
+
+
 def _target(target: dict[str, Any]) -> str:
     """All that a log says of its device."""
-    cores = f"{target['num-cores']} cores" if target.get("num-cores") else ""
+    cores = f"{int(target['num-cores'])} cores" if target.get("num-cores") else ""
     words = (target["kind"], target.get("tag"), target.get("arch") or target.get("mcpu"), cores)
     return _printable(" ".join(str(word).strip() for word in words if word))[:200] or "unknown"
 

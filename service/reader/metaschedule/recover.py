@@ -150,13 +150,12 @@ def _unpadded(padding: Block) -> tuple[Node, list[int]]:
 
 def _winograd(blocks: Sequence[Block], names: list[str]) -> Recovered:
     """Its weights come transformed, unless a block of its own does that, so they count as constant."""
-    product, inverse, last = (blocks[names.index(name)] for name in ("bgemm", "inverse", "conv2d_winograd"))
-    data, before_pixels = _unpadded(blocks[0])
-    nhwc = inverse.buffer.shape[0] == inverse.buffer.shape[1] == blocks[names.index("A")].buffer.shape[1] and (
-        product.buffer.shape[3] == last.buffer.shape[3] == inverse.buffer.shape[3]
-    )
+    padding, matrix, product, last = (blocks[names.index(n)] for n in ("data_pad", "A", "bgemm", "conv2d_winograd"))
+    data, before_pixels = _unpadded(padding)
+    transform, tile = matrix.buffer.shape
+    # The output's channel is the one axis that is copied from the inverse transform as it is.
+    nhwc = last.indices[3] in list(uncast(last.value)["indices"])
     spatial, channel_axis = ((1, 2), 3) if nhwc else ((2, 3), 1)
-    transform, tile = blocks[names.index("A")].buffer.shape
     kernel, starts = transform - tile + 1, [before_pixels[axis] for axis in spatial]
     ends = [last.buffer.shape[axis] + kernel - 1 - data.shape[axis] - before_pixels[axis] for axis in spatial]
     fields = _image(data, spatial, channel_axis, last.buffer) | {

@@ -46,7 +46,8 @@ def log(folder, workloads, records=()):
     return read_log(folder, skipped), "\n".join(skipped.sentences())
 
 
-def record(index, seconds, tiles=((2, 2, 2, 4), (1, 2, 2, 16), (4, 16))):
+def record(index, seconds, rows=32):
+    tiles = ((2, 2, 2, 4), (1, 2, 2, 16), (4, 16))
     trace = [
         ["GetSBlock", [], ["T_matmul_NN", "main"], ["b0"]],
         ["Annotate", ["b0", '"SSRSRS"'], ["meta_schedule.tiling_structure"], []],
@@ -54,7 +55,8 @@ def record(index, seconds, tiles=((2, 2, 2, 4), (1, 2, 2, 16), (4, 16))):
         *(["SamplePerfectTile", [f"l{axis}"], [len(tile), 64], []] for axis, tile in enumerate(tiles)),
     ]
     decisions = [[3 + axis, tile] for axis, tile in enumerate(tiles)]
-    return json.dumps([index, [[trace, decisions], seconds, {"kind": "llvm", "num-cores": 2}, []]])
+    arguments = [["TENSOR", "float32", [size, 64]] for size in (rows, 64, rows)]
+    return json.dumps([index, [[trace, decisions], seconds, {"kind": "llvm", "num-cores": 2}, arguments]])
 
 
 def plain_matmul():
@@ -92,6 +94,16 @@ def plain_matmul():
             lambda x, w: topi.clip(topi.nn.depthwise_conv2d_nchw(x, w, 1, 1, 1), 0, 6),
             [NCHW, (4, 2, 3, 3)],
             IMAGE | {"kernel": 3, "padding": 1, "groups": 4, "epilogue": ["relu6"]},
+        ),
+        (
+            lambda x, w: topi.nn.conv2d_winograd_nhwc(x, w, 1, 1, 1, str(x.dtype)),
+            [NHWC, (3, 3, 4, 8)],
+            IMAGE | {"kernel": 3, "padding": 1, "layout": "NHWC"},
+        ),
+        (
+            lambda x, w: topi.nn.conv2d_winograd_nchw(x, w, 1, 0, 1, str(x.dtype), pre_computed=True),
+            [NCHW, (6, 6, 4, 8)],
+            IMAGE | {"kernel": 3, "constant_weights": True},
         ),
         (topi.nn.softmax, [(2, 5, 7)], {"op": "softmax", "rows": 10, "cols": 7}),
         (
@@ -133,10 +145,11 @@ def test_what_only_resembles_a_workload_is_skipped_with_the_reason(tmp_path, com
 
 def test_damaged_lines_cost_only_themselves(tmp_path):
     records = [record(1, [3e-6, 5e-6]), record(1, [1e10]), record(0, [1e-6]), record(-1, [1e-6]), record(1, [1])[:50]]
-    (logged,), skipped = log(tmp_path, [plain_matmul()[:900], plain_matmul()], records)
+    records.append(record(1, [1e-6], rows=7))
+    (logged,), skipped = log(tmp_path, [plain_matmul()[:900], "a stray line", plain_matmul()], records)
     assert (logged.device, logged.latency_us) == ("llvm 2 cores", pytest.approx(4.0))
     assert logged.configs[0][1].knobs == {"tile_m": 16, "tile_n": 64, "tile_k": 16, "register_m": 4, "register_n": 2}
-    for part in ("line 1 of database_workload", "line 2 of database_tuning", "lines 3, 4 of", "line 5 of"):
+    for part in ("line 1 of database_workload", "line 2 of database_tuning", "lines 3, 4 of", "line 5 of", "belong"):
         assert part in skipped
     (tmp_path / RECORDS).unlink()
     (tmp_path / f"{RECORDS}.gz").write_bytes(gzip.compress("\n".join(records).encode())[:-20])

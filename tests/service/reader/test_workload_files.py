@@ -139,6 +139,7 @@ def test_what_editors_and_spreadsheets_add_is_passed_over(text):
         ("op,m,n,k\nmatmul,64.5,2,3\n", "line 2: m: should be a whole number"),
         ("op,m,n,k,dtype\nmatmul,1,2,3", "line 2: .* cut short"),
         ('op,m,n,k\n"matmul,1,2,3\nmatmul,1,2,3\n', "line 2: a quote"),
+        ("op,m,n,k\n" + "," * 70_000, "line 2: .* limit of 65,536"),
         ("title\nop,m,n,k,K\n", "line 2: two columns are named k"),
         ("op,m,n,k,rows\ngemm,1,2,3,\n", "line 2: op: should be one of .*, not 'gemm'"),
         ("op,m,n,k,rows\nmatmul,1,2,3,4\n", "line 2: rows: matmul has no such field"),
