@@ -90,7 +90,8 @@ class ReplayRig:
         self._device_free_s = max(self._device_free_s, self.clock_s()) + seconds
         samples = (row.latency_us * self._rng.lognormvariate(0, self._conditions.noise),) if row.latency_us else ()
         status: Any = row.status
-        return self._at(self._device_free_s, Reply((Measurement(status, samples),), seconds, self._device_free_s))
+        reply = Reply((Measurement(status, samples),), seconds, self._device_free_s, status in ("crash", "timeout"))
+        return self._at(self._device_free_s, reply)
 
     def wait(self, futures: Collection[Future[Any]]) -> None:
         now_s = self.clock_s()

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import tempfile
+import threading
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -39,8 +40,16 @@ class Workshop:
         # The extra compilers are for finalists, which should not queue behind candidates.
         self.pool = CompilePool(Setup(local.device, self.scratch, locks), cores + FINALISTS * on_gpu)
         self._orders = itertools.count()
+        self._local, self._locks = local, locks
+        self._restarting = threading.Lock()
+        self._closed = False
 
     def wait_ready(self) -> None:
+        """What failed to start for an earlier job, perhaps for want of memory, is started again."""
+        with self._restarting:
+            if self.measurer.closed and not self._closed:
+                failed, self.measurer = self.measurer, Measurer(self._local, self._locks)
+                self.measurer.busy_s = failed.busy_s
         self.pool.wait_ready()
         self.measurer.wait_ready()
 
@@ -51,6 +60,8 @@ class Workshop:
         return future
 
     def close(self) -> None:
+        with self._restarting:
+            self._closed = True
         self.measurer.close()
         self.pool.close()
         shutil.rmtree(self.scratch, ignore_errors=True)

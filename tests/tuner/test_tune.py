@@ -1,6 +1,7 @@
 """Whole jobs on the CPU, with the real compiler and real timings."""
 
 import dataclasses
+import os
 import signal
 import subprocess
 import sys
@@ -167,3 +168,13 @@ with Tuner(local_devices()[-1], Path({str(tmp_path)!r})) as tuner:
     assert len(children) >= 3
     eventually(lambda: not any(map(alive, children)))
     assert not list((tmp_path / "scratch").iterdir())
+
+
+def test_a_measuring_process_that_cannot_start_fails_one_job_and_not_the_next(tuner, monkeypatch):
+    tuner.wait_ready()
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONHOME", "/nonexistent")
+        os.kill(tuner.workshop.measurer.pid, signal.SIGKILL)
+        with pytest.raises(RuntimeError, match="did not start"):
+            run(tuner, trials=1)
+    assert run(tuner, trials=1)[0].winner

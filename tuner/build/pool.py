@@ -139,7 +139,11 @@ class CompilePool:
             try:
                 self._server.connection.recv()
             except (EOFError, OSError):
-                raise RuntimeError(f"the compile server did not start ({self._server.kill(grace_s=2)})") from None
+                ending = self._server.kill(grace_s=2)
+                if not self._closed:
+                    self._server.connection.close()
+                    self._start_server()  # for the next caller
+                raise RuntimeError(f"the compile server did not start ({ending})") from None
             self._ready = True
 
     def _fork(self) -> _Compiler:

@@ -37,6 +37,11 @@ class Measurer:
     def pid(self) -> int:
         return self._child.pid
 
+    @property
+    def closed(self) -> bool:
+        """Also when a process could not be started."""
+        return self._closed
+
     def wait_ready(self) -> None:
         self._started.result()
 
