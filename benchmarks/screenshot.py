@@ -14,6 +14,8 @@ from playwright.sync_api import Browser, sync_playwright
 
 from benchmarks.processes import ROOT, Command
 
+WIDTH, HEIGHT = 1280, 860
+
 
 def find_chromium() -> str | None:
     return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -43,17 +45,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", help="a service's URL, or a history.sqlite; neither may need a token")
     parser.add_argument("--page", default="/")
-    parser.add_argument("--height", type=int, default=860)
     parser.add_argument("-o", "--output", type=Path, default=ROOT / "docs/dashboard.png")
     arguments = parser.parse_args()
     source = arguments.source
     with contextlib.nullcontext(source) if "://" in source else serving(Path(source)) as url, chromium() as browser:
-        page = browser.new_page(viewport={"width": 1280, "height": arguments.height}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": WIDTH, "height": HEIGHT}, device_scale_factor=1.5)
         page.goto(url.rstrip("/") + arguments.page)
         for chart in page.locator(".chart").all():
             chart.locator(".legend").wait_for()
-        picture = Image.open(io.BytesIO(page.screenshot()))
-    picture.convert("RGB").quantize(256, Image.Quantize.FASTOCTREE).save(arguments.output, optimize=True)
+        breakdown = page.query_selector("#breakdown")
+        box = breakdown.bounding_box() if breakdown else None
+        height = box["y"] + box["height"] + 11 if box else HEIGHT  # the front page ends with its tables of savings
+        shot = page.screenshot(full_page=True, clip={"x": 0, "y": 0, "width": WIDTH, "height": height})
+    picture = Image.open(io.BytesIO(shot))
+    picture.convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE, kmeans=2).save(arguments.output, optimize=True)
     print(f"{arguments.output}: {arguments.output.stat().st_size:,} bytes")
 
 

@@ -35,7 +35,7 @@ def tvm_program(schedule: Schedule, device: Device) -> str:
     lines = [
         *(["import ml_dtypes  # gives NumPy bfloat16"] if out.dtype == "bfloat16" else []),
         "import numpy as np",
-        "import tvm",
+        "import tvm" + ("  # libcudart must be on the loader's path" if device.kind == "cuda" else ""),
         "",
         f'kernel = tvm.runtime.load_module("./{schedule.id}.so")',
         f"device = tvm.{device.kind}()",

@@ -29,10 +29,11 @@ function dots(name, rows, [x, y], hover, hue, style = {}) {
 }
 
 // Its ticks are listed, since plotly's own minor labels are bare digits.
-function logAxis(title, values) {
-  const [low, high] = [Math.min(...values), Math.max(...values)];
-  if (high < 4 * low) return { title: { text: title } };
-  const steps = high > 300 * low ? [1] : high > 12 * low ? [1, 2, 5] : [1, 1.5, 2, 3, 5, 7];
+function logAxis(title, values, inView = values) {
+  const [whole, shown] = [values, inView].map((some) => Math.max(...some) / Math.min(...some));
+  if (whole < 4) return { title: { text: title } };
+  if (shown < 2.5) return { title: { text: title }, type: "log", tickformat: ",~r" };
+  const steps = shown > 300 ? [1] : shown > 12 ? [1, 2, 5] : [1, 1.5, 2, 3, 5, 7];
   const tickvals = Array.from({ length: 16 }, (_, i) => steps.map((step) => step * 10 ** (i - 6))).flat();
   return { title: { text: title }, type: "log", tickvals, tickformat: ",~r" };
 }
@@ -75,15 +76,21 @@ const CHARTS = {
     const lines = [job, twin].filter((one) => one?.curve.length).map(best);
     const end = Math.max(...lines.map(({ x }) => x.at(-1)));
     const target = target_us ? [[0, target_us], [end, target_us]] : [];
+    // A few hopeless candidates would flatten the curves, so they wait in the legend.
+    const reach = Math.max(5 * job.curve.at(-1)[1], ...lines.flatMap(({ y }) => y));
+    const others = (name, wanted) =>
+      measured(name, trials.filter((t) => !t.seed && wanted(t)), job.control ? "control" : "accent", { size: 5, opacity: 0.4 });
     const traces = [
-      measured("trial", trials.filter((trial) => !trial.seed), job.control ? "control" : "accent", { size: 5, opacity: 0.4 }),
+      { ...others("far slower", (trial) => trial.latency_us > reach), visible: "legendonly" },
+      others("trial", (trial) => trial.latency_us <= reach),
       line("within 5%", target, "muted", { width: 1, dash: "2px,3px" }),
       ...lines.reverse(),
       measured("seed", trials.filter((trial) => trial.seed), "measured", { symbol: "diamond", size: 8, opacity: 0.9 }),
     ];
     const xaxis = { title: { text: "since the search started" }, ticksuffix: " s", rangemode: "tozero" };
-    traces.forEach((trace, i) => (trace.legendrank = traces.length - i));
-    return [traces, xaxis, logAxis("µs", traces.flatMap(({ y }) => y))];
+    const listed = traces.map((trace, i) => ({ ...trace, legendrank: traces.length - i, uid: trace.name.replace(/\W/g, "") }));
+    const yaxis = logAxis("µs", ...[traces, traces.slice(1)].map((some) => some.flatMap(({ y }) => y)));
+    return [listed.filter(({ y }) => y.length), xaxis, yaxis];
   },
 
   roofline({ own, peers, peak_tflops, peak_gbps }) {
