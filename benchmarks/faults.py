@@ -237,6 +237,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=4, help="of every fault")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     folder, began = Path(tempfile.mkdtemp(prefix="warmtune-faults-")), time.monotonic()
     with Postgres(durable=True) as postgres:
         report = run(postgres, folder, **vars(arguments))

@@ -10,6 +10,7 @@ import gc
 import itertools
 import os
 import random
+import signal
 import statistics
 import tempfile
 import time
@@ -140,14 +141,19 @@ def measure(settings: Settings, workload_count: int, trial_count: int, requests:
 
         figures["first nearest lookup after a start, ms"] = milliseconds(lambda w: look_up(w, "nearest"), unseen[:1])[0]
         look_up(workloads[0], "exact")
+        api = psutil.Process(server.process.pid)
+        times = milliseconds(client.get, ["/healthz"] * requests)  # the least that a request can cost on this host
+        figures["GET /healthz, p99 ms"] = statistics.quantiles(times, n=100)[-1]
         for match, asked in (("exact", draw.choices(workloads, k=requests)), ("nearest", unseen)):
+            used_s = sum(api.cpu_times()[:2])
             times = milliseconds(functools.partial(look_up, match=match), asked)
+            figures[f"{match} lookup, API's CPU ms"] = 1e3 * (sum(api.cpu_times()[:2]) - used_s) / requests
             figures[f"{match} lookup, median ms"] = statistics.median(times)
             figures[f"{match} lookup, p99 ms"] = statistics.quantiles(times, n=100)[-1]
         for path in ("/v1/savings", "/v1/savings?group_by=day", "/v1/jobs", "/metrics"):
             times = milliseconds(lambda path: client.get(path).raise_for_status(), [path] * 5)
             figures[f"GET {path}, median ms"] = statistics.median(times)
-        figures["API memory, MB"] = psutil.Process(server.process.pid).memory_info().rss / 1e6
+        figures["API memory, MB"] = api.memory_info().rss / 1e6
 
     def load(workload: Workload) -> None:
         trials.decode_config.cache_clear()
@@ -169,6 +175,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000, help="of each kind of lookup")
     parser.add_argument("--database", choices=["sqlite", "postgresql"], action="append")
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     columns = {}
     for database, share in itertools.product(arguments.database or ["sqlite", "postgresql"], (10, 1)):
         with tempfile.TemporaryDirectory(prefix="warmtune-store-") as home, contextlib.ExitStack() as stack:

@@ -37,6 +37,9 @@ class Database:
         else:
             raise StoreError(f"the database must be PostgreSQL or an SQLite file, not {self.url}")
         self._reader = self.engine.execution_options(reading=True)
+        self._glancer = self._reader
+        if self.engine.dialect.name == "postgresql":
+            self._glancer = self.engine.execution_options(isolation_level="AUTOCOMMIT")
 
     @property
     def name(self) -> str:
@@ -48,6 +51,10 @@ class Database:
     def read(self) -> sa.Connection:
         """A connection to use in a `with`. It never waits for a writer."""
         return self._reader.connect()
+
+    def glance(self) -> sa.Connection:
+        """`read` for hot paths. With no transaction PostgreSQL is spared two round trips, and keeps its plans."""
+        return self._glancer.connect()
 
     def write(self) -> AbstractContextManager[sa.Connection]:
         """A transaction, committed when its `with` ends."""

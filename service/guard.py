@@ -59,7 +59,7 @@ class Guard:
     def _check(self, request: Request) -> tokens.Token | None:
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         bearer = secret.strip() if scheme.lower() == "bearer" else None
-        with self._service.database.read() as connection:
+        with self._service.database.glance() as connection:
             self._tokens_required = self._tokens_required or tokens.required(connection)
             secret = bearer or request.cookies.get(COOKIE, "")
             token = tokens.verify(connection, secret) if secret and self._tokens_required else None

@@ -21,7 +21,7 @@ class Match(BaseModel):
 
 
 def lookup(service: Service, request: LookupRequest) -> Match:
-    with service.database.read() as connection:
+    with service.database.glance() as connection:
         target = resolve(connection, request.device, imported_too=True)
         logged = outside.figures(connection, request.workload)
         if schedule := schedules.exact(connection, request.workload, target.pk):

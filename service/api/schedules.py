@@ -21,10 +21,11 @@ class Library(Response):
     media_type = "application/octet-stream"
 
 
-@router.post("/lookup")
-def look_up_schedule(request: LookupRequest, service: TheService) -> Match:
+@router.post("/lookup", response_model=Match)
+def look_up_schedule(request: LookupRequest, service: TheService) -> Response:
     """The winner for this workload, device and toolchain; failing that, the nearest one."""
-    return lookup(service, request)
+    # Given the model, FastAPI would check it again, on another turn in its thread pool.
+    return Response(lookup(service, request).model_dump_json(), media_type="application/json")
 
 
 @router.get("")

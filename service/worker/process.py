@@ -65,7 +65,7 @@ class Worker:
         pulse.start()
         threading.Thread(target=self._warm_up, args=(pulse, warm), name="warm-up", daemon=True).start()
         while not self.draining:
-            if self._seats.taken < slots and persist(service.database.read, self._any_waiting):
+            if self._seats.taken < slots and persist(service.database.glance, self._any_waiting):
                 service.queue.wake(post.device.id)
             time.sleep(LOOK_S)
         pulse.state = "draining"
