@@ -60,6 +60,9 @@ def arms(history: History, starter: History) -> Iterator[Arm]:
     yield Arm("xgboost, history without the distance", history._replace(records=_AnyWorkloads(history.records.records)))
     yield Arm("xgboost, history without descent", history, patch=mock.patch.object(guided, "DESCENT", 0))
     yield Arm("whole search, xgboost, control", nothing, Search)
+    yield Arm(
+        "whole search, xgboost, control without descent", nothing, Search, mock.patch.object(guided, "DESCENT", 0)
+    )
     yield Arm("whole search, xgboost, history", history, Search)
     yield Arm("whole search, xgboost, starter history", starter, Search)
     yield Arm("whole search, xgboost, misleading", history, Search)
