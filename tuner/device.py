@@ -47,10 +47,10 @@ class Device:
         return self.peak_half_tflops * (2 if workload.dtype == "int8" else 1)
 
     def floor_us(self, workload: Workload) -> float:
-        """The roofline: the longer of moving every tensor once and doing the direct algorithm's arithmetic."""
+        """The roofline: the longer of moving what is needed once and doing the direct algorithm's arithmetic."""
         tflops = self.peak_tflops(workload)
         return max(
-            workload.nbytes / (self.peak_gbps * 1e3) if self.peak_gbps else 0.0,
+            workload.moved_bytes / (self.peak_gbps * 1e3) if self.peak_gbps else 0.0,
             workload.flops / (tflops * 1e6) if tflops else 0.0,
         )
 

@@ -121,6 +121,11 @@ class _Operator(BaseModel):
         """The bytes that the inputs and the output occupy."""
         return sum(tensor.nbytes for tensor in self.tensors)
 
+    @property
+    def moved_bytes(self) -> int:
+        """Those that a kernel has to read or write."""
+        return self.nbytes
+
 
 class _Product(_Operator):
     """What matmul and convolution share: a sum of products, then an epilogue."""
@@ -243,6 +248,16 @@ class Conv2d(_Product):
     @property
     def out_width(self) -> int:
         return (self.width + self.padding[1] + self.padding[3] - self.span[1]) // self.stride[1] + 1
+
+    @property
+    def moved_bytes(self) -> int:
+        """A stride longer than the filter skips inputs."""
+        rows, columns = (
+            min(self.height, self.out_height * self.kernel[0]),
+            min(self.width, self.out_width * self.kernel[1]),
+        )
+        skipped = self.batch * self.in_channels * (self.height * self.width - rows * columns)
+        return self.nbytes - skipped * ITEM_BYTES[self.dtype]
 
     @property
     def gemm(self) -> Gemm:

@@ -20,12 +20,12 @@ class Speed:
 
     @property
     def gbps(self) -> float:
-        """With every tensor moved once."""
-        return self.workload.nbytes / self.latency_us / 1e3
+        """With all that it needs moved once."""
+        return self.workload.moved_bytes / self.latency_us / 1e3
 
     @property
     def intensity(self) -> float:
-        return self.workload.flops / self.workload.nbytes
+        return self.workload.flops / self.workload.moved_bytes
 
     @property
     def peak_tflops(self) -> float:

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+from pydantic import ValidationError
+
+from tests.tuner.kernels.cuda_check import H100
+from tuner.workload import parse_workload
+
+CONV = {"op": "conv2d", "height": 8, "width": 8, "in_channels": 4, "out_channels": 6, "kernel": 3}
+MATMUL = {"op": "matmul", "m": 2, "n": 3, "k": 5}
+
+
+@pytest.mark.parametrize(
+    ("base", "one", "other"),
+    [
+        (CONV, {"kernel": 3}, {"kernel": [3, 3]}),
+        (CONV, {"padding": [1, 2]}, {"padding": [1, 2, 1, 2]}),
+        (CONV, {}, {"stride": 1, "groups": 1, "layout": "nchw", "dtype": "FP32", "epilogue": []}),
+        (MATMUL, {"dtype": "half"}, {"dtype": "float16", "allow_tf32": True}),
+        (MATMUL, {}, {"op": " MatMul", "m": "2", "n": 3.0}),
+    ],
+)
+def test_two_spellings_are_one_workload(base, one, other):
+    first, second = parse_workload(base | one), parse_workload(base | other)
+    assert first == second == parse_workload(json.loads(first.key))
+    assert first.key == second.key
+
+
+def test_the_stored_key_leaves_out_defaults_and_sorts_its_fields():
+    assert parse_workload(MATMUL | {"dtype": "bf16"}).key == '{"dtype":"bfloat16","k":5,"m":2,"n":3,"op":"matmul"}'
+
+
+@pytest.mark.parametrize(
+    ("fields", "field"),
+    [
+        (CONV | {"strides": 2}, "strides"),
+        (CONV | {"groups": 4}, "groups"),
+        (CONV | {"dilation": 4}, "kernel"),
+        (CONV | {"padding": [1, 2, 3]}, "padding"),
+        (MATMUL | {"m": True}, "m"),
+        (MATMUL | {"epilogue": ["bias", "bias"]}, "epilogue"),
+        (MATMUL | {"dtype": "int8", "epilogue": ["gelu"]}, "epilogue"),
+        ({"op": "softmax", "rows": 1, "cols": 1, "epilogue": ["relu"]}, "epilogue"),
+    ],
+)
+def test_a_refusal_names_the_field(fields, field):
+    with pytest.raises(ValidationError) as refusal:
+        parse_workload(fields)
+    assert [error["loc"][1] for error in refusal.value.errors()] == [field]
+
+
+def test_the_roofline_leaves_out_inputs_that_a_stride_skips():
+    strided = parse_workload(CONV | {"kernel": 1, "stride": 2})
+    assert strided.moved_bytes == 4 * (4 * 4 * 4 + 6 * 4 + 6 * 4 * 4)
+    assert H100.floor_us(strided) == pytest.approx(strided.moved_bytes / 3350e3)
+    dense = parse_workload(CONV | {"padding": 1, "stride": 2})
+    assert dense.moved_bytes == dense.nbytes
