@@ -55,10 +55,10 @@ class Postgres:
         """Stop without a checkpoint, so that the next start has to recover."""
         self._run("pg_ctl", "stop", "-D", "data", "-m", "immediate")
 
-    def new_database(self) -> str:
-        """The URL of a new, empty database."""
-        name = f"store_{secrets.token_hex(4)}"
-        self._run("createdb", "-h", "127.0.0.1", "-p", str(self._port), "-U", "warmtune", name)
+    def new_database(self, copy_of: str = "template1") -> str:
+        """The URL of a new database: empty, or a copy of the one at another URL."""
+        name, template = f"store_{secrets.token_hex(4)}", copy_of.rpartition("/")[2]
+        self._run("createdb", "-h", "127.0.0.1", "-p", str(self._port), "-U", "warmtune", "-T", template, name)
         return f"postgresql://warmtune@127.0.0.1:{self._port}/{name}"
 
     def _run(self, program: str, *arguments: str) -> None:

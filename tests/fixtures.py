@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -114,20 +115,40 @@ def settings(request, tmp_path):
     return Settings(home=tmp_path / "home", database_url=url)
 
 
-def _open(settings):
-    store = Store(settings)
+@pytest.fixture(scope="session")
+def migrated_file(tmp_path_factory):
+    """Copying a migrated store is quicker than migrating each test's."""
+    home = tmp_path_factory.mktemp("migrated")
+    open_service(Settings(home=home, database_url=None)).database.close()
+    return home
+
+
+@pytest.fixture(scope="session")
+def migrated_database(postgres):
+    url = postgres.new_database()
+    open_service(Settings(database_url=url)).database.close()
+    return url
+
+
+def _open(request, kind):
+    home, url = request.getfixturevalue("tmp_path") / "home", None
+    if kind == "sqlite":
+        shutil.copytree(request.getfixturevalue("migrated_file"), home, dirs_exist_ok=True)
+    else:
+        url = request.getfixturevalue("postgres").new_database(request.getfixturevalue("migrated_database"))
+    store = Store(Settings(home=home, database_url=url))
     store.add_worker(CPU)
     yield store
     store.database.close()
 
 
-@pytest.fixture
-def store(settings):
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store(request):
     """With one CPU worker on record, once on each kind of database."""
-    yield from _open(settings)
+    yield from _open(request, request.param)
 
 
 @pytest.fixture
-def sqlite_store(sqlite_settings):
-    """For what does not depend on the database."""
-    yield from _open(sqlite_settings)
+def sqlite_store(request):
+    """For what does not depend on the database. Its settings are `sqlite_settings`."""
+    yield from _open(request, "sqlite")
