@@ -1,8 +1,9 @@
 """warmtune against stock MetaSchedule: the seconds to come within 5% of stock's final best, and the final kernels.
 
-    python -m benchmarks.stock [--device cpu] [--trials 64] [--max-seconds 130] [--output FILE.jsonl]
+    python -m benchmarks.stock [--device cpu] [--trials 64] [--max-seconds S] [--output FILE.jsonl]
 
 warmtune runs as a new install does, with the starter history and no cached binary. Both clocks start after start-up.
+On an H100 with 16 cores, allow a minute for each of stock's runs; by default there are twelve.
 """
 
 import argparse
@@ -57,7 +58,9 @@ def main() -> None:
     parser.add_argument("--per-round", type=int, default=32)
     parser.add_argument("--population", type=int, default=64, help="stock's own 512 takes many times as long a round")
     parser.add_argument("--job-seconds", type=float, default=20.0, help="warmtune's budget")
-    parser.add_argument("--max-seconds", type=float, default=float("inf"), help="start no run this long after start-up")
+    parser.add_argument(
+        "--max-seconds", type=float, default=float("inf"), help="after start-up; the last run is cut short"
+    )
     parser.add_argument("--after", type=Path, help="start up at once, but begin only when this file exists")
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()
@@ -87,7 +90,7 @@ def main() -> None:
         start, ours = time.monotonic(), {}
         print(f"{local.device.model}; stock has {effort}\n", flush=True)
         print(
-            "| workload | stock's model | failed | stock µs | stock s | whole s | ours µs | ours s |\n"
+            "| workload | stock's model | timed, failed | stock µs | stock s | whole s | ours µs | ours s |\n"
             + "| --- " * 8
             + "|"
         )
@@ -101,13 +104,13 @@ def main() -> None:
                 assert winner is not None
                 ours[workload] = (trials, winner.latency_us)
             with contextlib.redirect_stdout(sys.stderr):
-                theirs = stock.tune(workload, model, effort)
+                theirs = stock.tune(workload, model, effort, start + options.max_seconds)
             row = {"workload": workload.label, "model": model, "device": local.device.id, **theirs}
             if theirs["steps"]:
                 rows[model].append(row := row | compare(theirs, *ours[workload]))
                 figures = (row[name] for name in ("stock_us", "stock_s", "seconds", "ours_us", "ours_s"))
                 cells = " | ".join(f"{figure:.2f}" if figure else "never" for figure in figures)
-                print(f"| {workload.label} | {model} | {row['failed']} | {cells} |", flush=True)
+                print(f"| {workload.label} | {model} | {row['timed']}, {row['failed']} | {cells} |", flush=True)
             else:
                 print(f"| {workload.label} | {model} | all, as: {theirs['error']!r} |", flush=True)
             if options.output:

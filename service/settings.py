@@ -24,7 +24,7 @@ class Settings(BaseSettings):
     home: Path = Field(default_factory=_user_data_folder)
     database_url: str | None = Field(default=None, repr=False)
     starter_history: bool = True
-    jobs_per_gpu: int = Field(default=2, ge=1, le=64)
+    jobs_per_gpu: int = Field(default=4, ge=1, le=64)
     jobs_per_cpu: int = Field(default=1, ge=1, le=64)
     compilers: int | None = Field(default=None, ge=1, le=256)
     max_queued_jobs: int = Field(default=10_000, ge=1)

@@ -25,7 +25,7 @@ _WORTH_RETIMING = 1.04 * NEAR
 
 
 def gather(tuner: Tuner, workloads: Sequence[Workload], budget: Budget) -> History:
-    """Ordinary jobs from an empty store, two at a time on a GPU as in the service."""
+    """Ordinary jobs from an empty store, two at a time on a GPU."""
     start, device = time.monotonic(), tuner.local.device
     records: list[Neighbour] = []
 

@@ -116,13 +116,18 @@ def _started(local: LocalDevice | None) -> None:
         _hardware(local)
 
 
+def _timer_process() -> concurrent.futures.Executor:
+    """Not forked: the fork server's imports wake the CUDA driver, which then refuses its children."""
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 class Stock:
     def __init__(self, local: LocalDevice, folder: Path) -> None:
         self._local, self._folder = local, folder
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload([__name__])
-        self._compilers = concurrent.futures.ProcessPoolExecutor(usable_cores(), self._context)
-        self._timer = concurrent.futures.ProcessPoolExecutor(1, self._context)
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__])
+        self._compilers = concurrent.futures.ProcessPoolExecutor(usable_cores(), context)
+        self._timer = _timer_process()
         device = local.device
         if device.kind == "cuda":
             limits = {"max_shared_memory_per_block": device.shared_bytes, "max_threads_per_block": 1024}
@@ -145,12 +150,19 @@ class Stock:
         for process in multiprocessing.active_children():  # a build that overran is still running
             process.kill()
 
-    def tune(self, workload: Matmul | Conv2d, model: str, effort: Effort) -> dict[str, Any]:
-        """Each step of its best latency, timed again afterwards."""
+    def tune(self, workload: Matmul | Conv2d, model: str, effort: Effort, deadline_s: float) -> dict[str, Any]:
+        """Each step of its best latency, timed again afterwards. At the deadline, the run ends with what it has."""
         steps: list[tuple[float, float, str]] = []
         errors: list[str] = []
+        timed: list[str] = []
+
+        def build(inputs: Sequence[Any]) -> list[Any]:
+            if time.monotonic() > deadline_s:
+                raise RuntimeError("out of time")
+            return self._build_all(inputs, errors, deadline_s)
 
         def run(path: str) -> Any:
+            timed.append(path)
             try:
                 latency_us = self._timed(workload, path, steps[-1][1] if steps else None, final=False)
             except Exception as error:
@@ -162,45 +174,54 @@ class Stock:
 
         rules = "cuda-tensorcore" if self._local.device.kind == "cuda" else "from-target"
         callbacks, start = meta_schedule.measure_callback, time.monotonic()
-        meta_schedule.tune_tir(
-            function(workload),
-            self._target,
-            str(self._folder / secrets.token_hex(4)),
-            effort.trials,
-            num_trials_per_iter=effort.per_round,
-            builder=_builder(lambda inputs: self._build_all(inputs, errors)),
-            runner=_runner(run),
-            measure_callbacks=[callbacks.AddToDatabase(), callbacks.UpdateCostModel()],  # the binaries are kept
-            database=meta_schedule.database.MemoryDatabase(),
-            cost_model=_cost_model(model, effort.per_round),
-            strategy=meta_schedule.search_strategy.EvolutionarySearch(
-                population_size=effort.population,
-                init_min_unmeasured=min(50, effort.per_round),
-            ),
-            space=meta_schedule.space_generator.PostOrderApply(sch_rules=rules, postprocs=rules, mutator_probs=rules),
-            num_tuning_cores=usable_cores(),
-            seed=1,
-        )
+        try:
+            meta_schedule.tune_tir(
+                function(workload),
+                self._target,
+                str(self._folder / secrets.token_hex(4)),
+                effort.trials,
+                num_trials_per_iter=effort.per_round,
+                builder=_builder(build),
+                runner=_runner(run),
+                measure_callbacks=[callbacks.AddToDatabase(), callbacks.UpdateCostModel()],  # the binaries are kept
+                database=meta_schedule.database.MemoryDatabase(),
+                cost_model=_cost_model(model, effort.per_round),
+                strategy=meta_schedule.search_strategy.EvolutionarySearch(
+                    population_size=effort.population,
+                    init_min_unmeasured=min(50, effort.per_round),
+                ),
+                space=meta_schedule.space_generator.PostOrderApply(
+                    sch_rules=rules, postprocs=rules, mutator_probs=rules
+                ),
+                num_tuning_cores=usable_cores(),
+                seed=1,
+            )
+        except RuntimeError:
+            if time.monotonic() < deadline_s:
+                raise
         seconds = time.monotonic() - start
         retimed = [(at_s, self._timed(workload, path, None, final=True)) for at_s, _, path in steps]
         return {
             "steps": retimed,
             "seconds": seconds,
+            "timed": len(timed),
             "failed": len(errors),
             "error": errors[0][-300:] if errors else "",
         }
 
-    def _build_all(self, inputs: Sequence[Any], errors: list[str]) -> list[Any]:
+    def _build_all(self, inputs: Sequence[Any], errors: list[str], deadline_s: float) -> list[Any]:
         paths = (self._folder / f"{secrets.token_hex(8)}.so" for _ in inputs)
         builds = [
             self._compilers.submit(_build, x.mod, str(x.target), path) for x, path in zip(inputs, paths, strict=True)
         ]
-        concurrent.futures.wait(builds, _BUILD_LIMIT_S * math.ceil(len(builds) / usable_cores()))
+        limit_s = _BUILD_LIMIT_S * math.ceil(len(builds) / usable_cores())
+        concurrent.futures.wait(builds, min(limit_s, deadline_s - time.monotonic()))
         results = []
         for build in builds:
             try:
                 results.append(meta_schedule.builder.BuilderResult(build.result(0), None))
             except Exception as error:
+                build.cancel()
                 errors.append(f"{type(error).__name__}: {error}")
                 results.append(meta_schedule.builder.BuilderResult(None, errors[-1]))
         return results
@@ -211,7 +232,7 @@ class Stock:
         except Exception:
             if self._timer_is_broken():
                 self._timer.shutdown(wait=False)
-                self._timer = concurrent.futures.ProcessPoolExecutor(1, self._context)
+                self._timer = _timer_process()
             raise
 
     def _timer_is_broken(self) -> bool:
