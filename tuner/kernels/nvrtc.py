@@ -4,8 +4,8 @@ Kernels handle half types as bits and convert them with PTX, so they need none o
 take longer than the rest of the compilation.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import tvm_ffi
@@ -54,19 +54,27 @@ def compile_cubin(source: str, arch: str, *options: str) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-@contextmanager
-def in_place_of_tvms_compiler(arch: str) -> Iterator[None]:
+def in_place_of_tvms_compiler(arch: str) -> AbstractContextManager[None]:
     """TVM's hooks are process-wide, and its own kernels need its own headers, so they are put back afterwards."""
-    hooks: dict[str, Any] = {
-        "tirx.intrinsics.cuda.header_generator": lambda _tags: PRELUDE,
-        "tvm_callback_cuda_compile": lambda source: compile_cubin(str(source), arch)[0],
-    }
-    before = {name: tvm_ffi.get_global_func(name, allow_missing=True) for name in hooks}
-    for name, hook in hooks.items():
-        tvm_ffi.register_global_func(name, hook, override=True)
+    return overriding(
+        {
+            "tirx.intrinsics.cuda.header_generator": lambda _tags: PRELUDE,
+            "tvm_callback_cuda_compile": lambda source: compile_cubin(str(source), arch)[0],
+        }
+    )
+
+
+@contextmanager
+def overriding(functions: Mapping[str, Any]) -> Iterator[None]:
+    """Stand in for some of TVM's global functions."""
+    before = {name: tvm_ffi.get_global_func(name, allow_missing=True) for name in functions}
+    for name, function in functions.items():
+        tvm_ffi.register_global_func(name, function, override=True)
     try:
         yield
     finally:
-        for name, hook in before.items():
-            if hook is not None:
-                tvm_ffi.register_global_func(name, hook, override=True)
+        for name, function in before.items():
+            if function is None:
+                tvm_ffi.remove_global_func(name)
+            else:
+                tvm_ffi.register_global_func(name, function, override=True)

@@ -16,9 +16,10 @@ import tvm
 import tvm_ffi
 
 from tests.tuner.kernels.emulator import tensor_map
-from tests.tuner.kernels.emulator.host_tensor import as_cuda_tensor
 from tests.tuner.kernels.emulator.translate import to_cpp
 from tuner.kernels.compiler import build_module
+from tuner.kernels.nvrtc import overriding
+from tuner.measure.views import view
 
 _HERE = Path(__file__).parent
 
@@ -57,8 +58,9 @@ class Emulated:
         _machine().set_memory((ctypes.c_long * len(memory))(*memory), len(tensors), seed)
         stand_ins = {name: functools.partial(self._launch, name) for name in self._kernels}
         stand_ins |= {"__tvm_set_device": lambda *_: None, "runtime.cuTensorMapEncodeTiled": tensor_map.encode_tiled}
-        with _registered(stand_ins):
-            self._host[function](*map(as_cuda_tensor, tensors), *sizes)
+        with overriding(stand_ins):
+            views = (view(array.ctypes.data, array.shape, array.dtype.name, "cuda", 0) for array in tensors)
+            self._host[function](*views, *sizes)
 
     def _launch(self, name, *arguments):
         count, tags = self._kernels[name]
@@ -73,21 +75,6 @@ class Emulated:
         entry, values = self._library[f"enter_{name}"], (ctypes.c_uint64 * count)(*words)
         if message := _machine().launch(entry, values, blocks, threads, cluster, shared_bytes, overlaps):
             raise Fault(f"{name}: {message.decode()}")
-
-
-@contextmanager
-def _registered(functions):
-    before = {name: tvm_ffi.get_global_func(name, allow_missing=True) for name in functions}
-    for name, function in functions.items():
-        tvm_ffi.register_global_func(name, function, override=True)
-    try:
-        yield
-    finally:
-        for name, function in before.items():
-            if function is None:
-                tvm_ffi.remove_global_func(name)
-            else:
-                tvm_ffi.register_global_func(name, function, override=True)
 
 
 @functools.cache
