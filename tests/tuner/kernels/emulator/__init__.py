@@ -9,7 +9,6 @@ import functools
 import hashlib
 import subprocess
 import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import tvm
