@@ -24,6 +24,13 @@ _ALIVE = sa.select(sa.func.count()).where(workers.c.device_pk == devices.c.pk, w
 _ALL = sa.select(devices, _ALIVE.scalar_subquery().label("workers")).order_by(devices.c.pk)
 
 
+def chosen(choice: str | None) -> sa.ColumnElement[bool]:
+    """The condition for a list's filter: `cuda`, `cpu`, an id, or None for every device."""
+    if choice in ("cuda", "cpu"):
+        return devices.c.id.startswith(f"{choice}-")
+    return sa.true() if choice is None else devices.c.id == choice
+
+
 def ensure(connection: sa.Connection, device: Device) -> int:
     """The row of this device and toolchain, added if it is new. That does not make it a device to tune on."""
     row = {"id": device.id, "toolchain": device.toolchain, "spec": asdict(device)}

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from history_db import pages
 from history_db.database import Row
+from history_db.devices import chosen
 from history_db.savings import Saving
 from history_db.tables import devices, jobs, savings, schedules, seeds, workloads
 from history_db.workloads import decode
@@ -136,9 +137,8 @@ def page(
 ) -> pages.Page[Job]:
     """Newest first."""
     query = pages.matching(
-        _SELECT,
+        _SELECT.where(chosen(device)),
         (jobs.c.status, status),
-        (devices.c.id, device),
         (workloads.c.op, op),
         (jobs.c.strategy, strategy),
         (jobs.c.history, history),

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from history_db import pages
 from history_db.database import Query, Row
+from history_db.devices import chosen
 from history_db.tables import devices, jobs, savings, workloads
 from tuner.records import StrategyName
 
@@ -77,7 +78,7 @@ def report(
         sa.func.sum(jobs.c.seconds).label("seconds"),
         *(sa.func.sum(savings.c[name]).label(name) for name in ("saved_s", "with_history_s", "without_history_s")),
     ).select_from(source)
-    query = pages.matching(query, (devices.c.id, device), (workloads.c.op, op), (jobs.c.strategy, strategy))
+    query = pages.matching(query.where(chosen(device)), (workloads.c.op, op), (jobs.c.strategy, strategy))
     if since is not None:
         query = query.where(jobs.c.finished_at >= since.replace(tzinfo=since.tzinfo or UTC).timestamp())
 

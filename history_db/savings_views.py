@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from history_db import pages
 from history_db.database import Query, Row
+from history_db.devices import chosen
 from history_db.savings_report import Totals
 from history_db.tables import devices, jobs, savings, workloads
 
@@ -30,7 +31,7 @@ class Selection:
         """For a query that reads `jobs`."""
         query = pages.matching(query, (jobs.c.strategy, self.strategy))
         if self.device is not None:
-            query = query.where(jobs.c.device_pk.in_(sa.select(devices.c.pk).filter_by(id=self.device)))
+            query = query.where(jobs.c.device_pk.in_(sa.select(devices.c.pk).where(chosen(self.device))))
         if self.op is not None:
             query = query.where(jobs.c.workload_pk.in_(sa.select(workloads.c.pk).filter_by(op=self.op)))
         return query if self.since is None else query.where(jobs.c.finished_at >= self.since)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from history_db import pages, trials
 from history_db.database import Now, Row, insert, lock, new_id
+from history_db.devices import chosen
 from history_db.tables import devices, libraries, schedules, workloads
 from history_db.workloads import decode
 from tuner.records import Winner
@@ -92,8 +93,7 @@ def page(
 ) -> pages.Page[Schedule]:
     """Newest first. Each word of `search` must occur in the label, where `x` may stand for `×`."""
     query = pages.matching(
-        _SELECT,
-        (devices.c.id, device),
+        _SELECT.where(chosen(device)),
         (workloads.c.op, op),
         (workloads.c.dtype, dtype),
         (workloads.c.key, workload.key if workload else None),

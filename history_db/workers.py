@@ -97,7 +97,7 @@ def page(
     only_alive: bool = False,
 ) -> pages.Page[Worker]:
     query = sa.select(workers, _STATUS, tables.devices.c.id.label("device"), tables.devices.c.toolchain)
-    query = pages.matching(query.join_from(workers, tables.devices), (tables.devices.c.id, device), (_STATUS, status))
+    query = pages.matching(query.join_from(workers, tables.devices).where(devices.chosen(device)), (_STATUS, status))
     if only_alive:
         query = query.where(workers.c.expires_at > Now())
     rows, following = pages.fetch(connection, query, workers.c.pk, limit, cursor)

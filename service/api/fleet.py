@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from history_db import devices, workers
 from history_db.pages import Page
 from history_db.workers import Worker, WorkerStatus
-from service.api.parameters import Cursor, DeviceId, Limit, TheService
+from service.api.parameters import Cursor, DeviceFilter, Limit, TheService
 
 router = APIRouter(prefix="/v1", tags=["fleet"])
 
@@ -57,7 +57,7 @@ def list_workers(
     service: TheService,
     limit: Limit = 100,
     cursor: Cursor = None,
-    device: DeviceId = None,
+    device: DeviceFilter = None,
     status: WorkerStatus | None = None,
 ) -> Page[Worker]:
     """Newest first. A worker that has ended is listed for a week."""

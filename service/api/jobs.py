@@ -15,7 +15,7 @@ from history_db.jobs import Job, JobStatus
 from history_db.pages import Page
 from history_db.trials import StoredTrial
 from service import admission, dispatch
-from service.api.parameters import MAX_PAGE, Caller, Cursor, DeviceId, Limit, Op, TheService, plain_id
+from service.api.parameters import MAX_PAGE, Caller, Cursor, DeviceFilter, Limit, Op, TheService, plain_id
 from service.context import Service
 from service.problems import not_found
 from service.requests import JobRequest
@@ -54,7 +54,7 @@ def list_jobs(
     limit: Limit = 100,
     cursor: Cursor = None,
     status: JobStatus | None = None,
-    device: DeviceId = None,
+    device: DeviceFilter = None,
     op: Op | None = None,
     strategy: StrategyName | None = None,
     history: bool | None = None,

@@ -7,6 +7,7 @@ from fastapi import Depends, Query, Request
 
 from history_db.tokens import Token
 from service.context import Service
+from service.devices import resolve
 from service.problems import not_found
 from service.requests import NAME_PATTERN
 
@@ -27,8 +28,24 @@ Caller = Annotated[Token | None, Depends(_token)]
 """The token that the request bore; None where the service has no tokens."""
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$", description="The `next` of the page before.")]
-DeviceId = Annotated[str | None, Query(max_length=200, pattern=NAME_PATTERN, description="An id from `/v1/devices`.")]
 Op = Literal["matmul", "conv2d", "softmax", "layer_norm", "rms_norm"]
+
+
+def _device(
+    service: TheService,
+    device: Annotated[
+        str | None,
+        Query(max_length=200, pattern=NAME_PATTERN, description="`auto`, `cuda`, `cpu`, or an id from `/v1/devices`."),
+    ] = None,
+) -> str | None:
+    if device is None or device.lower() != "auto":
+        return device and device.lower()
+    with service.database.glance() as connection:
+        return resolve(connection, device, imported_too=True).device.id
+
+
+DeviceFilter = Annotated[str | None, Depends(_device)]
+"""`cuda` or `cpu` for every device of that kind, or an id; `auto` becomes the id that a lookup would use."""
 
 
 def plain_id(noun: str, text: str) -> str:

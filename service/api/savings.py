@@ -5,7 +5,7 @@ from datetime import datetime
 from fastapi import APIRouter
 
 from history_db.savings_report import GroupBy, Savings, report
-from service.api.parameters import DeviceId, Op, TheService
+from service.api.parameters import DeviceFilter, Op, TheService
 from tuner.records import StrategyName
 
 router = APIRouter(prefix="/v1", tags=["savings"])
@@ -15,7 +15,7 @@ router = APIRouter(prefix="/v1", tags=["savings"])
 def get_savings(
     service: TheService,
     group_by: GroupBy | None = None,
-    device: DeviceId = None,
+    device: DeviceFilter = None,
     op: Op | None = None,
     strategy: StrategyName | None = None,
     since: datetime | None = None,

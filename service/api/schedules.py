@@ -8,7 +8,7 @@ from fastapi.responses import PlainTextResponse
 from history_db import schedules
 from history_db.pages import Page
 from history_db.schedules import Schedule, Standing
-from service.api.parameters import Cursor, DeviceId, Limit, Op, TheService, plain_id
+from service.api.parameters import Cursor, DeviceFilter, Limit, Op, TheService, plain_id
 from service.context import Service
 from service.lookup import Match, lookup
 from service.problems import ProblemError, not_found
@@ -33,7 +33,7 @@ def list_schedules(
     service: TheService,
     limit: Limit = 100,
     cursor: Cursor = None,
-    device: DeviceId = None,
+    device: DeviceFilter = None,
     op: Op | None = None,
     dtype: Literal["float32", "float16", "bfloat16", "int8"] | None = None,
     standing: Literal[Standing, "any"] = "current",

@@ -120,3 +120,13 @@ def test_lists_filter(store):
     assert [count("/v1/jobs", device=device.id) for device in (CPU, GPU)] == [3, 0]
     assert [count("/v1/schedules", search=words) for words in ("64x100 MATMUL", "%", "float32")] == [1, 0, 2]
     assert [count("/v1/workers", status=status) for status in ("starting", "lost")] == [1, 0]
+
+
+def test_a_device_filter_takes_a_kind_or_auto_as_well_as_an_id(store):
+    store.add_worker(GPU)
+    for k, device in enumerate(("cpu", "cpu", "cuda"), 1):
+        store.tune(matmul(k=k), device=device)
+    choices = ("cpu", CPU.id.upper(), "cuda", "auto", OTHER_GPU.id)
+    for path, counts in (("jobs", [2, 2, 1, 1, 0]), ("schedules", [2, 2, 1, 1, 0]), ("workers", [1, 1, 1, 1, 0])):
+        assert [len(store.get(f"/v1/{path}", device=choice)["items"]) for choice in choices] == counts
+    assert [store.get("/v1/savings", device=choice)["searches"] for choice in choices] == [2, 2, 1, 1, 0]
