@@ -1,6 +1,7 @@
 """Connections and transactions, which behave alike on SQLite and PostgreSQL."""
 
 import secrets
+import sqlite3
 import zlib
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,6 +13,17 @@ from sqlalchemy.sql.functions import FunctionElement
 
 BUSY_TIMEOUT_S = 30
 IDLE_TRANSACTION_S = 20
+OLDEST_SQLITE = (3, 35)
+"""The first with RETURNING."""
+_LIBPQ_DEFAULTS = {
+    "client_encoding": "utf8",
+    "connect_timeout": "5",
+    # Left to the system, a server that vanishes without closing its connections is waited for for hours.
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "4",
+    "tcp_user_timeout": "30000",
+}
 UNAVAILABLE = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
 """What is raised while the database is down, locked or full: the same statement may work later."""
 
@@ -30,7 +42,7 @@ class Database:
         except (sa.exc.ArgumentError, ValueError):
             raise StoreError("the database URL should look like postgresql://user:password@host/name") from None
         if self.url.get_backend_name() in ("postgres", "postgresql"):
-            self.url = self.url.set(drivername="postgresql+psycopg")
+            self.url = self.url.set(drivername="postgresql+psycopg", query={**_LIBPQ_DEFAULTS, **self.url.query})
             self.engine = _postgresql_engine(self.url)
         elif self.url.drivername == "sqlite" and self.url.database not in (None, "", ":memory:"):
             self.engine = _sqlite_engine(self.url)
@@ -65,6 +77,11 @@ class Database:
 
 
 def _sqlite_engine(url: sa.URL) -> sa.Engine:
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        raise StoreError(
+            f"this Python has SQLite {sqlite3.sqlite_version}, and the store needs 3.35 or later: "
+            "use another build of Python, or set WARMTUNE_DATABASE_URL"
+        )
     engine = sa.create_engine(url, connect_args={"timeout": BUSY_TIMEOUT_S}, pool_size=8, max_overflow=40)
 
     @sa.event.listens_for(engine, "connect")
@@ -82,7 +99,7 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
 
 def _postgresql_engine(url: sa.URL) -> sa.Engine:
     try:
-        engine = sa.create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 5}, max_overflow=10)
+        engine = sa.create_engine(url, pool_pre_ping=True, max_overflow=10)
     except ImportError as error:
         raise StoreError(f"PostgreSQL needs the psycopg package: {error}") from None
 

@@ -17,6 +17,13 @@ def migrate(database: Database) -> None:
     """Apply the missing migrations, all or none. A store from a later release is refused untouched."""
     with database.read() as connection:
         revision = _revision(connection)
+        encoding = connection.scalar(sa.text("SHOW server_encoding")) if database.url.drivername != "sqlite" else "UTF8"
+    if encoding != "UTF8":
+        raise StoreError(
+            f"{database.name} has the encoding {encoding}: create it with ENCODING 'UTF8' TEMPLATE template0"
+        )
+    if revision is not None and not (revision.isdecimal() and len(revision) == len(HEAD)):
+        raise StoreError(f"{database.name} holds another program's tables: give warmtune a database of its own")
     if revision is not None and revision > HEAD:
         raise StoreError(
             f"{database.name} was written by a newer warmtune (schema {revision}; this one knows up to {HEAD}): "
