@@ -5,6 +5,11 @@ from typing import Any
 
 OPS = ("matmul", "conv2d", "softmax", "layer_norm", "rms_norm")
 MAX_ERRORS = 20
+_PAIRS = ("kernel", "stride", "padding", "dilation")
+_PATTERNS = {
+    "device": "should be auto, cuda, cpu, or an id from /v1/devices",
+    "cursor": "should be the `next` of the page before",
+}
 
 
 class ProblemError(Exception):
@@ -53,6 +58,8 @@ def _describe(error: Mapping[str, Any]) -> tuple[str, str]:
     # pydantic names the member of the union that it tried, which is not a field.
     tags = [i for i, part in enumerate(location[:-1]) if part in OPS and (i == 0 or location[i - 1] == "workload")]
     location = [part for i, part in enumerate(location) if i not in tags]
+    if len(location) > 1 and location[-2] in _PAIRS and isinstance(location[-1], int):
+        del location[-1]  # one value stands for every side, and is not wrong once for each
     message = error["msg"].removeprefix("Value error, ")
     if kind.startswith("union_tag"):
         location.append("op")
@@ -61,4 +68,8 @@ def _describe(error: Mapping[str, Any]) -> tuple[str, str]:
         message = "unknown field"
     elif kind in ("model_attributes_type", "model_type"):
         message = "should be a JSON object"
+    elif kind == "tuple_type":
+        message = "should be a list"
+    elif kind == "string_pattern_mismatch":
+        message = _PATTERNS.get(location[-1], message)
     return ".".join(str(part)[:80] for part in location), message[:1].lower() + message[1:]

@@ -23,6 +23,7 @@ class Health(BaseModel):
     status: Literal["ok"]
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
 def get_health(service: TheService) -> Health:
     """200 once the database answers, else 503. It needs no token, and so tells nothing more."""

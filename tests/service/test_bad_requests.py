@@ -22,6 +22,9 @@ def client(tmp_path_factory):
         ({"workload": CONV | {"strides": 2}}, "workload.strides", "unknown field"),
         ({"workload": CONV | {"groups": 3}}, "workload.groups", "does not divide"),
         ({"workload": CONV | {"kernel": 9}}, "workload.kernel", "spans 9"),
+        ({"workload": CONV | {"padding": "same"}}, "workload.padding", "integer"),
+        ({"workload": matmul(epilogue="bias")}, "workload.epilogue", "a list"),
+        ({"workload": matmul(), "device": "cuda:0"}, "device", "auto, cuda, cpu, or an id"),
         ({"workload": matmul(m=0)}, "workload.m", "greater than or equal to 1"),
         ({"workload": matmul(m=2**31)}, "workload.m", "2147483647"),
         ({"workload": matmul(dtype="float64")}, "workload.dtype", "float16"),
@@ -75,3 +78,11 @@ def test_a_body_is_json_whatever_curl_calls_it(client):
 def test_what_is_not_there_is_a_404_problem(client, path):
     response = client.get(f"/v1/{path}")
     assert (response.status_code, response.json()["status"]) == (404, 404)
+
+
+def test_a_missing_route_is_named(client):
+    assert client.get("/v1/v1/jobs").json()["detail"] == "there is no route GET '/v1/v1/jobs'"
+
+
+def test_a_probe_may_ask_for_health_with_head(client):
+    assert client.head("/healthz").status_code == 200
