@@ -115,6 +115,8 @@ def _output(path: str) -> Iterator[IO[bytes]]:
         return
     if target.is_dir() or not target.parent.is_dir():
         raise ProblemError(400, f"cannot write {path}: {'it is a folder' if target.is_dir() else 'no such folder'}")
+    if _is_database(target):
+        raise ProblemError(400, f"cannot write {path}: it is an SQLite database; name the file to export to")
     draft = target.with_name(f".{secrets.token_hex(8)}.part")
     try:
         with draft.open("wb") as file:
@@ -126,6 +128,15 @@ def _output(path: str) -> Iterator[IO[bytes]]:
         raise ProblemError(500, f"cannot write {path}: {error.strerror}") from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _is_database(path: Path) -> bool:
+    """`warmtune export history.sqlite` is an easy slip, and would replace the store, libraries and all."""
+    try:
+        with path.open("rb") as file:
+            return file.read(16) == b"SQLite format 3\0"
+    except OSError:
+        return False
 
 
 def _outside_records(logged: Sequence[Logged]) -> Iterator[dict[str, Any]]:

@@ -43,3 +43,10 @@ def test_a_log_is_imported_with_a_report_and_read_as_a_list_of_workloads(warmtun
     assert b"4.00 ?s on llvm" in again and b"imported nothing new" in again
     assert json.loads(warmtune("tune", tmp_path, "--dry-run")[1]) == report["logged"][0]["workload"]
     assert warmtune("import", tmp_path / "home")[0] == 2
+
+
+def test_an_export_never_replaces_a_store(warmtune, tmp_path):  # noqa: F811
+    warmtune("import", VERSION_1)
+    status, _, errors = warmtune("export", tmp_path / "home/history.sqlite")
+    assert (status, "SQLite database" in errors) == (2, True)
+    assert warmtune("import", VERSION_1)[1] == "imported nothing new\n"
