@@ -145,8 +145,10 @@ def connect(server: str | None, token: str | None) -> Iterator[Connection]:
         raise bad_field("--token", "that is not a token")
     headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
     try:
-        http = httpx.Client(base_url=server if "://" in server else f"http://{server}", headers=headers, timeout=60)
+        url = httpx.URL(server if "://" in server else f"http://{server}")
     except httpx.InvalidURL as error:
         raise bad_field("--server", str(error)) from None
-    with http:
+    if url.scheme not in ("http", "https") or not url.host:
+        raise bad_field("--server", "should be an http or https URL")
+    with httpx.Client(base_url=url, headers=headers, timeout=60) as http:
         yield Connection(http)

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import sqlalchemy as sa
@@ -47,6 +48,11 @@ def lines(output):
 def test_help_loads_nothing_heavy():
     code = "import sys, service.cli; print({'pydantic', 'sqlalchemy', 'httpx', 'numpy', 'tvm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+
+
+def test_the_version_is_the_projects(warmtune):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert warmtune("--version")[:2] == (0, f"warmtune {version}\n")
 
 
 def test_tune_and_lookup_work_on_the_local_store(warmtune, file):
@@ -93,6 +99,7 @@ def test_bad_input_gets_one_line_and_status_2(warmtune, file, tmp_path):
     assert_one_line(warmtune("tune", tmp_path / "absent.json"), 2, "absent.json")
     assert_one_line(warmtune("tune", file, "--max-trials", 0), 2, "max_trials")
     assert_one_line(warmtune("tune", file, "--device", "tpu"), 2, "'tpu'", "cpu-")
+    assert_one_line(warmtune("tune", file, "--server", ""), 2, "--server", "URL")
     assert_one_line(warmtune("serve", jobs_per_gpu="many"), 2, "WARMTUNE_JOBS_PER_GPU")
     assert_one_line(warmtune("serve", "--host", "0.0.0.0"), 2, "token create")
     assert "tpu" in json.loads(warmtune("tune", file, "--device", "tpu", "--json")[1])["error"]
