@@ -65,6 +65,13 @@ def _sides(value: Any) -> Any:
     return tuple(value) * (4 // len(value))
 
 
+def _brief(sides: tuple[int, ...]) -> str:
+    """The shortest spelling of a pair or a padding."""
+    while len(sides) > 1 and sides == sides[: len(sides) // 2] * 2:
+        sides = sides[: len(sides) // 2]
+    return "×".join(map(str, sides))
+
+
 _Size = Annotated[int, Field(ge=1, le=MAX_DIMENSION), BeforeValidator(_number)]
 _Step = Annotated[int, Field(ge=1, le=MAX_WINDOW), BeforeValidator(_number)]
 _Margin = Annotated[int, Field(ge=0, le=MAX_WINDOW), BeforeValidator(_number)]
@@ -162,6 +169,11 @@ class _Product(_Operator):
     def flops(self) -> int:
         return 2 * math.prod(self.gemm)
 
+    @property
+    def _options(self) -> tuple[str, ...]:
+        """The end of the label."""
+        return self.dtype, *("tf32",) * self.allow_tf32, *("constant",) * self.constant_weights, *self.epilogue
+
     def _tensors(self, a: tuple[int, ...], b: tuple[int, ...], out: tuple[int, ...], bias: int) -> tuple[Tensor, ...]:
         optional = (Tensor("bias", (bias,), self.out_dtype), Tensor("residual", out, self.out_dtype))
         return (
@@ -198,7 +210,7 @@ class Matmul(_Product):
     def label(self) -> str:
         lead = f"{self.batch}× " if self.batch > 1 else ""
         layout = "NT"[self.transpose_a] + "NT"[self.transpose_b]
-        return " ".join((f"matmul {lead}{self.m}×{self.n}×{self.k}", layout, self.dtype, *self.epilogue))
+        return " ".join((f"matmul {lead}{self.m}×{self.n}×{self.k}", layout, *self._options))
 
 
 class Conv2d(_Product):
@@ -279,10 +291,13 @@ class Conv2d(_Product):
 
     @property
     def label(self) -> str:
-        window = f"{self.kernel[0]}×{self.kernel[1]}" + (f"/{self.stride[0]}" if self.stride[0] > 1 else "")
+        """The padding is shown unless it is the usual one, which centres the filter."""
+        window = f"{self.kernel[0]}×{self.kernel[1]}" + (f"/{_brief(self.stride)}" if max(self.stride) > 1 else "")
+        window += f" d{_brief(self.dilation)}" if max(self.dilation) > 1 else ""
+        window += f" p{_brief(self.padding)}" if self.padding != tuple((s - 1) // 2 for s in self.span) * 2 else ""
         channels = f"{self.in_channels}→{self.out_channels}" + (f" g{self.groups}" if self.groups > 1 else "")
         image = f"{self.batch}×{self.height}×{self.width}"
-        return " ".join(("conv2d", image, channels, window, self.layout, self.dtype, *self.epilogue))
+        return " ".join(("conv2d", image, channels, window, self.layout, *self._options))
 
 
 class Rowwise(_Operator):
@@ -323,7 +338,7 @@ class Rowwise(_Operator):
 
     @property
     def label(self) -> str:
-        return f"{self.op} {self.rows}×{self.cols} {self.dtype}"
+        return f"{self.op} {self.rows}×{self.cols} {self.dtype}" + (f" eps {self.eps}" if self.eps != 1e-5 else "")
 
 
 def _fold_op(value: Any) -> Any:

@@ -28,7 +28,7 @@ def test_a_cnn_is_tuned_compiled_and_checked_and_a_second_run_searches_nothing(t
     first = warmtune(tmp_path, *arguments)
     assert first.returncode == 0, first.stderr
     rows = {line.split("  ")[0]: line.split()[-1] for line in first.stdout.splitlines() if line}
-    assert rows["conv2d 2×5×5 16→16 1×1 NHWC float32 bias residual relu"] == "yes"
+    assert rows["conv2d 2×5×5 16→16 1×1 NHWC float32 constant bias residual relu"] == "yes"
     assert rows["max pool2d 2×5×5×16"] == "no"
     assert "against ONNX Runtime" in first.stdout
 

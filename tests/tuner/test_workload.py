@@ -55,3 +55,14 @@ def test_the_roofline_leaves_out_inputs_that_a_stride_skips():
     assert H100.floor_us(strided) == pytest.approx(strided.moved_bytes / 3350e3)
     dense = parse_workload(CONV | {"padding": 1, "stride": 2})
     assert dense.moved_bytes == dense.nbytes
+
+
+def test_different_workloads_have_different_labels():
+    options = [{}, {"allow_tf32": True}, {"constant_weights": True}]
+    windows = [{"stride": s} for s in (2, [2, 1], [1, 2])] + [{"dilation": d} for d in (2, [1, 2])]
+    windows += [{"padding": p} for p in (1, [1, 0], [1, 1, 0, 0])]
+    norms = [{"op": "rms_norm", "rows": 2, "cols": 3, "eps": eps} for eps in (1e-5, 1e-6)]
+    workloads = [*(MATMUL | each for each in options), *(CONV | each for each in options + windows), *norms]
+    assert len({parse_workload(fields).label for fields in workloads}) == len(workloads)
+    odd = CONV | {"stride": [2, 1], "dilation": 2, "padding": [1, 0], "allow_tf32": True, "epilogue": ["bias"]}
+    assert parse_workload(odd).label == "conv2d 1×8×8 4→6 3×3/2×1 d2 p1×0 NCHW float32 tf32 bias"

@@ -179,7 +179,7 @@ def test_real_logs_of_an_old_and_the_current_tvm():
     assert len(labels) == 17
     assert {
         "conv2d 1×224×224 3→64 7×7/2 NCHW float32 bias relu",
-        "conv2d 1×7×7 512→512 3×3 NCHW float32 bias residual relu",
+        "conv2d 1×7×7 512→512 3×3 NCHW float32 constant bias residual relu",
         "matmul 1×1000×512 NT float32 bias",
         "softmax 1×1000 float32",
     } <= set(labels)

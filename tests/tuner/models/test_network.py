@@ -13,30 +13,30 @@ def labels(path, shapes=None, **options):
 
 def test_batch_norms_fold_and_convolutions_go_channels_last_with_their_epilogues(tmp_path):
     assert labels(cnn(tmp_path / "m.onnx")) == {
-        "conv2d 2×20×20 3→16 3×3/2 NHWC float32 bias relu": 1,
-        "conv2d 2×5×5 16→16 g16 3×3 NHWC float32 bias relu6": 2,
-        "conv2d 2×5×5 16→16 1×1 NHWC float32 bias residual relu": 2,
-        "matmul 2×10×16 NT float32 bias": 1,
+        "conv2d 2×20×20 3→16 3×3/2 p0×0×1×1 NHWC float32 constant bias relu": 1,
+        "conv2d 2×5×5 16→16 g16 3×3 NHWC float32 constant bias relu6": 2,
+        "conv2d 2×5×5 16→16 1×1 NHWC float32 constant bias residual relu": 2,
+        "matmul 2×10×16 NT float32 constant bias": 1,
     }
 
 
 def test_a_transformer_gives_joined_projections_masked_scores_and_whole_norms(tmp_path):
     assert labels(transformer(tmp_path / "m.onnx"), TRANSFORMER_SHAPES, float16=True) == {
-        "layer_norm 18×32 float16": 2,
-        "matmul 18×96×32 NT float16 bias": 1,
+        "layer_norm 18×32 float16 eps 1e-12": 2,
+        "matmul 18×96×32 NT float16 constant bias": 1,
         "matmul 4× 9×9×16 NT float16 residual": 1,
         "softmax 36×9 float16": 1,
         "matmul 4× 9×16×9 NN float16": 1,
-        "matmul 18×32×32 NT float16 bias residual": 1,
-        "matmul 18×64×32 NT float16 bias gelu": 1,
-        "matmul 18×32×64 NT float16 bias residual": 1,
+        "matmul 18×32×32 NT float16 constant bias residual": 1,
+        "matmul 18×64×32 NT float16 constant bias gelu": 1,
+        "matmul 18×32×64 NT float16 constant bias residual": 1,
     }
 
 
 def test_an_epilogue_stops_at_a_value_that_is_needed_elsewhere(tmp_path):
     b = Builder()
     biased = b.Add(b.MatMul(b.input("x", [4, 8]), b.random(8, 6)), b.random(6))
-    assert labels(b.save(tmp_path / "m.onnx", b.Relu(biased), biased)) == {"matmul 4×6×8 NT float32 bias": 1}
+    assert labels(b.save(tmp_path / "m.onnx", b.Relu(biased), biased)) == {"matmul 4×6×8 NT float32 constant bias": 1}
 
 
 def test_a_layer_scale_and_a_residual_reach_a_matmul_across_a_change_of_layout(tmp_path):
@@ -44,7 +44,7 @@ def test_a_layer_scale_and_a_residual_reach_a_matmul_across_a_change_of_layout(t
     x = b.Conv(b.input("x", [1, 8, 5, 6]), b.random(8, 8, 1, 1))
     mixed = b.Transpose(b.MatMul(b.Transpose(x, perm=[0, 2, 3, 1]), b.random(8, 8)), perm=[0, 3, 1, 2])
     found = labels(b.save(tmp_path / "m.onnx", b.Add(b.Mul(b.random(8, 1, 1), mixed), x)))
-    assert "matmul 30×8×8 NT float32 residual" in found
+    assert "matmul 30×8×8 NT float32 constant residual" in found
 
 
 def test_silu_and_rms_norm_are_recognised(tmp_path):
@@ -53,7 +53,7 @@ def test_silu_and_rms_norm_are_recognised(tmp_path):
     x = b.Mul(x, b.Sigmoid(x))
     scale = b.Div(1.0, b.Sqrt(b.Add(b.ReduceMean(b.Mul(x, x), axes=[-1]), 1e-6)))
     found = labels(b.save(tmp_path / "m.onnx", b.Mul(b.random(6), b.Mul(x, scale))))
-    assert found == {"matmul 4×6×8 NT float32 silu": 1, "rms_norm 4×6 float32": 1}
+    assert found == {"matmul 4×6×8 NT float32 constant silu": 1, "rms_norm 4×6 float32 eps 1e-06": 1}
 
 
 @pytest.mark.parametrize(
