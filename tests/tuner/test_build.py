@@ -1,9 +1,12 @@
 import os
 import shutil
+import subprocess
+import sys
 import threading
 
 import pytest
 
+from benchmarks.processes import ROOT
 from tests.tuner.faults import CPU, SMALL, alive, eventually
 from tuner import locks
 from tuner.build import cache
@@ -26,6 +29,27 @@ def test_a_damaged_entry_reads_as_missing(tmp_path, damage):
     assert cache.read(path) == (b"library", "µ")
     path.write_bytes(damage(path.read_bytes()))
     assert cache.read(path) is None
+
+
+def test_an_entry_is_always_whole_while_two_writers_race_and_after_they_are_killed(tmp_path):
+    code = """
+import sys, pathlib, tuner.build.cache as cache
+path, name = pathlib.Path(sys.argv[1]), sys.argv[2]
+while True:
+    path.with_name(name).write_bytes(name.encode() * 2**18)
+    cache.publish(path.with_name(name), name, path)
+"""
+    path, seen = tmp_path / "entry.so", []
+    writers = [subprocess.Popen([sys.executable, "-c", code, path, name], cwd=ROOT) for name in "ab"]
+    whole = {(name.encode() * 2**18, name) for name in "ab"}
+    try:
+        eventually(path.exists)
+        eventually(lambda: seen.extend(cache.read(path) for _ in range(20)) or whole <= set(seen))
+    finally:
+        for writer in writers:
+            writer.kill()
+            writer.wait()
+    assert {*seen, cache.read(path)} == whole
 
 
 def test_trimming_keeps_what_was_used_last(tmp_path):

@@ -11,6 +11,9 @@ from tests.tuner.faults import CPU, SMALL, alive, eventually, faulty_library
 from tuner.measure.measurer import Measurer
 from tuner.measure.messages import Case, Kernel, Request
 from tuner.measure.timing import Canary, race, take_turns
+from tuner.rig import LiveRig
+from tuner.space import Space
+from tuner.workload import Matmul
 
 
 @pytest.fixture(scope="module")
@@ -121,3 +124,15 @@ def test_a_disturbed_timing_is_taken_again_and_then_marked(canaries_us, throttle
     hardware.contended = lambda: throttled
     assert canary.watch(lambda: calls.append(1) or [[5.0]]) == ([[5.0]], disturbed)
     assert len(calls) == runs
+
+
+def test_the_time_limit_follows_the_size_of_the_workload(tmp_path):
+    def limit_s(m):
+        workload = Matmul(op="matmul", m=m, n=4096, k=25088, epilogue=("bias", "relu"))
+        sent = []
+        workshop = SimpleNamespace(scratch=tmp_path, measurer=SimpleNamespace(submit=sent.append))
+        LiveRig(workshop, Space(workload, CPU.device), None).compare([Kernel(tmp_path, None, 64, 0)])
+        assert sent[0].limit_s > workload.flops / 1e9  # enough for a kernel of 1 GFLOP/s
+        return sent[0].limit_s
+
+    assert limit_s(1) < limit_s(64) < limit_s(4096)
