@@ -47,6 +47,9 @@ class Workshop:
     def wait_ready(self) -> None:
         """What failed to start for an earlier job, perhaps for want of memory, is started again."""
         with self._restarting:
+            if not self._closed:  # somebody may have cleared the caches since
+                for folder in (self.binaries, self._locks, self.scratch):
+                    folder.mkdir(parents=True, exist_ok=True)
             if self.measurer.closed and not self._closed:
                 failed, self.measurer = self.measurer, Measurer(self._local, self._locks)
                 self.measurer.busy_s = failed.busy_s

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -94,6 +95,14 @@ def test_a_damaged_binary_is_rebuilt(tuner):
     library = tuner.rebuild(SMALL, config).library
     entry(tuner, SMALL, config).write_bytes(library[:1000])
     assert len(tuner.rebuild(SMALL, config).library) == len(library)
+
+
+def test_the_caches_may_be_cleared_between_jobs(tuner):
+    run(tuner, trials=1, history=False)
+    for folder in list(tuner.workshop.binaries.parent.iterdir()):
+        shutil.rmtree(folder)
+    result, trials, _ = run(tuner, trials=2)
+    assert result.winner and [trial.status for trial in trials] == ["ok", "ok"]
 
 
 def test_the_incumbent_stays_against_its_twin_and_yields_when_slow_or_broken(tuner, tmp_path):

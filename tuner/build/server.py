@@ -73,12 +73,12 @@ def _warm_up(setup: Setup) -> None:
 def _compile_orders(pool: Connection, setup: Setup) -> NoReturn:
     try:
         folder = setup.scratch / str(os.getpid())
-        folder.mkdir(exist_ok=True)
         tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
         if setup.device.kind == "cuda":
             os.nice(5)  # the measuring process comes first
         while True:
             order = pool.recv()
+            folder.mkdir(exist_ok=True)  # each time, as the caches may be cleared between jobs
             with locks.holding(setup.locks, locks.CPU, shared=True):
                 pool.send("started")
                 build = _compile(order, setup, folder / "draft.so")
