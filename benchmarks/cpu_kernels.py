@@ -127,6 +127,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.pop("WARMTUNE_DATABASE_URL", None)
         os.environ |= {"WARMTUNE_HOME": f"{scratch}/home", "TVM_NUM_THREADS": str(device.cores)}
+        os.environ["TVM_BIND_THREADS"] = "0"  # or ONNX Runtime's threads would inherit this thread's one core
         kernels = tune(resnet50_layers()[:: options.every], options.max_seconds, Path(scratch))
         print("| layer | warmtune, µs | GFLOP/s | ONNX Runtime, µs | ratio | ratio of minima |\n" + "| --- " * 6 + "|")
         for w, kernel in kernels.items():
