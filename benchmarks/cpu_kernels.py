@@ -7,12 +7,15 @@ and fused epilogues, with its own profiler's time for the layer, which leaves ou
 
 import argparse
 import json
+import multiprocessing
 import os
 import statistics
 import tempfile
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -90,31 +93,34 @@ def as_onnx(w: Workload, inputs: list[reference.Array]) -> tuple[bytes, dict[str
     ).SerializeToString(), named
 
 
-def race(w: Workload, kernel: Kernel, threads: int, folder: Path) -> tuple[list[float], list[float]]:
-    """Our times and ONNX Runtime's."""
-    inputs = reference.random_inputs(w, 0)
-    launch, out = ours(w, kernel, inputs)
+def theirs(w: Workload, threads: int, folder: Path) -> tuple[list[float], reference.Array]:
+    """One round of ONNX Runtime's times, and its output."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.enable_profiling = threads, True
     options.profile_file_prefix = str(folder / "profile")
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    model, feeds = as_onnx(w, inputs)
+    model, feeds = as_onnx(w, reference.random_inputs(w, 0))
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    our_us = []
-    for _ in range(_ROUNDS):
-        for _ in range(_RUNS):
-            (theirs,) = session.run(None, feeds)
-        for _ in range(_RUNS):
-            start = time.perf_counter()
-            launch()
-            our_us.append((time.perf_counter() - start) * 1e6)
-        time.sleep(_SETTLE_S)
-    np.testing.assert_allclose(out.numpy(), theirs.transpose(0, 2, 3, 1) if theirs.ndim == 4 else theirs, atol=1e-3)
+    for _ in range(2 * _RUNS):
+        (out,) = session.run(None, feeds)
     by_node: dict[str, list[float]] = defaultdict(list)
     for event in json.loads(Path(session.end_profiling()).read_text()):
         if event["name"].endswith("_kernel_time") and event["args"]["op_name"] not in _NOT_THE_LAYER:
             by_node[event["name"]].append(event["dur"])
-    return our_us, [sum(parts) for parts in zip(*by_node.values(), strict=True)]
+    return [sum(parts) for parts in zip(*by_node.values(), strict=True)][-_RUNS:], out
+
+
+def race(w: Workload, kernel: Kernel, peer: Executor, threads: int, folder: Path) -> tuple[list[float], list[float]]:
+    """Our times and ONNX Runtime's. The first half of each round warms up."""
+    launch, out = ours(w, kernel, reference.random_inputs(w, 0))
+    our_us, their_us = [], []
+    for _ in range(_ROUNDS):
+        samples, answer = peer.submit(theirs, w, threads, folder).result()
+        their_us += samples
+        time.sleep(_SETTLE_S)
+        our_us += [1e6 * seconds for seconds in timeit.repeat(launch, number=1, repeat=2 * _RUNS)[-_RUNS:]]
+        time.sleep(_SETTLE_S)
+    np.testing.assert_allclose(out.numpy(), answer.transpose(0, 2, 3, 1) if answer.ndim == 4 else answer, atol=1e-3)
+    return our_us, their_us
 
 
 def main() -> None:
@@ -124,14 +130,15 @@ def main() -> None:
     options = parser.parse_args()
     device = local_devices()[-1].device
     ratios = []
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer:
+        peer.submit(int).result()  # in one process with TVM's threads, ONNX Runtime takes several times as long
         os.environ.pop("WARMTUNE_DATABASE_URL", None)
         os.environ |= {"WARMTUNE_HOME": f"{scratch}/home", "TVM_NUM_THREADS": str(device.cores)}
-        os.environ["TVM_BIND_THREADS"] = "0"  # or ONNX Runtime's threads would inherit this thread's one core
+        os.environ["TVM_BIND_THREADS"] = "0"  # as when the kernels were tuned
         kernels = tune(resnet50_layers()[:: options.every], options.max_seconds, Path(scratch))
         print("| layer | warmtune, µs | GFLOP/s | ONNX Runtime, µs | ratio | ratio of minima |\n" + "| --- " * 6 + "|")
         for w, kernel in kernels.items():
-            our_us, their_us = race(w, kernel, device.cores, Path(scratch))
+            our_us, their_us = race(w, kernel, peer, device.cores, Path(scratch))
             ours_median, theirs_median = statistics.median(our_us), statistics.median(their_us)
             ratios.append((theirs_median / ours_median, min(their_us) / min(our_us)))
             figures = f"{ours_median:,.0f} | {w.flops / ours_median / 1e3:.0f} | {theirs_median:,.0f}"
