@@ -14,6 +14,7 @@ from tests.tuner.kernels.cuda_check import A100, H100, check, local_gpu, require
 from tuner.kernels import compiler, families
 
 FAMILIES = sorted(families("cuda"))
+HOPPER_ONLY = {"wgmma"}
 SMALL = {"max_flops": 2e7, "max_elements": 150_000}
 LARGE = {"max_flops": 2e9, "max_elements": 2_000_000}
 
@@ -23,7 +24,7 @@ LARGE = {"max_flops": 2e9, "max_elements": 2_000_000}
 def test_emulated_output_matches_the_reference(family, seed):
     # With few multiprocessors, a small workload already gives a persistent block several tiles.
     device = dataclasses.replace(H100, cores=4) if seed % 4 >= 2 else H100
-    if seed >= 8 and family != "wgmma":
+    if seed >= 8 and family not in HOPPER_ONLY:
         device = A100
     workload, config = random_case(family, seed, device, **SMALL)
     check(workload, config, generic=seed % 2 == 1, device=device, seed=seed)
@@ -41,13 +42,14 @@ def test_gpu_output_matches_the_reference_with_the_same_bits_every_time(family, 
     check(*case, generic=seed % 2 == 1, gpu=True, seed=seed, runs=3)
 
 
-@pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.arch)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [(family, H100) for family in FAMILIES] + [(family, A100) for family in FAMILIES if family not in HOPPER_ONLY],
+    ids=lambda value: getattr(value, "arch", value),
+)
 def test_nvcc_compiles_the_family(family, device, tmp_path):
     require("nvcc")
     case = random_case(family, 0, device, **LARGE)
-    if case is None and device is A100:
-        pytest.skip("the family needs a newer GPU")
     program = compiler.write_program(case[0], device, case[1], generic=device is H100)
     (tmp_path / "kernel.cu").write_text(compiler.build_module(program, device).imports[0].inspect_source("cuda"))
     arch = compiler.cuda_arch(device)
