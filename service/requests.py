@@ -1,25 +1,17 @@
 """What callers may ask for, and the limits on it. Requests are data: nothing here is ever run."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool
+from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
 from tuner.records import Budget, StrategyName
-from tuner.workload import WorkloadField
+from tuner.workload import Number, WorkloadField
 
 MAX_PRIORITY = 100
 MAX_TRIALS = 1_000_000
 MAX_SECONDS = 7 * 86400
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
 
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a number, not true or false")
-    return value
-
-
-Number = BeforeValidator(_not_boolean)
 DeviceChoice = Annotated[
     str, Field(max_length=200, pattern=NAME_PATTERN, description="`auto`, `cuda`, `cpu`, or an id from `/v1/devices`.")
 ]

@@ -72,9 +72,11 @@ def _brief(sides: tuple[int, ...]) -> str:
     return "×".join(map(str, sides))
 
 
-_Size = Annotated[int, Field(ge=1, le=MAX_DIMENSION), BeforeValidator(_number)]
-_Step = Annotated[int, Field(ge=1, le=MAX_WINDOW), BeforeValidator(_number)]
-_Margin = Annotated[int, Field(ge=0, le=MAX_WINDOW), BeforeValidator(_number)]
+Number = BeforeValidator(_number)
+"""Refuses true and false, which pydantic would take for 1 and 0."""
+_Size = Annotated[int, Field(ge=1, le=MAX_DIMENSION), Number]
+_Step = Annotated[int, Field(ge=1, le=MAX_WINDOW), Number]
+_Margin = Annotated[int, Field(ge=0, le=MAX_WINDOW), Number]
 _Pair = Annotated[tuple[_Step, _Step], BeforeValidator(_pair, json_schema_input_type=_Step | tuple[_Step, _Step])]
 _Sides = Annotated[
     tuple[_Margin, _Margin, _Margin, _Margin],
@@ -307,7 +309,7 @@ class Rowwise(_Operator):
     rows: _Size
     cols: _Size
     dtype: Annotated[Literal["float32", "float16", "bfloat16"], BeforeValidator(_dtype)] = "float32"
-    eps: Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), BeforeValidator(_number)] = 1e-5
+    eps: Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), Number] = 1e-5
 
     @field_validator("eps")
     @classmethod

@@ -18,9 +18,9 @@ from service.api.parameters import Caller, Cursor, Limit, TheService, plain_id
 from service.context import Service
 from service.devices import resolve
 from service.problems import ProblemError, bad_field, not_found
-from service.requests import MAX_SECONDS, MAX_TRIALS, BudgetRequest, DeviceChoice, JobRequest, Number, Request
+from service.requests import MAX_SECONDS, MAX_TRIALS, BudgetRequest, DeviceChoice, JobRequest, Request
 from tuner.records import Budget
-from tuner.workload import Workload, WorkloadField
+from tuner.workload import Number, Workload, WorkloadField
 
 MAX_LAYERS = 1000
 _ANY_SEARCH = BudgetRequest(max_trials=1, max_seconds=1e-6)

@@ -10,7 +10,8 @@ from history_db.pages import Page
 from history_db.tokens import NewToken, Scope, Token
 from service.api.parameters import Cursor, Limit, TheService, plain_id
 from service.problems import not_found
-from service.requests import Number, Request
+from service.requests import Request
+from tuner.workload import Number
 
 router = APIRouter(prefix="/v1/tokens", tags=["tokens"])
 
