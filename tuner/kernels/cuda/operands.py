@@ -26,6 +26,11 @@ def is_pointwise(conv: Conv2d) -> bool:
     return conv.kernel == (1, 1) and conv.stride == (1, 1) and not any(conv.padding)
 
 
+def lowered_duplication(workload: Matmul | Conv2d) -> float:
+    """How often each input is loaded when every filter tap loads its own."""
+    return max(1.0, math.prod(workload.kernel) / math.prod(workload.stride)) if isinstance(workload, Conv2d) else 1.0
+
+
 def describe_operands(workload: Matmul | Conv2d) -> tuple[Operand, Operand, dict[str, int]]:
     """Both operands, and the sizes that `Addresses` and the output's tiling read."""
     batch, m, n, k = workload.gemm

@@ -12,7 +12,7 @@ from tuner.kernels.cuda import ptx
 from tuner.kernels.cuda.divisor import Divisor, Raster
 from tuner.kernels.cuda.finish import Finish, Output, describe_output, staged_pitch, with_split
 from tuner.kernels.cuda.launch import launch
-from tuner.kernels.cuda.operands import Addresses, describe_operands
+from tuner.kernels.cuda.operands import Addresses, describe_operands, lowered_duplication
 from tuner.kernels.cuda.tile_loader import Tile, TileLoader
 from tuner.kernels.family import Footprint, Plan, ceil_div, splits_evenly
 from tuner.kernels.program import Expr, Program, every, minimum, select
@@ -64,8 +64,7 @@ class Planner:
         *self.operands, sizes = describe_operands(workload)
         self._output, output_sizes = describe_output(workload)
         self.sizes = sizes | output_sizes
-        conv = workload if isinstance(workload, Conv2d) else None
-        self._duplication = max(1, conv.kernel[0] * conv.kernel[1] / (conv.stride[0] * conv.stride[1])) if conv else 1
+        self._duplication = lowered_duplication(workload)
 
     def plan(
         self, tiles: tuple[Tile, Tile], threads: int, piece: tuple[int, int], stages: int, split: int, peak_share: float

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tuner.device import Device
 from tuner.kernels.cuda.finish import describe_output, staged_pitch, with_split
-from tuner.kernels.cuda.operands import is_pointwise, window_sizes
+from tuner.kernels.cuda.operands import is_pointwise, lowered_duplication, window_sizes
 from tuner.kernels.cuda.wgmma.boxes import Box, best_box
 from tuner.kernels.cuda.wgmma.form import MAX_STAGES, SWIZZLE_PERIOD, Form
 from tuner.kernels.cuda.wgmma.repack import Reading, choose_reading
@@ -141,9 +141,7 @@ class _Planner:
             steps=steps,
             flops=2.0 * tiles * split * steps * form.tile_m * form.tile_n * form.depth,
             loaded_bytes=tiles * split * steps * (a_bytes / reuse / form.cluster[1] + form.b_bytes / form.cluster[0]),
-            duplication=1.0
-            if form.halo or not self._conv
-            else max(1.0, self._taps / (self._conv.stride[0] * self._conv.stride[1])),
+            duplication=1.0 if form.halo else lowered_duplication(self._workload),
             launches=1 + (form.output.split == "workspace"),
         )
         schedule = {
