@@ -42,14 +42,15 @@ def compile_cubin(source: str, arch: str, *options: str) -> tuple[bytes, str]:
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+        # Not `bytes`: an empty log is one byte long, and Python shares its one-byte strings across the whole process.
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         text = log.decode(errors="replace").rstrip("\0 \n")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise RuntimeError(f"NVRTC: {text}")
-        cubin = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
-        return cubin, text
+        return bytes(cubin), text
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.tuner.kernels.cuda_cases import random_case
 from tests.tuner.kernels.cuda_check import A100, H100, check, local_gpu, require
-from tuner.kernels import compiler, families
+from tuner.kernels import compiler, families, nvrtc
 
 FAMILIES = sorted(families("cuda"))
 HOPPER_ONLY = {"wgmma"}
@@ -57,3 +57,10 @@ def test_nvcc_compiles_the_family(family, device, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "kernel.cubin").read_bytes().startswith(b"\x7fELF")
+
+
+def test_an_empty_compiler_log_leaves_pythons_shared_bytes_alone():
+    cubin, log = nvrtc.compile_cubin('extern "C" __global__ void nothing() {}', "sm_80")
+    assert cubin.startswith(b"\x7fELF") and log == ""
+    assert [bytes([value])[0] for value in range(256)] == list(range(256))
+    assert " ".encode()[0] == ord(" ")  # noqa: UP012
