@@ -7,84 +7,16 @@ cost what the tables recorded; choosing costs the processor time that it takes h
 """
 
 import argparse
-import contextlib
-import dataclasses
 import random
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 from benchmarks.search import inputs, scoring
+from benchmarks.search.ablation import arms
 from benchmarks.search.curves import draw
-from benchmarks.search.replayed import History, gather, misleading, run_job, starter_history
-from benchmarks.search.variants import Blind, Persistent
-from tuner.records import StrategyName
+from benchmarks.search.replayed import gather, starter_history
 from tuner.replay import Conditions, TableSpace
-from tuner.search import guided, loop
 from tuner.search.loop import Search
-from tuner.starter import Starter
 from tuner.tables import read_tables
-
-
-@dataclasses.dataclass(frozen=True)
-class Arm:
-    name: str
-    history: History
-    kind: type[Search] = Persistent
-    patch: Any = dataclasses.field(default_factory=contextlib.nullcontext)
-
-
-class _AnyWorkloads(Starter):
-    """Ignores the distance: the neighbours are drawn at random."""
-
-    def nearest(self, *arguments: Any, **options: Any) -> Any:
-        drawn = random.sample(list(self.records), len(self.records))
-        return [
-            dataclasses.replace(record, distance=near.distance)
-            for record, near in zip(drawn, super().nearest(*arguments, **options), strict=False)
-        ]
-
-
-def arms(history: History, starter: History) -> Iterator[Arm]:
-    nothing, records = History.of([]), history._replace(binaries=frozenset())
-    for strategy in ("xgboost", "genetic"):
-        yield Arm(f"{strategy}, control", nothing)
-        yield Arm(f"{strategy}, history", history)
-        yield Arm(f"{strategy}, records only", records)
-        yield Arm(f"{strategy}, cache only", nothing._replace(binaries=history.binaries))
-    yield Arm("xgboost, starter history", starter)
-    yield Arm("xgboost, replaced by random search", nothing, Blind)
-    yield Arm("xgboost, history without seeds", history, patch=mock.patch.object(loop, "choose_seeds", lambda *_: {}))
-    yield Arm("xgboost, history without the ranker", history._replace(ranker=mock.Mock(informed_by=lambda _: None)))
-    yield Arm("xgboost, history without the distance", history._replace(records=_AnyWorkloads(history.records.records)))
-    yield Arm("xgboost, history without descent", history, patch=mock.patch.object(guided, "DESCENT", 0))
-    yield Arm("whole search, xgboost, control", nothing, Search)
-    yield Arm(
-        "whole search, xgboost, control without descent", nothing, Search, mock.patch.object(guided, "DESCENT", 0)
-    )
-    yield Arm("whole search, xgboost, history", history, Search)
-    yield Arm("whole search, xgboost, starter history", starter, Search)
-    yield Arm("whole search, xgboost, misleading", history, Search)
-    yield Arm("whole search, genetic, control", nothing, Search)
-    yield Arm("whole search, genetic, history", history, Search)
-    yield Arm("whole search, genetic, misleading", history, Search)
-    endless = mock.patch.object(guided.Guided, "converged", lambda _: False)
-    yield Arm("whole search, xgboost, history without stopping", history, Search, endless)
-
-
-def run_arm(arm: Arm, spaces: Sequence[TableSpace], seeds: int, conditions: Conditions) -> dict[str, list[scoring.Run]]:
-    strategy: StrategyName = "genetic" if "genetic" in arm.name else "xgboost"
-    runs = {}
-    for space in spaces:
-        history = arm.history
-        if "misleading" in arm.name:
-            history = misleading(history, space, space.table.as_neighbour().trials[0].config)
-        with arm.patch:
-            runs[space.workload.label] = [
-                run_job(space, history, strategy, seed, conditions, arm.kind) for seed in range(seeds)
-            ]
-    return runs
 
 
 def main() -> None:
@@ -108,7 +40,7 @@ def main() -> None:
     print(f"The history took {history.seconds:.0f} s: {cost}.\n")
     chosen = (arm for arm in arms(history, starter_history(past)) if options.only in arm.name)
     results = {
-        arm.name: run_arm(arm, tests, options.whole_seeds if arm.kind is Search else options.seeds, conditions)
+        arm.name: arm.run(tests, options.whole_seeds if arm.kind is Search else options.seeds, conditions)
         for arm in chosen
     }
     references_us = {space.workload.label: space.table.best_us for space in tests}
