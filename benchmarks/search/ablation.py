@@ -27,7 +27,7 @@ class Arm:
     def run(self, spaces: Sequence[TableSpace], count: int, conditions: Conditions) -> dict[str, list[Run]]:
         """That many seeds for each workload."""
         strategy: StrategyName = "genetic" if "genetic" in self.name else "xgboost"
-        runs = {}
+        runs: dict[str, list[Run]] = {}
         for space in spaces:
             history = self.history(space) if callable(self.history) else self.history
             with self.patch:
