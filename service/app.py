@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from prometheus_client import Histogram
 
 from service import dashboard
 from service.api import fleet, health, history, jobs, models, savings, schedules, tokens
 from service.api.errors import RESPONSES, answer_with_problems
+from service.api.parameters import refuse_stray_parameters
 from service.context import Service
 from service.guard import Guard
 from service.intake import Intake
 
-ROUTERS = tuple(part.router for part in (jobs, schedules, models, savings, history, fleet, tokens, health))
+_V1_ROUTERS = tuple(part.router for part in (jobs, schedules, models, savings, history, fleet, tokens))
 
 
 def create_app(service: Service, *, guarded: bool = True) -> FastAPI:
@@ -29,8 +30,9 @@ def create_app(service: Service, *, guarded: bool = True) -> FastAPI:
         "warmtune_request_seconds", "Time until the answer began.", ["route", "status"], registry=None
     )
     answer_with_problems(app)
-    for router in ROUTERS:
-        app.include_router(router, responses=RESPONSES)
+    for router in _V1_ROUTERS:
+        app.include_router(router, responses=RESPONSES, dependencies=[Depends(refuse_stray_parameters)])
+    app.include_router(health.router, responses=RESPONSES)
     app.include_router(dashboard.router)
     app.add_middleware(Intake, request_seconds=app.state.request_seconds)
     if guarded:

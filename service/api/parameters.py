@@ -1,14 +1,16 @@
 """Parameters that routes share."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from fastapi import Depends, Query, Request
+from fastapi.dependencies.models import Dependant
 
 from history_db.tokens import Token
 from service.context import Service
 from service.devices import resolve
-from service.problems import not_found
+from service.problems import bad_field, not_found
 from service.requests import NAME_PATTERN
 
 MAX_PAGE = 1000
@@ -46,6 +48,24 @@ def _device(
 
 DeviceFilter = Annotated[str | None, Depends(_device)]
 """`cuda` or `cpu` for every device of that kind, or an id; `auto` becomes the id that a lookup would use."""
+
+
+async def refuse_stray_parameters(request: Request) -> None:
+    """FastAPI ignores an unknown query parameter, and all but the last of a repeated one. Either changes the answer."""
+    if not request.scope["query_string"]:
+        return
+    known = set(_query_names(request.scope["route"].dependant))
+    for name in request.query_params:
+        if name not in known:
+            raise bad_field(name[:80], f"unknown parameter; this route takes {', '.join(sorted(known)) or 'none'}")
+        if len(request.query_params.getlist(name)) > 1:
+            raise bad_field(name, "given more than once")
+
+
+def _query_names(dependant: Dependant) -> Iterator[str]:
+    yield from (parameter.alias for parameter in dependant.query_params)
+    for inner in dependant.dependencies:
+        yield from _query_names(inner)
 
 
 def plain_id(noun: str, text: str) -> str:

@@ -86,3 +86,26 @@ def test_a_missing_route_is_named(client):
 
 def test_a_probe_may_ask_for_health_with_head(client):
     assert client.head("/healthz").status_code == 200
+
+
+def test_every_route_refuses_a_query_parameter_that_it_does_not_have(client):
+    paths = client.app.openapi()["paths"]
+    routes = [(method, path) for path in paths for method in paths[path] if path.startswith("/v1/")]
+    assert ("post", "/v1/import") in routes
+    for method, path in routes:
+        response = client.request(method, path, params={"staus": "failed"})
+        assert (response.status_code, [error["field"] for error in response.json()["errors"]]) == (422, ["staus"]), path
+    assert client.get("/healthz?probe=1").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "detail"),
+    [
+        ("workers?state=lost&limit=1", "state: unknown parameter; this route takes cursor, device, limit, status"),
+        ("export?device=cpu", "device: unknown parameter; this route takes none"),
+        ("jobs?status=queued&status=running", "status: given more than once"),
+    ],
+)
+def test_a_filter_is_never_dropped_in_silence(client, path, detail):
+    response = client.get(f"/v1/{path}")
+    assert (response.status_code, response.json()["detail"]) == (422, detail)
