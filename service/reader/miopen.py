@@ -29,25 +29,30 @@ _FLAGS = {
     "bias": ("b", "0"),
     "spatial_dim": ("_", "2"),
     "tensor_vect": ("Z", "0"),
-    "pad_val": ("r", "0"),
+    "math_type": ("M", "1"),
+    "in_cast_type": ("U", "-1"),
+    "wei_cast_type": ("R", "-1"),
+    "out_cast_type": ("T", "-1"),
     "mode": ("m", "conv"),
     "pad_mode": ("z", "default"),
-    "in_layout": ("I", ""),
-    "fil_layout": ("f", ""),
-    "out_layout": ("O", ""),
+    "in_layout": ("I", "nchw"),
+    "fil_layout": ("f", "nchw"),
+    "out_layout": ("O", "nchw"),
 }
 """Each flag's letter, and the driver's default."""
 _NAMES = {spelling: name for name, (letter, _) in _FLAGS.items() for spelling in (f"-{letter}", f"--{name}")}
-_IGNORED = {f"-{letter}" for letter in "tiVswSPoCdeaDGLMUTRXY!@$#^%"} | {
+_IGNORED = {f"-{letter}" for letter in "tiVswSPoCdeaDGLNJrXY!@$#^%&~"} | {
     f"--{name}"
     for names in (
         "time iter verify search wall solution printconv dump_output verification_cache gpubuffer_check gpualloc",
-        "in_data weights in_bias dout_data vector_length math_type in_cast_type out_cast_type wei_cast_type",
+        "in_data weights in_bias dout_data vector_length pad_val init_output_nan tuning_policy use_hip_graph",
         "trans_output_pad_h trans_output_pad_w trans_output_pad_d in_d fil_d pad_d conv_stride_d dilation_d",
     )
     for name in names.split()
 }
-"""They say how the driver runs, or belong to kinds of convolution that are skipped."""
+"""They change nothing that the driver computes, or belong to kinds of convolution that are skipped."""
+_LAYOUTS = ("in_layout", "fil_layout", "out_layout")
+_OTHER_LAYOUT = "a layout other than NCHW or NHWC throughout"
 _COMMAND = re.compile(
     r"(?:MIOpenDriver(?:\.exe)?[\"']?[ \t\xa0]++|^[ \t]*+(?=conv))(\w++)[ \t\xa0]++(?=-)", re.I | re.M
 )
@@ -71,7 +76,8 @@ def read_miopen(text: str, skipped: Skipped) -> Iterator[Workload]:
                 if (dtype := _DTYPES.get(command[1].lower())) is None:
                     raise _NotTunedError(f"MIOpenDriver {command[1][:40]} is not tuned")
                 flags = _END_OF_FLAGS.split(line[command.end() : command.end() + 4096], maxsplit=1)[0]
-                yield workload_from(_fields(_settings(flags, number), dtype, number).items(), number)
+                settings = _settings(flags, number)
+                yield _workload(_fields(settings, dtype, number), settings, number)
             except _NotTunedError as reason:
                 skipped.add(str(reason), number)
 
@@ -113,20 +119,21 @@ def _fields(settings: dict[str, str], dtype: str, line: int) -> dict[str, Any]:
         raise _NotTunedError("a backward pass")
     if settings["mode"] not in ("conv", "trans") or settings["pad_mode"] not in ("default", "same", "valid"):
         raise InputError("-m should be conv or trans, and -z default, same or valid", line)
-    layouts = {settings[f"{tensor}_layout"] for tensor in ("in", "fil", "out")} - {""} or {"nchw"}
     for reason, applies in {
         "a transposed convolution": settings["mode"] == "trans",
         "a 3-D convolution": number("spatial_dim") != 2,
-        "a layout other than NCHW or NHWC throughout": layouts not in ({"nchw"}, {"nhwc"}) or number("tensor_vect"),
-        "padding with a value other than 0": number("pad_val"),
+        _OTHER_LAYOUT: number("tensor_vect") or not {settings[name] for name in _LAYOUTS} <= {"nchw", "nhwc"},
+        "a tensor that is cast to another type": any(settings[f"{x}_cast_type"] != "-1" for x in ("in", "wei", "out")),
     }.items():
         if applies:
             raise _NotTunedError(reason)
 
     size, kernel, stride, padding = pair("in"), pair("fil"), pair("conv_stride"), pair("pad")
-    if settings["pad_mode"] == "valid":
+    # Where dilation spreads the filter, the driver keeps -p and -q whatever the mode.
+    pad_mode = settings["pad_mode"] if (1, 1) in (pair("dilation"), kernel) else "default"
+    if pad_mode == "valid":
         padding = (0, 0)
-    elif settings["pad_mode"] == "same" and all(stride):
+    elif pad_mode == "same" and all(stride):
         totals = [max(kernel[axis] - (size[axis] % stride[axis] or stride[axis]), 0) for axis in (0, 1)]
         padding = (totals[0] // 2, totals[1] // 2)
     return {
@@ -141,7 +148,18 @@ def _fields(settings: dict[str, str], dtype: str, line: int) -> dict[str, Any]:
         "padding": padding,
         "dilation": pair("dilation"),
         "groups": max(number("group_count"), 1),
-        "layout": layouts.pop(),
         "dtype": dtype,
+        "allow_tf32": dtype == "float32" and number("math_type") == 0,
         "epilogue": ("bias",) if number("bias") else (),
     }
+
+
+def _workload(fields: dict[str, Any], settings: dict[str, str], line: int) -> Workload:
+    """A tensor with one channel or one pixel lies alike in both layouts, so a log may give it either."""
+    if (layouts := {settings[name] for name in _LAYOUTS}) == {"nchw", "nhwc"}:
+        data, weights, *_, out = workload_from(fields.items(), line).tensors
+        shapes = zip(_LAYOUTS, (data.shape, weights.shape, out.shape), strict=True)
+        layouts = {settings[name] for name, (_, channels, height, width) in shapes if min(channels, height * width) > 1}
+    if len(layouts) > 1:
+        raise _NotTunedError(_OTHER_LAYOUT)
+    return workload_from([*fields.items(), ("layout", layouts.pop() if layouts else settings["in_layout"])], line)

@@ -171,6 +171,48 @@ def test_a_miopen_log_gives_its_forward_convolutions_and_reports_the_rest(capsys
     assert (continued.batch, continued.padding, continued.dtype) == (2, (2, 2, 2, 2), "bfloat16")
 
 
+@pytest.mark.parametrize(
+    ("command", "fields"),
+    [
+        ("conv -M 0", {"allow_tf32": True}),
+        ("conv --math_type 1", {}),
+        ("convfp16 -M 0", {"dtype": "float16"}),
+        ("conv -N 1 --tuning_policy 3 -& 3 -~ 1 -J 1 --use_hip_graph 1 --init_output_nan 1 -r 1 -U -1 -S -1", {}),
+        ("conv -F 5 -g 0 -p 2 -z valid", {}),
+        ("conv -p 2 -q 1 -l 2 -z valid", {"padding": [2, 1], "dilation": [2, 1]}),
+        ("conv -j 2 -z same", {"dilation": [1, 2]}),
+        ("conv -y 1 -x 1 -p 1 -l 2 -z same", {"kernel": 1, "dilation": [2, 1]}),
+        ("conv -y 1 -x 1 -I NHWC -O NHWC", {"kernel": 1, "layout": "NHWC"}),
+        ("conv -k 3 -g 3 -I NHWC -O NHWC", {"out_channels": 3, "groups": 3, "layout": "NHWC"}),
+        ("conv -c 1 -O NHWC", {"in_channels": 1, "layout": "NHWC"}),
+        ("conv -H 3 -W 3 -I NHWC -f NHWC", {"height": 3, "width": 3, "layout": "NHWC"}),
+        ("conv -y 1 -x 1 -f NHWC", {"kernel": 1}),
+    ],
+)
+def test_miopen_flags_mean_what_they_do_to_the_driver(command, fields):
+    defaults = {"batch": 100, "in_channels": 3, "height": 32, "width": 32, "out_channels": 32, "kernel": 3}
+    assert read(f"MIOpenDriver {command}") == [parse_workload({"op": "conv2d"} | defaults | fields)]
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ("conv --in_layout NHWC", "a layout other than"),
+        ("conv -I NHWC -O NHWC", "a layout other than"),
+        ("conv -y 1 -x 1 -f CHWN", "a layout other than"),
+        ("convfp16 -Z 1 -L 4", "a layout other than"),
+        ("convfp16 --in_cast_type fp8 -R fp8", "cast to another type"),
+        ("conv --in_d 8 --fil_d 3 --spatial_dim 3 --in_layout NDHWC", "3-D"),
+        ("conv -F 6", "backward"),
+        ("convfp8 -n 1", "convfp8 is not tuned"),
+    ],
+)
+def test_a_miopen_convolution_that_is_no_workload_is_skipped_with_the_reason(command, reason):
+    skipped = Skipped()
+    assert reader.read_stream(io.BytesIO(f"MIOpenDriver {command}".encode()), skipped) == []
+    assert reason in skipped.sentences()[0]
+
+
 def test_past_a_limit_the_refusal_names_it(monkeypatch):
     monkeypatch.setattr(reader, "MAX_WORKLOADS", 2)
     monkeypatch.setattr(reader, "MAX_FILE_BYTES", 2**20)
