@@ -59,7 +59,7 @@ def write_program(workload: Workload, device: Device, config: Config, *, generic
 
     signatures = {name: {t.name: parameter(t) for t in ts} for name, ts in _signatures(workload, plan).items()}
     sizes = {name: tirx.Var(name, "int32") for name in plan.sizes} if generic else plan.sizes
-    program = Program(signatures, list(sizes.values()) if generic else [], device.arch)
+    program = Program(signatures, list(sizes.values()) if generic else [], device.sm)
     family.emit(program, plan.form, SimpleNamespace(**sizes))
     if "prepare" in signatures and not plan.packed_bytes:
         copy_weights(program, signatures["prepare"]["b"].shape, device.kind)

@@ -47,7 +47,9 @@ def compile_cubin(source: str, arch: str, *options: str) -> tuple[bytes, str]:
         nvrtc.nvrtcGetProgramLog(program, log)
         text = log.decode(errors="replace").rstrip("\0 \n")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise RuntimeError(f"NVRTC: {text}")
+            # A trial keeps only the start of a message, where the log has its warnings.
+            errors = "\n".join(line for line in text.splitlines() if "error" in line)
+            raise RuntimeError(f"NVRTC: {errors or text}")
         cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
         return bytes(cubin), text

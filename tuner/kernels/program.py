@@ -88,8 +88,9 @@ class Array:
 class Program:
     """The functions of one library while they are written: `main`, and `prepare` for constant weights."""
 
-    def __init__(self, signatures: dict[str, dict[str, Any]], sizes: Sequence[Any], arch: str) -> None:
-        self.arch = arch
+    def __init__(self, signatures: dict[str, dict[str, Any]], sizes: Sequence[Any], sm: int) -> None:
+        self.sm = sm
+        """The GPU's compute capability, as in `Device.sm`."""
         self.attributes: dict[str, Any] = {}
         self._signatures = signatures
         self._sizes = list(sizes)

@@ -18,6 +18,8 @@ from tuner.workload import Tensor
 
 H100 = Device("cuda", "H100", "sm_90", 132, "emulated", 80 << 30, 50 << 20, 232448, 3350, 67, 989)
 A100 = Device("cuda", "A100", "sm_80", 108, "emulated", 80 << 30, 40 << 20, 166912, 2039, 19.5, 312)
+T4 = Device("cuda", "T4", "sm_75", 40, "emulated", 16 << 30, 4 << 20, 65536, 320, 8.1, 65)
+RTX5090 = Device("cuda", "RTX 5090", "sm_120", 170, "emulated", 32 << 30, 96 << 20, 101376, 1792, 105, 419)
 _GAP_BYTES = 4096
 
 

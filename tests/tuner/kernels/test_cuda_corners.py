@@ -1,10 +1,13 @@
 """What small random cases seldom reach: the largest transforms, the longest rows and awkward values."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.tuner.kernels.cuda_check import A100, H100, check, local_gpu
+from tests.tuner.kernels.cuda_check import A100, H100, T4, check, local_gpu, require
+from tests.tuner.kernels.emulator import Emulated
 from tuner import reference
+from tuner.kernels import compiler
 from tuner.records import Config
 from tuner.space import Space
 from tuner.workload import parse_workload
@@ -73,3 +76,44 @@ def test_layer_norm_survives_a_mean_far_larger_than_the_spread(gpu):
     x, gamma, beta = reference.random_inputs(workload, 0)
     inputs = [np.round(x * 4) + np.float32(4096), gamma, beta]
     check(workload, Config.of("rowwise", {"threads": 64, "row_threads": 64, "split_k": 1}), gpu=gpu, inputs=inputs)
+
+
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
+def test_a_row_of_zeros_is_normalised_without_eps(op, gpu):
+    workload = parse_workload({"op": op, "rows": 3, "cols": 8, "eps": 0})
+    inputs = reference.random_inputs(workload, 0)
+    inputs[0][1] = 0
+    check(workload, Config.of("rowwise", {"threads": 64, "row_threads": 2, "split_k": 1}), gpu=gpu, inputs=inputs)
+
+
+@pytest.mark.parametrize(
+    ("device", "workload"),
+    [
+        (A100, parse_workload({"op": "matmul", "m": 8, "n": 12, "k": 17, "dtype": "int8"})),
+        (H100, conv(4, 18, groups=2, kernel=3, layout="NHWC", dtype="int8")),
+    ],
+    ids=["matmul", "grouped"],
+)
+def test_a_tiny_unaligned_int8_product_has_a_kernel(device, workload):
+    configs = Space(workload, device).configs
+    assert configs
+    check(workload, configs[0], device=device)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("n", [1, 2], ids=["alone", "in pairs"])
+def test_turing_rounds_to_half_types_as_numpy_does(dtype, n):
+    """Each output is a value plus a multiple of a quarter of its last place, so there are ties both ways."""
+    kind = reference.numpy_dtype(dtype)
+    limits = ml_dtypes.finfo(kind)
+    values = np.array([1, 1 + limits.eps, 2 - limits.eps, -1, -1 - limits.eps, limits.max, np.inf, np.nan], np.float32)
+    steps = np.array([0, 0.25, 0.5, 0.75], np.float32) * np.float32(limits.eps)
+    a = np.stack(np.broadcast_arrays(values[:, None], steps), axis=-1).reshape(-1, 2).astype(kind)
+    b = np.array([[1, -1], [1, -1]], kind)[:, :n].copy()
+    workload = parse_workload({"op": "matmul", "m": len(a), "n": n, "k": 2, "dtype": dtype})
+    program = compiler.write_program(workload, T4, Space(workload, T4).configs[0], generic=False)
+    out = np.zeros((len(a), n), kind)
+    require("g++")
+    Emulated(program, T4).call("main", [a, b], [out, np.zeros(64, np.uint8)])
+    exact = a.astype(np.float32).sum(axis=1, keepdims=True) * b[0].astype(np.float32)
+    np.testing.assert_array_equal(out.astype(np.float32), exact.astype(kind).astype(np.float32))

@@ -10,11 +10,12 @@ import subprocess
 import pytest
 
 from tests.tuner.kernels.cuda_cases import random_case
-from tests.tuner.kernels.cuda_check import A100, H100, check, local_gpu, require
+from tests.tuner.kernels.cuda_check import A100, H100, RTX5090, T4, check, local_gpu, require
 from tuner.kernels import compiler, families, nvrtc
 
 FAMILIES = sorted(families("cuda"))
 HOPPER_ONLY = {"wgmma"}
+ON_TURING = ["depthwise", "depthwise_planes", "fft_depthwise", "rowwise", "simt"]
 SMALL = {"max_flops": 2e7, "max_elements": 150_000}
 LARGE = {"max_flops": 2e9, "max_elements": 2_000_000}
 
@@ -57,6 +58,33 @@ def test_nvcc_compiles_the_family(family, device, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "kernel.cubin").read_bytes().startswith(b"\x7fELF")
+
+
+def nvrtc_accepts(workload, config, device):
+    module = compiler.build_module(compiler.write_program(workload, device, config, generic=True), device)
+    cubin, _ = nvrtc.compile_cubin(module.imports[0].inspect_source("cuda"), compiler.cuda_arch(device))
+    return cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("family", ON_TURING)
+def test_the_oldest_gpus_get_only_instructions_that_they_have(family, dtype):
+    cases = (random_case(family, seed, T4, **SMALL) for seed in range(100))
+    workload, config = next(case for case in cases if case[0].dtype == dtype)
+    assert nvrtc_accepts(workload, config, T4)
+    check(workload, config, device=T4)
+
+
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - HOPPER_ONLY))
+def test_nvrtc_compiles_the_family_for_gpus_after_hopper(family):
+    assert nvrtc_accepts(*random_case(family, 1, RTX5090, **SMALL), RTX5090)
+
+
+def test_a_compilers_error_is_not_buried_under_its_warnings():
+    source = 'extern "C" __global__ void f() {\n' + "".join(f"int unused{i};\n" for i in range(50))
+    with pytest.raises(RuntimeError) as failure:
+        nvrtc.compile_cubin(source + 'asm("griddepcontrol.wait;"); }', "sm_80")
+    assert "sm_90" in str(failure.value)[:200]
 
 
 def test_an_empty_compiler_log_leaves_pythons_shared_bytes_alone():

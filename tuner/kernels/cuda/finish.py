@@ -38,7 +38,7 @@ class Output(NamedTuple):
 
     @property
     def sum_dtype(self) -> str:
-        return "int32" if self.dtype == "int32" else "float32"
+        return ptx.sum_dtype(self.dtype)
 
 
 def describe_output(workload: Matmul | Conv2d) -> tuple[Output, dict[str, int]]:

@@ -26,7 +26,7 @@ class Position(NamedTuple):
 
 
 def _overlaps(p: Program) -> bool:
-    return int(p.arch.removeprefix("sm_")) >= 90
+    return p.sm >= 90
 
 
 def await_previous_kernel(p: Program) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tvm import tirx
 from tvm.backend.cuda.ptx import PTXNamespace
 
-from tuner.kernels.program import Array, Expr, Program, cast, const, dtype_of
+from tuner.kernels.program import Array, Expr, Program, cast, const, dtype_of, select
 
 _TABLE = PTXNamespace()
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", "int8": "s8"}
@@ -137,6 +137,10 @@ def narrow(p: Program, value: Expr, dtype: str) -> Expr:
     """A float32 or int32 value, rounded to an element as stored."""
     if dtype in ("float32", "int32"):
         return value
+    if dtype == "bfloat16" and p.sm < 80:  # no instruction does it: round the bits to nearest, ties to even
+        bits = p.let(tirx.reinterpret("uint32", value), "bits")
+        rounded = (bits + u32(0x7FFF) + (bits >> 16 & u32(1))) >> 16
+        return cast(select(bits & u32(0x7FFFFFFF) > u32(0x7F800000), 0x7FFF, rounded), "uint16")
     result = p.array("uint16", 1, "narrow")
     ptx(p, f"cvt.rn.{PTX_TYPES[dtype]}.f32", result[0], value)
     return result[0]
@@ -150,7 +154,11 @@ def unpack_pair(p: Program, word: Expr, dtype: str) -> tuple[Expr, Expr]:
 
 
 def pack_pair(p: Program, word: Expr, low: Expr, high: Expr, dtype: str) -> None:
-    ptx(p, f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", word, high, low)
+    """Round two float32 values into the halves of a 32-bit register."""
+    if p.sm >= 80:
+        ptx(p, f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", word, high, low)
+    else:
+        ptx(p, "mov.b32", word, u32(narrow(p, low, dtype)) | u32(narrow(p, high, dtype)) << 16)
 
 
 def load_values(p: Program, tensor: Array, index: Expr, count: int, dtype: str, when: Expr = True) -> Array:
@@ -158,7 +166,7 @@ def load_values(p: Program, tensor: Array, index: Expr, count: int, dtype: str, 
 
     `count` is a power of two that divides `index`.
     """
-    values = p.array("int32" if dtype in ("int8", "int32") else "float32", count, "values")
+    values = p.array(sum_dtype(dtype), count, "values")
     half = dtype in ("float16", "bfloat16")
     if count == 1 or dtype == "int8":
         bits = p.filled(tensor.dtype, count, "bits")

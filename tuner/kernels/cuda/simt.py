@@ -11,9 +11,10 @@ from tuner.device import Device
 from tuner.kernels.cuda import ptx
 from tuner.kernels.cuda.tile_loader import Tile
 from tuner.kernels.cuda.tiled import Form, Planner, emit_tiled
+from tuner.kernels.cuda.wgmma.plan import planner as wgmma_planner
 from tuner.kernels.family import Family, Knobs, Plan, oversized
 from tuner.kernels.program import Expr, Program
-from tuner.workload import Rowwise, Workload
+from tuner.workload import Conv2d, Matmul, Rowwise, Workload
 
 _KNOBS = {
     "tile_m": (16, 32, 64, 128),
@@ -26,12 +27,20 @@ _KNOBS = {
 }
 
 
+def _suits_tensor_cores(workload: Matmul | Conv2d, device: Device, common: Planner) -> bool:
+    _, m, n, k = workload.gemm
+    if device.sm < 80 or (workload.dtype == "float32" and not workload.allow_tf32) or min(n, k) < 8:
+        return False
+    # `mma` gives its smallest tile one warp, whose lanes cannot span a line of 64 bytes that are loaded one by one.
+    bytewise = workload.dtype == "int8" and any(side.k_major and side.vector < 4 for side in common.operands)
+    return not (bytewise and max(m, n) <= 16) or wgmma_planner(workload, device) is not None
+
+
 def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
     if isinstance(workload, Rowwise):
         return None
     common = Planner(workload, device)
-    on_tensor_cores = device.sm >= 80 and (workload.dtype != "float32" or workload.allow_tf32)
-    if on_tensor_cores and min(workload.gemm.n, workload.gemm.k) >= 8:
+    if _suits_tensor_cores(workload, device, common):
         return None
     peak_share = device.peak_float32_tflops / device.peak_tflops(workload) if device.peak_tflops(workload) else 1.0
 
