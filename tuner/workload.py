@@ -313,8 +313,9 @@ class Rowwise(_Operator):
 
     @field_validator("eps")
     @classmethod
-    def _softmax_has_no_eps(cls, eps: float, info: ValidationInfo) -> float:
-        return 1e-5 if info.data.get("op") == "softmax" else eps
+    def _canonical_eps(cls, eps: float, info: ValidationInfo) -> float:
+        """Softmax has none, and -0.0 would have a key of its own."""
+        return 1e-5 if info.data.get("op") == "softmax" else abs(eps)
 
     @property
     def out_dtype(self) -> str:

@@ -17,6 +17,7 @@ MATMUL = {"op": "matmul", "m": 2, "n": 3, "k": 5}
         (CONV, {"padding": [1, 2]}, {"padding": [1, 2, 1, 2]}),
         (CONV, {}, {"stride": 1, "groups": 1, "layout": "nchw", "dtype": "FP32", "epilogue": []}),
         (MATMUL, {"dtype": "half"}, {"dtype": "float16", "allow_tf32": True}),
+        ({"op": "rms_norm", "rows": 2, "cols": 3}, {"eps": 0}, {"eps": -0.0}),
         (MATMUL, {}, {"op": " MatMul", "m": "2", "n": 3.0}),
     ],
 )

@@ -135,6 +135,11 @@ def test_random_shapes_and_knobs_match_the_reference(name, draw, seed):
     check(name, draw(rng), rng)
 
 
+@pytest.mark.parametrize("eps", [0, 1e-60])
+def test_a_row_with_no_spread_is_normalised_without_eps(eps):
+    check("cpu_rowwise", {"op": "layer_norm", "rows": 3, "cols": 1, "eps": eps}, random.Random(0))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 def test_weights_read_in_place_may_end_in_a_ragged_panel(dtype):
     workload = parse_workload(

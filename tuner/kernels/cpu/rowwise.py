@@ -19,6 +19,8 @@ from tuner.workload import Rowwise, Workload
 
 KNOBS = {"register_n": (1, 2, 4), "threaded": (0, 1)}
 _LOWEST = -3.4028234663852886e38
+_SMALLEST = 2.0**-126
+"""The least `eps`, so that a row with no spread gives zeros rather than 0/0."""
 
 
 class Form(NamedTuple):
@@ -83,11 +85,10 @@ def _emit(p: Program, f: Form, _sizes: Any) -> None:
             scale = p.let(1.0 / _reduce(p, f, exponential), "scale")
         else:
             centre = p.let(_reduce(p, f, value) / float(f.cols), "mean") if f.op == "layer_norm" else 0.0
-            scale = p.let(1.0 / tirx.sqrt(_reduce(p, f, square) / float(f.cols) + f.eps), "scale")
+            scale = p.let(1.0 / tirx.sqrt(_reduce(p, f, square) / float(f.cols) + max(f.eps, _SMALLEST)), "scale")
         for at, lanes in sweep(p, f.cols, f.lanes):
-            result = (scratch[span(kept + at, lanes)] if f.op == "softmax" else centred(at, lanes)) * splat(
-                scale, lanes
-            )
+            result = scratch[span(kept + at, lanes)] if f.op == "softmax" else centred(at, lanes)
+            result *= splat(scale, lanes)
             if "gamma" in scales:
                 result *= vectors.load(scales["gamma"], at, lanes, f.dtype)
             if "beta" in scales:
