@@ -12,6 +12,11 @@ from typing import Any, NamedTuple
 from tuner.device import Device
 
 _CPUS = Path("/sys/devices/system/cpu")
+_CGROUP = Path("/sys/fs/cgroup")
+_CUDA = 13
+"""The release that TVM's runtime is linked against."""
+_OLDEST_SM = 75
+_INSTALL = "pip install 'warmtune[cuda]'"
 _FLOAT32_LANES = {"avx512": 16, "avx2": 8, "neon": 4, "sse": 4}
 _CUDA_FLOPS_PER_CLOCK = {75: (128, 1024), 80: (128, 2048), 90: (256, 4096), 100: (256, 8192), 103: (256, 8192)}
 """Of one multiprocessor: in float32, and in dense half types on tensor cores."""
@@ -25,29 +30,49 @@ class LocalDevice(NamedTuple):
 
 
 def local_devices() -> list[LocalDevice]:
-    """Each GPU, then the CPU."""
-    return [*_gpus(), LocalDevice(_cpu(), 0)]
+    """Each GPU that can be used, then the CPU."""
+    return [*_gpus()[0], LocalDevice(_cpu(), 0)]
+
+
+def gpu_problem() -> str | None:
+    """One line on what keeps a GPU, if the host has one, out of `local_devices`."""
+    return _gpus()[1]
 
 
 def usable_cores() -> int:
     """The logical cores that this process may use, within its container's quota."""
-    quota = _read(Path("/sys/fs/cgroup/cpu.max")).split()
-    limit = math.ceil(int(quota[0]) / int(quota[1])) if quota and quota[0] != "max" else math.inf
+    first_version = [_read(_CGROUP / f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
+    quota, period = _read(_CGROUP / "cpu.max").split() or first_version
+    limit = math.ceil(int(quota) / int(period)) if quota.isdigit() else math.inf
     return int(min(len(_affinity()), limit))
 
 
 @functools.cache
-def _gpus() -> tuple[LocalDevice, ...]:
+def _gpus() -> tuple[tuple[LocalDevice, ...], str | None]:
     try:
         from cuda.bindings import driver, nvrtc
-
-        if driver.cuInit(0)[0] != driver.CUresult.CUDA_SUCCESS:
-            return ()
+    except ImportError:
+        return (), f"CUDA's packages are not installed: {_INSTALL}"
+    try:
+        (status,) = driver.cuInit(0)
+    except (RuntimeError, OSError):
+        return (), "the NVIDIA driver is not installed"
+    if status != driver.CUresult.CUDA_SUCCESS:
+        none_in_sight = status == driver.CUresult.CUDA_ERROR_NO_DEVICE
+        return (), None if none_in_sight else f"the NVIDIA driver did not start: {status.name}"
+    if (version := driver.cuDriverGetVersion()[1]) < 1000 * _CUDA:  # it would list its GPUs, and refuse every kernel
+        return (), f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, and {_CUDA} is needed"
+    try:
         _, major, minor = nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError, OSError):  # the cuda extra, the driver or NVRTC is not installed
-        return ()
+    except (RuntimeError, OSError):
+        major = minor = 0
+    if major != _CUDA:  # PyTorch may have brought another
+        return (), f"NVRTC {_CUDA} is not installed: {_INSTALL}"
     toolchain = f"{_tvm_version()}, nvrtc {major}.{minor}"
-    return tuple(LocalDevice(_gpu(driver, i, toolchain), i) for i in range(driver.cuDeviceGetCount()[1]))
+    found = [LocalDevice(_gpu(driver, i, toolchain), i) for i in range(driver.cuDeviceGetCount()[1])]
+    old = next((local.device for local in found if local.device.sm < _OLDEST_SM), None)
+    problem = f"{old.model} is {old.arch}, and CUDA {_CUDA} needs sm_{_OLDEST_SM} or later" if old else None
+    return tuple(local for local in found if local.device.sm >= _OLDEST_SM), problem
 
 
 def _gpu(driver: Any, ordinal: int, toolchain: str) -> Device:
@@ -88,10 +113,12 @@ def _cpu() -> Device:
     megahertz = int(kilohertz) / 1e3 if kilohertz.isdigit() else float(info.get("cpu MHz", 0))
     tflops = round(cores * megahertz * _FLOAT32_LANES[arch] * (2 if arch == "sse" else 4) / 1e6, 3)
     memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    memory_limit = _read(Path("/sys/fs/cgroup/memory.max"))
+    memory_limit = _read(_CGROUP / "memory.max") or _read(_CGROUP / "memory/memory.limit_in_bytes")
+    # Arm processors give numbers in place of a name, and a kernel built for one may not run on another.
+    numbers = f"{platform.machine()} {info.get('CPU implementer', '')} {info.get('CPU part', '')}"
     return Device(
         kind="cpu",
-        model=" ".join(info.get("model name", platform.machine()).split()),
+        model=" ".join(info.get("model name", numbers).split()),
         arch=arch,
         cores=cores,
         toolchain=_tvm_version(),

@@ -31,8 +31,11 @@ class Watch:
     def state(self) -> State:
         if self._handle is not None and time.monotonic() - self._asked_s > _ASK_EVERY_S:
             self._asked_s = time.monotonic()
+            reasons, processes = 0, []
+            # A MIG instance or a virtual GPU may answer one question and refuse the other.
             with contextlib.suppress(self._nvml.NVMLError):
                 reasons = self._nvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle)
+            with contextlib.suppress(self._nvml.NVMLError):
                 processes = self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
-                self._state = State(bool(reasons & _SLOWDOWNS), len(processes) > _OUR_PROCESSES)
+            self._state = State(bool(reasons & _SLOWDOWNS), len(processes) > _OUR_PROCESSES)
         return self._state
