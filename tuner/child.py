@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import site
 import socket
 import subprocess
 import sys
@@ -16,7 +17,10 @@ class Child:
     """Runs a module in a process group of its own, joined to this process by `connection`."""
 
     def __init__(self, module: str, environment: Mapping[str, str]) -> None:
-        path = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        root = str(Path(__file__).parent.parent)
+        # Named in PYTHONPATH, a folder of installed packages would come before the standard library.
+        installed = root in (*site.getsitepackages(), site.getusersitepackages())
+        path = filter(None, [None if installed else root, os.environ.get("PYTHONPATH")])
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
