@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from numpy.typing import NDArray
 
 from history_db import devices
+from history_db.database import Query
 from history_db.tables import schedules, workloads
 from tuner.device import Device
 from tuner.transfer import comparable, coordinates, device_distance
@@ -17,6 +18,14 @@ from tuner.workload import Workload, parse_workload
 
 MAX_GAPS = 32
 BATCH_ROWS = 5000
+_SCHEDULES = (
+    sa.select(schedules.c.pk, schedules.c.workload_pk, schedules.c.device_pk, workloads.c.key)
+    .join(workloads)
+    .where(schedules.c.job_id.is_distinct_from(sa.bindparam("job_id")))
+    .order_by(schedules.c.pk)
+    .limit(BATCH_ROWS)
+)
+_NEWER = _SCHEDULES.where(schedules.c.pk > sa.bindparam("last_pk"))
 
 
 class Near(NamedTuple):
@@ -48,10 +57,17 @@ class NearestIndex:
         self._gaps: list[range] = []
 
     def nearest(
-        self, connection: sa.Connection, workload: Workload, device: Device, count: int, *, only_here: bool = False
+        self,
+        connection: sa.Connection,
+        workload: Workload,
+        device: Device,
+        count: int,
+        *,
+        only_here: bool = False,
+        but_job_id: str = "",
     ) -> list[Near]:
         """The `count` nearest on each device (or only on this device and toolchain), merged, nearest first."""
-        self.refresh(connection)
+        self.refresh(connection, but_job_id)
         with self._lock:
             groups = [
                 (pk, self._devices[pk], points)
@@ -71,18 +87,17 @@ class NearestIndex:
                 found.append(Near(int(points.workload_pks[row]), device_pk, other, distance + apart, distance == 0))
         return sorted(found, key=lambda near: (near.distance, near.workload_pk, near.device_pk))
 
-    def refresh(self, connection: sa.Connection) -> None:
+    def refresh(self, connection: sa.Connection, but_job_id: str = "") -> None:
+        """A transaction that has added a job's schedule names the job: if it is undone, SQLite uses the key again."""
         with self._lock:
             if self._gaps:
-                self._read(connection, sa.or_(*(schedules.c.pk.between(gap[0], gap[-1]) for gap in self._gaps)))
-            while self._read(connection, schedules.c.pk > self._last_pk) == BATCH_ROWS:
+                in_gaps = sa.or_(*(schedules.c.pk.between(gap[0], gap[-1]) for gap in self._gaps))
+                self._read(connection, _SCHEDULES.where(in_gaps), job_id=but_job_id)
+            while self._read(connection, _NEWER, job_id=but_job_id, last_pk=self._last_pk) == BATCH_ROWS:
                 pass
 
-    def _read(self, connection: sa.Connection, condition: sa.ColumnElement[bool]) -> int:
-        query = sa.select(schedules.c.pk, schedules.c.workload_pk, schedules.c.device_pk, workloads.c.key)
-        rows = connection.execute(
-            query.join(workloads).where(condition).order_by(schedules.c.pk).limit(BATCH_ROWS)
-        ).all()
+    def _read(self, connection: sa.Connection, query: Query, **values: object) -> int:
+        rows = connection.execute(query, values).all()
         if any(row.device_pk not in self._devices for row in rows):
             self._devices = {entry.pk: entry.device for entry in devices.stored(connection)}
         added: dict[tuple[str, int], dict[int, tuple[float, ...]]] = {}

@@ -87,10 +87,10 @@ def settle(connection: sa.Connection, index: NearestIndex, job: Row, workload: W
     """Work out the saving of a search that has succeeded, and of the earlier ones that it is now the yardstick for."""
     if job.fastest_us is None:
         return
-    similar = index.nearest(connection, workload, device, SIMILAR_WORKLOADS, only_here=True)
+    lock(connection, f"savings {job.device_pk}")  # first, so that a job which ends at the same moment is seen
+    similar = index.nearest(connection, workload, device, SIMILAR_WORKLOADS, only_here=True, but_job_id=job.id)
     similar = [near for near in similar if near.distance <= SIMILAR_DISTANCE]
     ranks = {near.workload_pk: rank for rank, near in enumerate(similar)} | {job.workload_pk: -1}
-    lock(connection, f"savings {job.device_pk}")
     query = sa.select(jobs, savings.c.kind).outerjoin(savings)
     query = query.where(jobs.c.workload_pk.in_(ranks), jobs.c.device_pk == job.device_pk)
     query = query.where(jobs.c.status == "succeeded", jobs.c.fastest_us.is_not(None))

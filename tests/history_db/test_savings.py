@@ -1,10 +1,17 @@
 """Each figure here is worked out by hand from the scripted curves."""
 
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 
-from tests.fixtures import GPU, Scripted, matmul
+from benchmarks.processes import wait_for
+from history_db.database import lock
+from history_db.nearest import NearestIndex
+from service.worker.job import run_job
+from tests.fixtures import CPU, GPU, Scripted, matmul
 
 COLD = [(2.0, 300.0), (10.0, 104.0), (18.0, 100.0)]
 """Within 5% of 100 µs after 10 s."""
@@ -66,6 +73,23 @@ def test_an_unknown_saving_becomes_estimated_and_then_measured_as_cold_jobs_arri
     assert [store.job(job)["saving"][name] for name in ("kind", "saved_s")] == ["estimated", 5.5]
     store.tune(matmul(), COLD, history=False)
     assert [store.job(job)["saving"][name] for name in ("kind", "saved_s")] == ["measured", 8.5]
+
+
+def test_a_cold_job_that_ends_on_another_worker_at_the_same_moment_still_counts(postgresql_store):
+    store = postgresql_store
+    store.tune(matmul(4096, 4096, 4096))
+    cold, warm = store.submit(matmul(k=96), history=False), store.submit(matmul())
+    waiting = "SELECT count(*) FROM pg_locks JOIN pg_database ON oid = database WHERE datname = current_database() "
+
+    with ThreadPoolExecutor() as pool, store.database.write() as connection:
+        connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+        lock(connection, f"savings {store.posts[CPU.id].device_pk}")
+        for count, (job, points) in enumerate([(cold, [(7.0, 100.0)]), (warm, WARM)], 1):
+            post = replace(store.posts[CPU.id], service=replace(store.service, index=NearestIndex()))
+            pool.submit(run_job, replace(post, tuner=partial(Scripted, points)), job["id"])
+            wait_for(lambda count=count: connection.exec_driver_sql(f"{waiting} AND NOT granted").scalar() == count)
+
+    assert [store.job(warm)["saving"][name] for name in ("kind", "saved_s")] == ["estimated", 5.5]
 
 
 def test_the_totals_keep_the_kinds_apart(store):
