@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Self
 
 from tuner.records import Config, Neighbour, Origin, Result, StopReason, Task, Trial, Winner
@@ -21,12 +22,15 @@ from tuner.workload import Workload
 TRIAL_S = 0.02
 FATAL_SEED = 666
 """A job with this seed kills its worker."""
+HOLD = "hold"
+"""While the home has a file of this name, each job waits after its first trial, so that a test can catch it running."""
 _MEASURE = f"import sys, time\nfor line in sys.stdin: time.sleep({TRIAL_S}); print(line, end='', flush=True)"
 
 
 class StandIn:
-    def __init__(self) -> None:
+    def __init__(self, home: Path) -> None:
         self.busy_s = 0.0
+        self._hold = home / HOLD
         self._device = threading.Lock()
         self._child = self._spawn()
 
@@ -47,6 +51,7 @@ class StandIn:
         on_neighbours: Callable[[Sequence[Neighbour]], None],
     ) -> Result:
         if task.seed == FATAL_SEED:
+            self._wait_while_held()
             time.sleep(0.3)
             os.kill(os.getpid(), signal.SIGKILL)
         on_neighbours(task.neighbours[:3])
@@ -54,6 +59,8 @@ class StandIn:
         began = time.monotonic() - (trials[-1].elapsed_s if trials else 0.0)
         reason: StopReason = "max_trials"
         for number in range(len(trials), task.budget.max_trials):
+            if number:
+                self._wait_while_held()
             if cancelled():
                 reason = "cancelled"
                 break
@@ -71,6 +78,10 @@ class StandIn:
 
     def rebuild(self, workload: Workload, config: Config) -> Winner:
         return _winner(config, 10.0)
+
+    def _wait_while_held(self) -> None:
+        while self._hold.exists():
+            time.sleep(TRIAL_S)
 
     def _measure(self) -> bool:
         with self._device:
@@ -105,4 +116,4 @@ if __name__ == "__main__":
     else:
         from service.worker import process
 
-        process.main(lambda local, settings: StandIn())
+        process.main(lambda local, settings: StandIn(settings.home))

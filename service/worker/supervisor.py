@@ -65,7 +65,8 @@ class Supervisor:
         """Processes in a row that died before their first heartbeat was due."""
 
     def __enter__(self) -> Self:
-        prepare_home(self._service.settings)
+        if self._devices:
+            prepare_home(self._service.settings)
         for local in self._devices:
             thread = threading.Thread(target=self._keep, args=(local, self._register(local)), daemon=True)
             thread.start()
@@ -107,6 +108,8 @@ class Supervisor:
             try:
                 self._live_once(local, worker_id or self._register(local))
             except (*UNAVAILABLE, OSError) as error:
+                if self._ending.is_set():
+                    return
                 log.warning("cannot restart the worker yet: %s", cause(error), extra={"device": local.device.id})
             worker_id = None
             short_lived = time.monotonic() - began < START_S

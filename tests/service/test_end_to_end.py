@@ -2,6 +2,8 @@
 
 import json
 import signal
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import psutil
@@ -14,8 +16,8 @@ WORKLOAD = matmul(48, 40, 56, epilogue=["bias", "relu"])
 SHORT = {"max_trials": 4}
 
 
-def serve(home, *options):
-    return Command("serve", "--port", "0", *options, settings={"home": home, "starter_history": False})
+def serve(home, **more):
+    return Command("serve", "--port=0", "--device=cpu", settings={"home": home, "starter_history": False, **more})
 
 
 def submit(client, workload, **fields):
@@ -27,13 +29,8 @@ def progress(client, job, trials):
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    return tmp_path_factory.mktemp("home")
-
-
-@pytest.fixture(scope="module")
-def server(home):
-    with serve(home, "--device", "cpu") as server:
+def server(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("home")) as server:
         yield server
 
 
@@ -86,7 +83,7 @@ def test_a_later_job_is_seeded_by_an_earlier_one(client, first, strategy, k):
     assert client.get(f"/v1/jobs/{job['id']}/trials").json()["items"][0]["origin"] == "seed"
 
 
-def test_cancelling_keeps_the_best_so_far(client):
+def test_cancelling_keeps_the_best_so_far(client, first):
     job = submit(client, matmul(96, 200, 160), history=False)
     progress(client, job, trials=1)
     client.post(f"/v1/jobs/{job['id']}/cancel")
@@ -110,22 +107,34 @@ def test_the_worker_and_the_metrics_report_the_work(client, first):
     assert 'warmtune_request_seconds_count{route="submit_job",status="202"}' in metrics
 
 
-def test_after_kill_9_a_restart_finishes_the_job_and_still_has_the_winners(home, server, client, first):
-    """It ends the shared server, so it comes last."""
-    job = submit(client, matmul(200, 96, 160), history=False, budget={"max_trials": 16})
-    progress(client, job, trials=1)
-    before = client.get(f"/v1/jobs/{job['id']}/trials").json()["items"]
-    descendants = psutil.Process(server.process.pid).children(recursive=True)
+def kill_in_mid_job(server, client, home):
+    """The job and its trials at the kill. The store is kept locked, so the job cannot end or be handed back."""
+    for seed in range(5):
+        job = submit(client, matmul(200, 96, 160), history=False, seed=seed, budget={"max_trials": 16})
+        progress(client, job, trials=1)
+        with closing(sqlite3.connect(home / "history.sqlite", timeout=60)) as store:
+            store.execute("BEGIN IMMEDIATE")
+            job = client.get(f"/v1/jobs/{job['id']}").json()
+            if job["status"] == "running":
+                trials = client.get(f"/v1/jobs/{job['id']}/trials").json()["items"]
+                descendants = psutil.Process(server.process.pid).children(recursive=True)
+                server.process.send_signal(signal.SIGKILL)
+                wait_for(lambda descendants=descendants: not any(map(is_alive, descendants)))
+                return job, trials
+    raise AssertionError("every job ended before it could be caught running")
 
-    server.process.send_signal(signal.SIGKILL)
 
-    wait_for(lambda: not any(map(is_alive, descendants)))
-    with serve(home, "--device", "cpu") as again, again.client() as client:
+def test_after_kill_9_a_restart_finishes_the_job_and_still_has_the_winners(tmp_path):
+    with serve(tmp_path, worker_timeout_s=10) as server, server.client() as client:
+        first = finished(client, submit(client, WORKLOAD, budget=SHORT)["id"])
+        killed, before = kill_in_mid_job(server, client, tmp_path)
+
+    with serve(tmp_path) as again, again.client() as client:
         repeat = submit(client, WORKLOAD, budget=SHORT)
         assert (repeat["status"], repeat["trials"], repeat["best"]) == ("succeeded", 0, first["best"])
-        job = finished(client, job["id"])
+        job = finished(client, killed["id"])
         trials = client.get(f"/v1/jobs/{job['id']}/trials").json()["items"]
-    assert (job["status"], job["attempts"]) == ("succeeded", 2)
+    assert (job["status"], job["attempts"]) == ("succeeded", killed["attempts"] + 1)
     assert trials[: len(before)] == before
     assert len({json.dumps(trial["config"]) for trial in trials}) == len(trials) == job["trials"]
 

@@ -1,20 +1,32 @@
 """Real worker processes, with the stand-in for the tuner."""
 
+import json
 import signal
 import subprocess
 import sys
 
+import pytest
 import yaml
 
 from benchmarks import faults
 from benchmarks.processes import ROOT, Command, environment, finished, wait_for
-from benchmarks.stand_in import FATAL_SEED
+from benchmarks.stand_in import FATAL_SEED, HOLD
 from tests.fixtures import GPU, Store, matmul
 from tuner.detect import local_devices
+
+STOPPING = ("info", "stopping; unfinished jobs stay queued, and go on from their stored trials")
 
 
 def worker(settings, **more):
     return Command("worker", "--device", "cpu", settings={"home": settings.home, **more}, module="benchmarks.stand_in")
+
+
+@pytest.fixture
+def hold(sqlite_settings):
+    """Until this file is removed, no job gets past its first trial."""
+    sqlite_settings.home.mkdir(exist_ok=True)
+    (path := sqlite_settings.home / HOLD).touch()
+    return path
 
 
 def test_a_fleet_under_every_fault_loses_nothing(postgres, tmp_path):
@@ -23,7 +35,7 @@ def test_a_fleet_under_every_fault_loses_nothing(postgres, tmp_path):
     assert report.statuses.total() == 24 and report.resumed
 
 
-def test_a_worker_takes_its_own_devices_jobs_by_priority_and_drains_on_sigterm(sqlite_settings):
+def test_a_worker_takes_its_own_devices_jobs_by_priority_and_drains_on_sigterm(sqlite_settings, hold):
     store = Store(sqlite_settings)
     store.add_worker(GPU)
     store.add_worker(local_devices()[-1].device)
@@ -35,6 +47,8 @@ def test_a_worker_takes_its_own_devices_jobs_by_priority_and_drains_on_sigterm(s
     with worker(sqlite_settings) as command:
         wait_for(lambda: store.job(usual)["status"] == "running")
         command.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: store.get("/v1/workers", status="draining")["items"])
+        hold.unlink()
         assert command.process.wait(120) == 0
 
     assert [store.job(job)["status"] for job in (high, usual, low, elsewhere)] == ["succeeded"] * 2 + ["queued"] * 2
@@ -42,11 +56,40 @@ def test_a_worker_takes_its_own_devices_jobs_by_priority_and_drains_on_sigterm(s
     assert store.get("/v1/workers")["items"][0]["status"] == "stopped"
 
 
-def test_a_job_that_kills_its_workers_fails_and_the_job_beside_it_does_not(sqlite_settings):
+def said(log):
+    """The messages that a command has logged, each of which must be a line of JSON and no traceback."""
+    entries = [json.loads(line) for line in log.read_text().splitlines()]
+    assert not any("traceback" in entry for entry in entries)
+    return [(entry["level"], entry["message"]) for entry in entries]
+
+
+@pytest.mark.parametrize("words", [["serve", "--port=0"], ["worker"]], ids=["serve", "worker"])
+def test_ctrl_c_gets_one_line_and_the_job_goes_on_later_from_its_trials(sqlite_settings, hold, tmp_path, words):
+    store, settings = Store(sqlite_settings), {"home": sqlite_settings.home}
+    with (
+        (tmp_path / "log").open("w") as log,
+        Command(*words, "--device=cpu", settings=settings, module="benchmarks.stand_in", log=log) as command,
+    ):
+        job = store.submit(matmul(), budget={"max_trials": 3})
+        wait_for(lambda: store.job(job)["trials"] and "worker ready" in (tmp_path / "log").read_text())
+        before, first = said(tmp_path / "log"), store.get(f"/v1/jobs/{job['id']}/trials")["items"]
+
+    assert (command.process.returncode, store.job(job)["status"]) == (0, "queued")
+    assert said(tmp_path / "log")[len(before) :] == [STOPPING]
+    hold.unlink()
+    with worker(sqlite_settings):
+        job = finished(store.client, job["id"], 120)
+    assert (job["status"], job["trials"], job["attempts"]) == ("succeeded", 3, 2)
+    assert store.get(f"/v1/jobs/{job['id']}/trials")["items"][:1] == first
+
+
+def test_a_job_that_kills_its_workers_fails_and_the_job_beside_it_does_not(sqlite_settings, hold):
     store = Store(sqlite_settings)
     store.add_worker(local_devices()[-1].device)
     fatal, beside = store.submit(matmul(k=1), seed=FATAL_SEED), store.submit(matmul(k=2), budget={"max_trials": 70})
     with worker(sqlite_settings, jobs_per_cpu=2):
+        wait_for(lambda: len(store.get("/v1/jobs", status="running")["items"]) == 2)
+        hold.unlink()
         fatal, beside = finished(store.client, fatal["id"], 120), finished(store.client, beside["id"], 120)
     assert (fatal["status"], "killed by SIGKILL" in fatal["error"]) == ("failed", True)
     assert (beside["status"], beside["trials"]) == ("succeeded", 70)

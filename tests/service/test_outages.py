@@ -1,0 +1,112 @@
+"""A database that is down or full while the service runs."""
+
+import sys
+from contextlib import contextmanager
+from unittest.mock import MagicMock
+
+import pytest
+import sqlalchemy as sa
+
+from benchmarks.processes import wait_for
+from history_db import savings
+from history_db.database import Database
+from service import dispatch
+from service.settings import Settings
+from service.worker.process import Worker
+from service.worker.supervisor import Supervisor
+from tests.fixtures import CPU, Scripted, Store, matmul
+from tuner.detect import LocalDevice
+
+FULL = sa.exc.OperationalError("INSERT", None, OSError("database or disk is full"))
+
+
+@contextmanager
+def down(store):
+    """The store's connections are cut, and it takes no new ones."""
+    name, server = store.database.url.database, Database(store.database.url.set(database="postgres"))
+    with server.read().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.exec_driver_sql(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
+        cut = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}'"
+        wait_for(lambda: not connection.exec_driver_sql(cut).all())
+        yield
+        connection.exec_driver_sql(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
+    server.close()
+
+
+def test_requests_get_a_503_during_an_outage_and_their_answers_straight_after(postgresql_store):
+    store = postgresql_store
+    store.tune(matmul())
+
+    def statuses():
+        answers = store.lookup(matmul()), store.client.get("/v1/jobs"), store.client.get("/healthz")
+        return [answer.status_code for answer in answers]
+
+    with down(store):
+        assert statuses() == [503] * 3
+    assert statuses() == [200] * 3
+    with down(store):
+        pass  # the pooled connections are now dead, and nothing has noticed
+    assert statuses() == [200] * 3
+
+
+def test_a_job_keeps_its_trials_through_an_outage_and_says_so_in_a_line(postgresql_store, caplog):
+    store = postgresql_store
+
+    class Interrupted(Scripted):
+        def run(self, *arguments):
+            with down(store):
+                result = super().run(*arguments)
+                wait_for(lambda: "waiting for the database" in caplog.text)
+            return result
+
+    job = store.run(store.submit(matmul()), Interrupted([(1, 30.0), (2, 20.0)]))
+
+    assert (job["status"], job["attempts"], job["curve"]) == ("succeeded", 1, [[1, 30], [2, 20]])
+    assert [record.exc_info for record in caplog.records if record.levelname != "INFO"] == [None]
+
+
+@pytest.mark.parametrize("handed_back", [True, False])
+def test_a_worker_that_leaves_closes_its_tuner_only_once_no_job_can_be_harmed(sqlite_store, monkeypatch, handed_back):
+    """A search whose tuner is closed under it fails, and would store that if it still had its lease."""
+    store, tuner = sqlite_store, MagicMock()
+    worker = Worker(store.service, store.posts[CPU.id].worker_id, LocalDevice(CPU, 0), lambda *_: tuner)
+    worker.tuner()
+    monkeypatch.setattr("service.worker.process.threading.Timer", MagicMock())
+    monkeypatch.setattr("service.worker.process.os._exit", sys.exit)
+    if not handed_back:
+        monkeypatch.setattr(dispatch, "hand_back", MagicMock(side_effect=FULL))
+    with pytest.raises(SystemExit):
+        worker.leave()
+    assert tuner.__exit__.called == handed_back
+
+
+def test_stopping_during_an_outage_does_not_speak_of_a_restart(postgresql_store, monkeypatch, caplog):
+    store = postgresql_store
+    monkeypatch.setattr(Supervisor, "module", "benchmarks.stand_in")
+    supervisor = Supervisor(store.service, [LocalDevice(CPU, 0)]).__enter__()
+    wait_for(lambda: store.get("/v1/workers", status="running")["items"])
+    with down(store):
+        supervisor.__exit__()
+        wait_for(lambda: not supervisor.running)
+    assert "restart" not in caplog.text
+
+
+def test_a_winner_that_a_full_disk_undid_does_not_hide_the_next_from_the_index(sqlite_store, monkeypatch):
+    store = sqlite_store
+
+    def fill_the_disk(*_):
+        monkeypatch.undo()
+        monkeypatch.setattr("service.worker.outage.log.warning", lambda *_: store.tune(matmul(k=4096)))
+        raise FULL
+
+    monkeypatch.setattr(savings, "_store", fill_the_disk)
+    assert store.tune(matmul())["status"] == "succeeded"
+    assert store.lookup(matmul(k=4000)).json()["schedule"]["workload"]["k"] == 4096
+
+
+def test_an_api_without_workers_on_postgresql_needs_no_home(postgresql_store, tmp_path):
+    (tmp_path / "file").touch()
+    store = Store(Settings(home=tmp_path / "file/home", database_url=postgresql_store.service.settings.database_url))
+    with Supervisor(store.service, []):
+        assert store.submit(matmul())["status"] == "queued"
+    store.database.close()
