@@ -3,8 +3,9 @@
 import secrets
 import sqlite3
 import zlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -29,6 +30,7 @@ UNAVAILABLE = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalEr
 
 Row = sa.Row[*tuple[Any, ...]]
 Query = sa.Select[*tuple[Any, ...]]
+Answer = TypeVar("Answer")
 
 
 class StoreError(Exception):
@@ -43,15 +45,15 @@ class Database:
             raise StoreError("the database URL should look like postgresql://user:password@host/name") from None
         if self.url.get_backend_name() in ("postgres", "postgresql"):
             self.url = self.url.set(drivername="postgresql+psycopg", query={**_LIBPQ_DEFAULTS, **self.url.query})
-            self.engine = _postgresql_engine(self.url)
+            self.engine = _postgresql_engine(self.url, pool_pre_ping=True)
         elif self.url.drivername == "sqlite" and self.url.database not in (None, "", ":memory:"):
             self.engine = _sqlite_engine(self.url)
         else:
             raise StoreError(f"the database must be PostgreSQL or an SQLite file, not {self.url}")
         self._reader = self.engine.execution_options(reading=True)
-        self._glancer = self._reader
+        self._glancer: sa.Engine = self._reader
         if self.engine.dialect.name == "postgresql":
-            self._glancer = self.engine.execution_options(isolation_level="AUTOCOMMIT")
+            self._glancer = _postgresql_engine(self.url, isolation_level="AUTOCOMMIT")
 
     @property
     def name(self) -> str:
@@ -64,9 +66,17 @@ class Database:
         """A connection to use in a `with`. It never waits for a writer."""
         return self._reader.connect()
 
-    def glance(self) -> sa.Connection:
-        """`read` for hot paths. With no transaction PostgreSQL is spared two round trips, and keeps its plans."""
-        return self._glancer.connect()
+    def glance(self, look: Callable[[sa.Connection], Answer]) -> Answer:
+        """A read for hot paths. PostgreSQL gets no ping and no transaction, and so keeps its plans too."""
+        try:
+            with self._glancer.connect() as connection:
+                return look(connection)
+        except sa.exc.DBAPIError as error:
+            if not error.connection_invalidated:
+                raise
+        # The server had closed the connection, as in a restart. The pool has now dropped all that are as old.
+        with self._glancer.connect() as connection:
+            return look(connection)
 
     def write(self) -> AbstractContextManager[sa.Connection]:
         """A transaction, committed when its `with` ends."""
@@ -74,6 +84,7 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+        self._glancer.dispose()
 
 
 def _sqlite_engine(url: sa.URL) -> sa.Engine:
@@ -97,9 +108,9 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
     return engine
 
 
-def _postgresql_engine(url: sa.URL) -> sa.Engine:
+def _postgresql_engine(url: sa.URL, **options: Any) -> sa.Engine:
     try:
-        engine = sa.create_engine(url, pool_pre_ping=True, max_overflow=10)
+        engine = sa.create_engine(url, max_overflow=10, **options)
     except ImportError as error:
         raise StoreError(f"PostgreSQL needs the psycopg package: {error}") from None
 

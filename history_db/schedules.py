@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from history_db import pages, trials
 from history_db.database import Now, Row, insert, lock, new_id
 from history_db.devices import chosen
-from history_db.tables import devices, libraries, schedules, workloads
+from history_db.tables import devices, libraries, outside_records, schedules, workloads
 from history_db.workloads import decode
 from tuner.records import Winner
 from tuner.workload import Workload, WorkloadField
@@ -52,7 +52,8 @@ _SELECT = sa.select(
 ).select_from(schedules.join(workloads).join(devices))
 _SELECT = _SELECT.add_columns(HAS_LIBRARY.label("has_library"))
 _CURRENT = _SELECT.where(IS_CURRENT, schedules.c.device_pk == sa.bindparam("device_pk"))
-_CURRENT_BY_KEY = _CURRENT.where(workloads.c.key == sa.bindparam("key"))
+_IS_LOGGED = sa.exists().where(outside_records.c.workload_pk == workloads.c.pk).label("is_logged")
+_CURRENT_BY_KEY = _CURRENT.add_columns(_IS_LOGGED).where(workloads.c.key == sa.bindparam("key"))
 _CURRENT_BY_PK = _CURRENT.where(schedules.c.workload_pk == sa.bindparam("workload_pk"))
 
 
@@ -65,9 +66,10 @@ def get(connection: sa.Connection, schedule_id: str) -> Schedule | None:
     return _schedule(row) if row else None
 
 
-def exact(connection: sa.Connection, workload: Workload, device_pk: int) -> Schedule | None:
+def exact(connection: sa.Connection, workload: Workload, device_pk: int) -> tuple[Schedule, bool] | None:
+    """The current schedule, and whether another tuner has logged the workload. Few have, so that saves a query."""
     row = connection.execute(_CURRENT_BY_KEY, {"key": workload.key, "device_pk": device_pk}).first()
-    return _schedule(row) if row else None
+    return (_schedule(row), row.is_logged) if row else None
 
 
 def current(connection: sa.Connection, workload_pk: int, device_pk: int) -> Schedule | None:

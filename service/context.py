@@ -21,7 +21,7 @@ class Service:
     queue: Queue
     index: NearestIndex = field(default_factory=NearestIndex)
     stopping: threading.Event = field(default_factory=threading.Event)
-    """Set when the server is shutting down, so that streams end rather than being cut."""
+    """Set when the process is shutting down: streams end rather than being cut, and no search begins."""
 
 
 def store_url(settings: Settings) -> str | sa.URL:

@@ -59,16 +59,17 @@ class Guard:
     def _check(self, request: Request) -> tokens.Token | None:
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         bearer = secret.strip() if scheme.lower() == "bearer" else None
-        with self._service.database.glance() as connection:
-            self._tokens_required = self._tokens_required or tokens.required(connection)
-            secret = bearer or request.cookies.get(COOKIE, "")
-            token = tokens.verify(connection, secret) if secret and self._tokens_required else None
+        secret, glance = bearer or request.cookies.get(COOKIE, ""), self._service.database.glance
+        required = self._tokens_required or glance(tokens.required)
+        if required:
+            self._tokens_required = True
+        token = glance(lambda connection: tokens.verify(connection, secret)) if secret and required else None
 
-        if not self._tokens_required:
+        if not required:
             self._check_host(request)
         if not (token and bearer):  # a page elsewhere can make a browser send a cookie, but not this header
             self._check_origin(request)
-        if not self._tokens_required or request.scope["path"] == SIGN_IN:
+        if not required or request.scope["path"] == SIGN_IN:
             return token
         if token is None:
             detail = "the token is wrong or revoked" if secret else "send a token: `Authorization: Bearer TOKEN`"

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
 from history_db import outside, schedules
@@ -21,12 +22,17 @@ class Match(BaseModel):
 
 
 def lookup(service: Service, request: LookupRequest) -> Match:
-    with service.database.glance() as connection:
-        target = resolve(connection, request.device, imported_too=True)
-        logged = outside.figures(connection, request.workload)
-        if schedule := schedules.exact(connection, request.workload, target.pk):
-            return Match(match="exact", distance=0.0, schedule=schedule, outside=logged)
-        for near in service.index.nearest(connection, request.workload, target.device, 1):
-            if schedule := schedules.current(connection, near.workload_pk, near.device_pk):
-                return Match(match="nearest", distance=near.distance, schedule=schedule, outside=logged)
+    return service.database.glance(lambda connection: _match(service, connection, request))
+
+
+def _match(service: Service, connection: sa.Connection, request: LookupRequest) -> Match:
+    target = resolve(connection, request.device, imported_too=True)
+    if found := schedules.exact(connection, request.workload, target.pk):
+        winner, is_logged = found
+        logged = outside.figures(connection, request.workload) if is_logged else []
+        return Match(match="exact", distance=0.0, schedule=winner, outside=logged)
+    for near in service.index.nearest(connection, request.workload, target.device, 1):
+        if schedule := schedules.current(connection, near.workload_pk, near.device_pk):
+            logged = outside.figures(connection, request.workload)
+            return Match(match="nearest", distance=near.distance, schedule=schedule, outside=logged)
     raise ProblemError(404, f"nothing like {request.workload.label} has been tuned for {target.device.id}")

@@ -152,3 +152,8 @@ def store(request):
 def sqlite_store(request):
     """For what does not depend on the database. Its settings are `sqlite_settings`."""
     yield from _open(request, "sqlite")
+
+
+@pytest.fixture
+def postgresql_store(request):
+    yield from _open(request, "postgresql")

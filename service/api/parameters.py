@@ -42,8 +42,7 @@ def _device(
 ) -> str | None:
     if device is None or device.lower() != "auto":
         return device and device.lower()
-    with service.database.glance() as connection:
-        return resolve(connection, device, imported_too=True).device.id
+    return service.database.glance(lambda connection: resolve(connection, device, imported_too=True)).device.id
 
 
 DeviceFilter = Annotated[str | None, Depends(_device)]

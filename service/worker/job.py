@@ -13,7 +13,7 @@ from history_db.lifecycle import JobRow, LeaseLostError
 from service import dispatch
 from service.context import Service
 from service.logs import log
-from service.worker.outage import persist
+from service.worker.outage import outlast, persist
 from service.worker.recorder import Recorder
 from tuner.device import Device
 from tuner.records import Config, Neighbour, Result, Task, Trial, Winner
@@ -58,6 +58,9 @@ def run_job(post: Post, job_id: str) -> None:
     database, lease = post.service.database, new_id()
     job = persist(database.write, lambda c: lifecycle.start(c, job_id, post.worker_id, post.device_pk, lease))
     if job is None:
+        return
+    if post.service.stopping.is_set():  # the worker may have handed back its jobs just before this one was taken
+        outlast(lambda: dispatch.hand_back(post.service, post.worker_id))
         return
     about = {"job": job.id, "worker": post.worker_id}
     try:

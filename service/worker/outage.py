@@ -4,24 +4,30 @@ import itertools
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TypeVar
 
 import sqlalchemy as sa
 
-from history_db.database import UNAVAILABLE, cause
+from history_db.database import UNAVAILABLE, Answer, cause
 from service.logs import log
-
-Answer = TypeVar("Answer")
 
 
 def persist(
     transaction: Callable[[], AbstractContextManager[sa.Connection]], action: Callable[[sa.Connection], Answer]
 ) -> Answer:
     """Run the action in a transaction, as often as it takes. A lost reply can repeat an action that had committed."""
+
+    def attempt() -> Answer:
+        with transaction() as connection:
+            return action(connection)
+
+    return outlast(attempt)
+
+
+def outlast(attempt: Callable[[], Answer]) -> Answer:
+    """Try until the database answers."""
     for failures in itertools.count():
         try:
-            with transaction() as connection:
-                return action(connection)
+            return attempt()
         except UNAVAILABLE as error:
             if not failures:
                 log.warning("waiting for the database: %s", cause(error))

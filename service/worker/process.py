@@ -22,7 +22,7 @@ from service.problems import ProblemError
 from service.requests import MAX_SECONDS
 from service.settings import Settings, load_settings
 from service.worker.job import Post, Tuning, run_job
-from service.worker.outage import persist
+from service.worker.outage import outlast, persist
 from service.worker.pulse import Pulse
 from service.worker.rebuild import keep_rebuilding
 from service.worker.seats import Seats
@@ -65,7 +65,7 @@ class Worker:
         pulse.start()
         threading.Thread(target=self._warm_up, args=(pulse, warm), name="warm-up", daemon=True).start()
         while not self.draining:
-            if self._seats.taken < slots and persist(service.database.glance, self._any_waiting):
+            if self._seats.taken < slots and outlast(lambda: service.database.glance(self._any_waiting)):
                 service.queue.wake(post.device.id)
             time.sleep(LOOK_S)
         pulse.state = "draining"
@@ -76,28 +76,33 @@ class Worker:
         """End now, without waiting for threads that are in mid-search. Their children end when their pipes close."""
         threading.Timer(GOODBYE_S, os._exit, [0]).start()
         with self._leaving:
+            self._post.service.stopping.set()
             self._seats.close()
             with contextlib.suppress(*UNAVAILABLE):  # then the jobs move on once the heartbeat has run out
                 dispatch.hand_back(self._post.service, self._post.worker_id)
-            if self._tuner is not None:
-                self._tuner.__exit__(None, None, None)
+                # Not while a search has its lease: it would store the closing as a failure.
+                if self._tuner is not None:
+                    self._tuner.__exit__(None, None, None)
             os._exit(0)
 
     def _any_waiting(self, connection: sa.Connection) -> bool:
         return jobs.any_waiting(connection, self._post.device.id)
 
     def _warm_up(self, pulse: Pulse, tuner_too: bool) -> None:
+        stopping = self._post.service.stopping
         if tuner_too:
             try:
                 self.tuner().wait_ready()
             except Exception as error:  # each job tries again, and fails with the cause
+                if stopping.is_set():
+                    return
                 log.error("cannot start the tuner: %s", error, extra={"device": self._post.device.id})
         persist(self._post.service.database.read, self._post.service.index.refresh)
         gc.freeze()  # or each full collection walks the whole compiler's objects, in the middle of some job
         if not self.draining:
             pulse.state = "running"
         log.info("worker ready", extra={"worker": self._post.worker_id, "device": self._post.device.id})
-        keep_rebuilding(self._post, lambda: not (self._seats.taken or self.draining or self._leaving.locked()))
+        keep_rebuilding(self._post, lambda: not (self._seats.taken or self.draining or stopping.is_set()))
 
     def _job(self, job_id: str) -> None:
         try:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import psycopg
 import sqlalchemy as sa
 
 from history_db import neighbours
@@ -67,6 +68,16 @@ def test_lookup_is_exact_then_nearest_then_nothing(store):
     assert store.lookup({"op": "softmax", "rows": 8, "cols": 8}).status_code == 404
     assert store.client.get(f"/v1/schedules/{best['schedule_id']}/source").text == "// source"
     assert store.client.get(f"/v1/schedules/{best['schedule_id']}/library").content == b"\x7fELF library"
+
+
+def test_an_exact_lookup_takes_three_round_trips_to_postgresql(postgresql_store, monkeypatch):
+    store, sent, execute = postgresql_store, [], psycopg.Cursor.execute
+    store.tune(matmul())
+    monkeypatch.setattr(
+        psycopg.Cursor, "execute", lambda cursor, *given, **more: sent.append(given) or execute(cursor, *given, **more)
+    )
+    assert store.lookup(matmul()).json()["match"] == "exact"
+    assert len(sent) == 3  # the token, the devices and the schedule
 
 
 def test_a_record_from_another_toolchain_or_thread_count_is_a_seed_and_never_an_answer(store):

@@ -65,7 +65,7 @@ def test_an_sqlite_without_returning_is_refused_at_the_start(sqlite_settings, mo
 @pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
 def test_a_database_that_is_not_utf_8_is_refused_with_the_remedy(postgres, encoding):
     other, name = Database(postgres.new_database()), encoding.lower()
-    with other.glance() as connection:
+    with other.read().execution_options(isolation_level="AUTOCOMMIT") as connection:
         connection.exec_driver_sql(f"CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0")
     other.close()
     with pytest.raises(ProblemError, match=f"{encoding}: create it with ENCODING 'UTF8'"):

@@ -59,6 +59,16 @@ def test_being_handed_back_is_not_held_against_a_job(store):
     assert store.run(job, Scripted([(1, 10.0)]))["status"] == "succeeded"
 
 
+def test_a_job_that_is_taken_just_as_its_worker_leaves_goes_back_to_the_queue(store):
+    def closed():
+        raise RuntimeError("the tuner has been closed")
+
+    store.service.stopping.set()
+    dispatch.hand_back(store.service, store.posts[CPU.id].worker_id)
+    job = store.run(store.submit(matmul()), Scripted([(1, None)], during=closed))
+    assert (job["status"], job["trials"]) == ("queued", 0)
+
+
 def test_a_second_delivery_does_nothing(store):
     job, twin = store.submit(matmul()), Scripted([(1, 1.0)])
     ended = store.run(job, Scripted([(1, 10.0)], during=lambda: store.run(job, twin)))
