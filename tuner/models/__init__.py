@@ -3,3 +3,8 @@
 
 class ModelError(ValueError):
     """A model cannot be read, compiled or loaded. The message names the cause."""
+
+
+def first_line(error: Exception) -> str:
+    """TVM's errors go on to print stack traces and whole modules."""
+    return str(error).strip().split("\n")[0][:400]

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 from tvm import relax
 
 from tuner.detect import LocalDevice
-from tuner.models import ModelError, defaults
+from tuner.models import ModelError, defaults, first_line, precision
 from tuner.models.bundle import MANIFEST, WEIGHTS, Manifest, check_destination
-from tuner.models.graph import Expr, array_of, dtype_of, is_constant, shape_of
+from tuner.models.graph import Expr, array_of, dtype_of, is_constant, rewrite, shape_of
 from tuner.models.linking import Kernel, digest, link
 from tuner.models.network import Network, product_flops, without_repeats
 from tuner.workload import Tensor, Workload
@@ -27,6 +27,7 @@ def compile_network(network: Network, kernels: Mapping[Workload, Kernel], local:
     out = out.resolve()
     module, used = link(network.module, kernels.get, local)
     untuned_flops = product_flops(module)
+    module = rewrite(module, precision.widen_untuned)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
         folder = Path(scratch, "new")
         folder.mkdir()
@@ -35,7 +36,7 @@ def compile_network(network: Network, kernels: Mapping[Workload, Kernel], local:
         try:
             defaults.build(without_repeats(module), local.device).export_library(Path(scratch, "program.so"))
         except Exception as error:
-            cause = str(error).strip().split("\n")[0][:400]
+            cause = first_line(error)
             raise ModelError(f"TVM could not compile the operators that have no tuned kernel: {cause}") from error
 
         def keep(library: Path) -> str:

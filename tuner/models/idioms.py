@@ -2,9 +2,10 @@
 
 import math
 
+import numpy as np
 from tvm import relax
 
-from tuner.models.graph import Emit, Expr, Graph, both_ways, dtype_of, scalar_of, shape_of
+from tuner.models.graph import Emit, Expr, Graph, both_ways, constant, dtype_of, scalar_of, shape_of
 
 
 def activations(graph: Graph, var: Expr, _emit: Emit) -> Expr:
@@ -54,6 +55,14 @@ def norms(graph: Graph, var: Expr, _emit: Emit) -> Expr:
             if x is not None and x.same_as(centred.args[0]):
                 return relax.op.nn.layer_norm(x, norm.args[1], beta, -1, norm.attrs.epsilon)
     return None
+
+
+def unscaled_norms(graph: Graph, var: Expr, _emit: Emit) -> Expr:
+    """What `norms` has left. Spelt out, its squares would overflow float16."""
+    found = _over_rms(graph, var)
+    if found is None or shape_of(found[0]) != shape_of(var):
+        return None
+    return relax.op.nn.rms_norm(found[0], constant(np.ones(shape_of(var)[-1]), dtype_of(var)), -1, found[1])
 
 
 def is_last_axis(call: Expr, axes: Expr) -> bool:

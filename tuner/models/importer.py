@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map
 
-from tuner.models import ModelError
+from tuner.models import ModelError, first_line
 from tuner.models.graph import Expr, array_of, constant, dtype_of, is_constant, scalar_of, shape_of, static_shape
 from tuner.models.onnx_file import OnnxFile
 
@@ -36,8 +36,8 @@ def import_onnx(file: OnnxFile) -> Any:
             raise
         except Exception as error:
             where = f" at {importer.node.op_type} node {_label(importer.node)}" if importer.node else ""
-            cause = f"nothing makes {error}" if isinstance(error, KeyError) else str(error).strip().split("\n")[0]
-            raise ModelError(f"cannot import {file.path}{where}: {cause[:400]}") from error
+            cause = f"nothing makes {error}" if isinstance(error, KeyError) else first_line(error)
+            raise ModelError(f"cannot import {file.path}{where}: {cause}") from error
 
 
 def _label(node: onnx.NodeProto) -> str:
@@ -109,6 +109,18 @@ def _cast(inputs: list[Expr], attrs: dict[str, Any]) -> Expr:
     return inputs[0] if onnx.helper.tensor_dtype_to_np_dtype(attrs["to"]).name == dtype_of(inputs[0]) else None
 
 
+def _concat(inputs: list[Expr], _attrs: dict[str, Any]) -> None:
+    """Leave out empty tensors: TVM cannot load a library that holds one."""
+    inputs[:] = [part for part in list(inputs) if 0 not in (static_shape(part) or ())] or list(inputs)
+
+
+def _dropout(inputs: list[Expr], attrs: dict[str, Any]) -> Expr:
+    """Outside training it keeps everything."""
+    if attrs["tvm_custom"]["num_outputs"] == 1:
+        return inputs[0]
+    return relax.Tuple([inputs[0], constant(np.ones(shape_of(inputs[0]), bool))])
+
+
 def _conv(inputs: list[Expr], attrs: dict[str, Any]) -> None:
     """Spell out automatic padding, which TVM would make an operator of its own."""
     if (mode := attrs.get("auto_pad")) in (b"SAME_UPPER", b"SAME_LOWER"):
@@ -127,7 +139,9 @@ _PLAINER: dict[str, Any] = {
     "BatchNormalization": _batch_norm,
     "Cast": _cast,
     "Clip": _clip,
+    "Concat": _concat,
     "Conv": _conv,
+    "Dropout": _dropout,
     "Gather": _gather,
 }
-"""Where TVM's translation would hide a pattern. None leaves the node to TVM."""
+"""Where TVM's translation would hide a pattern, or fail later. None leaves the node to TVM."""

@@ -8,13 +8,16 @@ from typing import Any
 
 from tvm import relax
 
-from tuner.models import folding, idioms, precision
+from tuner.models import ModelError, first_line, folding, idioms, precision
 from tuner.models.graph import Graph, name_of, rewrite, settle, shape_of
 from tuner.models.heads import join_projections
 from tuner.models.importer import import_onnx
 from tuner.models.layers import find_layers
 from tuner.models.onnx_file import OnnxFile, Shapes, read_onnx
 from tuner.workload import Workload
+
+_LAYOUTS = {"relax.nn.conv2d": ["NHWC", "OHWI"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}
+"""Every family is at its best with channels last. TVM has a transposed convolution only with channels first."""
 
 
 @dataclass(frozen=True)
@@ -27,19 +30,26 @@ class Network:
 
 def read_network(path: Path, shapes: Shapes, *, float16: bool = False) -> Network:
     file = read_onnx(path, shapes)
-    module = relax.transform.CanonicalizeBindings()(import_onnx(file))
+    module = import_onnx(file)
+    try:
+        module = _prepared(module, float16=float16)
+    except Exception as error:  # TVM's share no class
+        raise ModelError(f"TVM could not rewrite {path}: {first_line(error)}") from error
+    return Network(file, module, Counter(layer.workload for layer in find_layers(module)))
+
+
+def _prepared(module: Any, *, float16: bool) -> Any:
+    module = relax.transform.CanonicalizeBindings()(module)
     module = settle(
         without_repeats(module), folding.rearrangements, precision.needless_casts, idioms.activations, idioms.norms
     )
-    module = settle(module, folding.affine, folding.rearrangements)
-    # Every family is at its best with channels last: vectors and tensor cores both run along them.
-    module = relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "OHWI"]})(module)
+    module = settle(rewrite(module, idioms.unscaled_norms), folding.affine, folding.rearrangements)
+    module = relax.transform.ConvertLayout(_LAYOUTS)(module)
     module = settle(without_repeats(module), folding.rearrangements, folding.late_permutations, folding.affine)
     if float16:
         module = rewrite(module, precision.to_float16)
     module = without_repeats(settle(rewrite(module, precision.widen_sums), precision.needless_casts))
-    module = settle(join_projections(module), folding.rearrangements)
-    return Network(file, module, Counter(layer.workload for layer in find_layers(module)))
+    return settle(join_projections(module), folding.rearrangements)
 
 
 def without_repeats(module: Any) -> Any:

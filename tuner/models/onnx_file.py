@@ -13,6 +13,15 @@ from tuner.workload import Tensor
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+_LFS_POINTER = b"version https://git-lfs"
+_LARGEST_POINTER = 1024
+_NOT_A_MODEL = {
+    _LFS_POINTER: "a Git LFS pointer; fetch the file itself with `git lfs pull`",
+    b"\x1f\x8b": "gzipped; unpack it first",
+    b"PK\x03\x04": "a zip archive, as a PyTorch checkpoint is, and not an ONNX file",
+}
+"""By how the file begins."""
+
 
 @dataclass(frozen=True)
 class OnnxFile:
@@ -27,7 +36,7 @@ class OnnxFile:
 
 def read_onnx(path: Path, shapes: Shapes) -> OnnxFile:
     try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        proto = _parse(path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except DecodeError as error:
@@ -39,11 +48,21 @@ def read_onnx(path: Path, shapes: Shapes) -> OnnxFile:
     return OnnxFile(path, proto, inputs)
 
 
+def _parse(path: Path) -> onnx.ModelProto:
+    content = path.read_bytes()
+    for start, kind in _NOT_A_MODEL.items():
+        if content.startswith(start):
+            raise ModelError(f"{path} is {kind}")
+    return onnx.load_model_from_string(content)
+
+
 def _load_external_weights(proto: onnx.ModelProto, path: Path) -> None:
     for tensor in filter(uses_external_data, proto.graph.initializer):
         location = path.parent / ExternalDataInfo(tensor).location
         if not location.is_file():
             raise ModelError(f"the external weights of {path} are missing: {tensor.name} should be in {location}")
+        if location.stat().st_size < _LARGEST_POINTER and location.read_bytes().startswith(_LFS_POINTER):
+            raise ModelError(f"{location} is {_NOT_A_MODEL[_LFS_POINTER]}")
     try:
         load_external_data_for_model(proto, str(path.parent))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:

@@ -3,10 +3,11 @@
 import numpy as np
 from tvm import relax
 
-from tuner.models.graph import Emit, Expr, Graph, array_of, constant, dtype_of, is_constant, name_of, static_shape
+from tuner.models.graph import Emit, Expr, Graph, array_of, constant, dtype_of, is_constant, name_of
 
 _SUMS = ("mean", "sum", "variance", "std", "prod", "cumsum", "cumprod")
 _POOLS = ("nn.avg_pool", "nn.adaptive_avg_pool")
+_LAYERS = ("matmul", "nn.conv", "nn.softmax", "nn.log_softmax")
 _HALF_TYPES = ("float16", "bfloat16")
 
 
@@ -53,6 +54,17 @@ def needless_casts(graph: Graph, var: Expr, _emit: Emit) -> Expr:
 def widen_sums(graph: Graph, var: Expr, _emit: Emit) -> Expr:
     """TVM sums in the tensor's own type, and a half type stops growing after a few hundred terms."""
     call = graph.calls[var]
-    if not _sums_many(call) or dtype_of(var) not in _HALF_TYPES or static_shape(var) is None:
+    return _in_float32(call, dtype_of(var)) if _sums_many(call) else None
+
+
+def widen_untuned(graph: Graph, var: Expr, _emit: Emit) -> Expr:
+    """Likewise for the products and softmaxes that are left once the tuned kernels are in."""
+    call = graph.calls[var]
+    return _in_float32(call, dtype_of(var)) if name_of(call).startswith(_LAYERS) else None
+
+
+def _in_float32(call: Expr, dtype: str) -> Expr:
+    if dtype not in _HALF_TYPES:
         return None
-    return relax.op.astype(relax.Call(call.op, [relax.op.astype(call.args[0], "float32")], call.attrs), dtype_of(var))
+    wide = [constant(array_of(x), "float32") if is_constant(x) else relax.op.astype(x, "float32") for x in call.args]
+    return relax.op.astype(relax.Call(call.op, wide, call.attrs), dtype)

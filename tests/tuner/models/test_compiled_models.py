@@ -7,10 +7,11 @@ import pytest
 import tvm
 
 from tests.fixtures import GPU
-from tests.tuner.models.small_models import TRANSFORMER_SHAPES, cnn, transformer
+from tests.tuner.models.small_models import TRANSFORMER_SHAPES, Builder, cnn, transformer
 from tuner.detect import local_devices
 from tuner.kernels.compiler import compile_kernel, packed_bytes
 from tuner.models import ModelError, defaults
+from tuner.models.bundle import read_manifest
 from tuner.models.check import HALF_TOLERANCE, run_onnx_runtime
 from tuner.models.compiler import compile_network
 from tuner.models.linking import Kernel
@@ -56,6 +57,73 @@ def test_a_model_converted_to_float16_stays_close_on_every_run(tmp_path, name, k
         workload.label: count for workload, count in network.workloads.items()
     }
     assert all(1e-5 < worst_error(model, network, seed) < HALF_TOLERANCE / 5 for seed in (0, 1))
+
+
+def error_without_winners(folder, builder, *outputs, **options):
+    network = read_network(builder.save(folder / "m.onnx", *outputs), {}, **options)
+    compile_network(network, {}, CPU, folder / "out")
+    return worst_error(CompiledModel(folder / "out"), network)
+
+
+def test_dropout_a_transposed_convolution_and_an_empty_tensor_may_follow_a_convolution(tmp_path):
+    b = Builder()
+    x = b.Conv(b.input("x", [2, 4, 6, 8]), b.random(6, 4, 3, 3))
+    masked = b.Dropout(x)
+    b.nodes[-1].output.append("mask")
+    outputs = (
+        b.Conv(b.Dropout(x, 0.5), b.random(2, 6, 1, 1)),
+        b.Where("mask", masked, 0.0),
+        b.Conv(b.ConvTranspose(x, b.random(6, 3, 2, 2), b.random(3), strides=[2, 2]), b.random(2, 3, 3, 3)),
+        b.Concat(b.random(2, 0, 4, 6), x, axis=1),
+    )
+    assert error_without_winners(tmp_path, b, *outputs) < 1e-5
+
+
+def test_in_float16_default_schedules_sum_in_float32(tmp_path):
+    b = Builder()
+    x = b.Abs(b.input("x", [1, 4096, 2, 2]))
+    rows = b.Reshape(x, [4, 4096])
+
+    def weights(*shape):
+        return abs(b.random(*shape, scale=0.01))
+
+    outputs = (
+        b.Conv(x, weights(3, 4096, 1, 1)),
+        b.Conv(b.Reshape(x, [1, 4096, 4]), weights(3, 4096, 1)),
+        b.ConvTranspose(x, weights(4096, 3, 1, 1)),
+        b.MatMul(rows, weights(4096)),
+        b.Softmax(x, axis=1),
+        b.LogSoftmax(rows),
+    )
+    assert error_without_winners(tmp_path, b, *outputs, float16=True) < 2e-3
+
+
+def test_in_float16_a_norm_without_a_scale_does_not_overflow(tmp_path):
+    b = Builder()
+    x = b.Mul(b.input("x", [5, 8]), 300.0)
+    centred = b.Sub(x, b.ReduceMean(x, axes=[-1]))
+    unit = b.Div(centred, b.Sqrt(b.Add(b.ReduceMean(b.Pow(centred, 2.0), axes=[-1]), 1e-5)))
+    assert error_without_winners(tmp_path, b, unit, float16=True) < 2e-3
+
+
+def test_the_manifest_of_the_first_format_is_read(tmp_path):
+    (tmp_path / "model.json").write_text("""{
+        "format": "warmtune-model-1",
+        "device": {
+            "kind": "cpu", "model": "A CPU", "arch": "avx2", "cores": 2, "toolchain": "tvm 0.27.0.post1",
+            "memory_bytes": 8, "cache_bytes": 4, "shared_bytes": 2,
+            "peak_gbps": 0.0, "peak_float32_tflops": 0.1, "peak_half_tflops": 0.1
+        },
+        "inputs": [{"name": "x", "shape": [2, 3], "dtype": "float32"}],
+        "outputs": ["y"],
+        "weights": [{"name": "weight0", "shape": [2048], "dtype": "uint8"}],
+        "program": "a.so",
+        "kernels": {"b.so": "matmul"},
+        "tuned_flops": 12,
+        "untuned_flops": 0
+    }""")
+    manifest = read_manifest(tmp_path)
+    assert (manifest.device.id, manifest.inputs[0].shape) == ("cpu-a-cpu-avx2-x2", (2, 3))
 
 
 @pytest.fixture(scope="module")

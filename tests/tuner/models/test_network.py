@@ -1,9 +1,11 @@
 """What is found in an ONNX file, and what is said about one that cannot be used."""
 
+import gzip
+
 import pytest
 
 from tests.tuner.models.small_models import TRANSFORMER_SHAPES, Builder, cnn, transformer
-from tuner.models import ModelError
+from tuner.models import ModelError, folding
 from tuner.models.network import read_network
 
 
@@ -103,3 +105,26 @@ def test_a_truncated_file_is_called_that(tmp_path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(ModelError, match="is truncated"):
         read_network(path, {})
+
+
+def test_what_stands_in_for_a_model_or_its_weights_is_called_what_it_is(tmp_path):
+    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 4096\n"
+    path = cnn(tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=256)
+    for name, content, message in [
+        ("m.data", pointer, r"m\.data is a Git LFS pointer.*git lfs pull"),
+        ("m.onnx", gzip.compress(path.read_bytes()), r"m\.onnx is gzipped"),
+        ("m.onnx", pointer, r"m\.onnx is a Git LFS pointer"),
+        ("m.onnx", b"PK\x03\x04", "a zip archive"),
+    ]:
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(ModelError, match=message):
+            read_network(path, {})
+
+
+def test_a_rewrite_that_tvm_fails_at_gives_one_line(tmp_path, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("Check failed: nested\nStack trace")
+
+    monkeypatch.setattr(folding, "affine", fail)
+    with pytest.raises(ModelError, match=r"m\.onnx: Check failed: nested$"):
+        read_network(cnn(tmp_path / "m.onnx"), {})
