@@ -14,6 +14,13 @@ from tuner.records import StrategyName
 
 GroupBy = Literal["day", "hour", "device", "op", "strategy"]
 _PERIOD_S = {"day": 86400, "hour": 3600}
+SUMS = (
+    sa.func.count().label("jobs"),
+    sa.func.count().filter(jobs.c.seeded).label("seeded"),
+    sa.func.sum(jobs.c.seconds).label("seconds"),
+    *(sa.func.sum(savings.c[name]).label(name) for name in ("saved_s", "with_history_s", "without_history_s")),
+)
+"""With `kind`, the columns that `Totals.add` reads."""
 
 
 class Total(BaseModel):
@@ -70,14 +77,7 @@ def report(
     if device or group_by == "device":
         source = source.join(devices)
     keys = [_key(connection, group_by).label("key")] if group_by else []
-    query: Query = sa.select(
-        *keys,
-        savings.c.kind,
-        sa.func.count().label("jobs"),
-        sa.func.count().filter(jobs.c.seeded).label("seeded"),
-        sa.func.sum(jobs.c.seconds).label("seconds"),
-        *(sa.func.sum(savings.c[name]).label(name) for name in ("saved_s", "with_history_s", "without_history_s")),
-    ).select_from(source)
+    query: Query = sa.select(*keys, savings.c.kind, *SUMS).select_from(source)
     query = pages.matching(query.where(chosen(device)), (workloads.c.op, op), (jobs.c.strategy, strategy))
     if since is not None:
         query = query.where(jobs.c.finished_at >= since.replace(tzinfo=since.tzinfo or UTC).timestamp())

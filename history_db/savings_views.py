@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from history_db import pages
 from history_db.database import Query, Row
 from history_db.devices import chosen
-from history_db.savings_report import Totals
+from history_db.savings_report import SUMS, Totals
 from history_db.tables import devices, jobs, savings, workloads
 
 CUTS = ("device", "op", "strategy")
@@ -50,10 +50,7 @@ def breakdown(connection: sa.Connection, selection: Selection) -> Breakdown:
     keys = (devices.c.id.label("device"), workloads.c.op, jobs.c.strategy, savings.c.kind)
     query: Query = sa.select(
         *keys,
-        sa.func.count().label("jobs"),
-        sa.func.count().filter(jobs.c.seeded).label("seeded"),
-        sa.func.sum(jobs.c.seconds).label("seconds"),
-        *(sa.func.sum(savings.c[name]).label(name) for name in ("saved_s", "with_history_s", "without_history_s")),
+        *SUMS,
         sa.func.min(jobs.c.finished_at).label("first_at"),
         sa.func.max(jobs.c.finished_at).label("last_at"),
     ).select_from(savings.join(jobs).join(workloads).join(devices))

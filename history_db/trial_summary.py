@@ -1,6 +1,5 @@
 """One job's trials, summed up or thinned out in the database, so that the answer is small however many there are."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ import sqlalchemy as sa
 
 from history_db.database import Query, Row
 from history_db.tables import jobs, trials
-from history_db.trials import StoredTrial
+from history_db.trials import StoredTrial, shown
 
 SAMPLED = 500
 MESSAGES_KEPT = 5
@@ -36,7 +35,7 @@ def _timed(job_id: str, *columns: Any) -> Query:
 
 
 def _stored(connection: sa.Connection, query: Query) -> list[StoredTrial]:
-    return [StoredTrial(**{**row._asdict(), "config": json.loads(row.config)}) for row in connection.execute(query)]
+    return [shown(row) for row in connection.execute(query)]
 
 
 def sample(connection: sa.Connection, job_id: str, count: int) -> list[StoredTrial]:

@@ -49,6 +49,10 @@ def decode(row: Row) -> Trial:
     return Trial(decode_config(row[2]), *row[3:])
 
 
+def shown(row: Row) -> StoredTrial:
+    return StoredTrial(**{**row._asdict(), "config": json.loads(row.config)})
+
+
 def append(connection: sa.Connection, job_pk: int, stored: int, batch: Sequence[Trial]) -> None:
     """Add the trials that follow the first `stored`. Sending them twice, after a lost reply, adds them once."""
     if batch:
@@ -84,5 +88,4 @@ def page(
         sa.select(trials).where(trials.c.job_pk == job_pk), (trials.c.status, status), (trials.c.origin, origin)
     )
     rows, following = pages.fetch(connection, query, trials.c.number, limit, cursor, newest_first=False)
-    items = [StoredTrial(**{**row._asdict(), "config": json.loads(row.config)}) for row in rows]
-    return pages.Page(items=items, next=following)
+    return pages.Page(items=[shown(row) for row in rows], next=following)
