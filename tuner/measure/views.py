@@ -1,6 +1,7 @@
 """Shows raw memory, on any device, to a TVM function as a tensor."""
 
 import ctypes
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,38 +15,19 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
     ("PyCapsule_New", ctypes.pythonapi)
 )
 _CAPSULE_NAME = b"dltensor"
-_DELETER = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_headers: dict[int, "_ManagedTensor"] = {}
-"""Each stays alive until TVM lets go of its tensor."""
-
-
-class _ManagedTensor(ctypes.Structure):
-    """DLPack's `DLManagedTensor`."""
-
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-        ("manager_ctx", ctypes.c_void_p),
-        ("deleter", _DELETER),
-    )
-
-
-_release = _DELETER(_headers.pop)
+_malloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("malloc", ctypes.CDLL(None)))
+_FREE = ctypes.cast(ctypes.CDLL(None).free, ctypes.c_void_p).value
+"""A header's deleter. One written in Python would be gone when the interpreter frees its last tensors."""
+_HEADER = struct.Struct("P ii i BBH PP Q PP")
+"""DLPack's `DLManagedTensor`: data, device, rank, type, shape and strides, offset, owner and deleter."""
 
 
 def view(address: int, shape: Sequence[int], dtype: str, kind: str, ordinal: int) -> Any:
     """The caller keeps the memory alive."""
-    header = _ManagedTensor(
-        address, _DEVICE_TYPES[kind], ordinal, len(shape), _TYPE_CODES[dtype], 8 * ITEM_BYTES[dtype], 1
-    )
-    header.shape, header.deleter = (ctypes.c_int64 * len(shape))(*shape), _release
-    _headers[ctypes.addressof(header)] = header
-    return tvm_ffi.from_dlpack(_new_capsule(ctypes.addressof(header), _CAPSULE_NAME, None))
+    extents = struct.pack(f"{len(shape)}q", *shape)
+    if not (block := _malloc(_HEADER.size + len(extents))):
+        raise MemoryError
+    device, element = (_DEVICE_TYPES[kind], ordinal), (_TYPE_CODES[dtype], 8 * ITEM_BYTES[dtype], 1)
+    header = _HEADER.pack(address, *device, len(shape), *element, block + _HEADER.size, 0, 0, 0, _FREE)
+    ctypes.memmove(block, header + extents, _HEADER.size + len(extents))
+    return tvm_ffi.from_dlpack(_new_capsule(block, _CAPSULE_NAME, None))
