@@ -75,7 +75,8 @@ def build_module(program: Any, device: Device) -> Any:
     else:
         host = _cpu_target()
         target = host.with_host(host)
-        with tvm.transform.PassContext(config={"tirx.UnrollLoop": {"explicit_unroll": True}}):
+        # At no depth may TVM choose for itself: its count of a very long loop's steps overflows, and passes for few.
+        with tvm.transform.PassContext(config={"tirx.UnrollLoop": {"explicit_unroll": True, "auto_max_depth": -1}}):
             program = passes.ConvertSSA()(passes.UnrollLoop()(program))
     program = passes.MakePackedAPI()(passes.SplitHostDevice()(passes.BindTarget(target)(program)))
     on_host, on_device = split_host_device_mods(program)

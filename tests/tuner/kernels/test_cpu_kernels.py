@@ -175,6 +175,14 @@ def test_kernels_use_each_vector_set_and_call_neither_libm_nor_an_allocator(
     assert not re.search(r"AllocWorkspace|\b(expf?|erff?|malloc)\b", assembly)
 
 
+def test_a_loop_of_a_billion_turns_stays_a_loop():
+    workload = parse_workload({"op": "rms_norm", "rows": 2**30, "cols": 1, "dtype": "bfloat16"})
+    device = dataclasses.replace(CPU, cores=2)
+    for config, _ in plans("cpu_rowwise", workload, device):
+        module = build_module(write_program(workload, device, config, generic=False), device)
+        assert len(module.inspect_source("asm").splitlines()) < 10_000
+
+
 @pytest.mark.parametrize("line", AWKWARD)
 def test_awkward_workloads_are_right_in_every_family_that_serves_them(line):
     workload = parse_workload(json.loads(line))
