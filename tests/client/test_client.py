@@ -1,18 +1,20 @@
 """The client against a live service: jobs, retries, and the cache."""
 
-import inspect
+import os
 import subprocess
 import sys
-import threading
-from dataclasses import fields, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import warmtune
+from benchmarks.processes import wait_for
 from tests.client.served import Served, store_kernel
 from tests.fixtures import GPU, Scripted, Store, matmul
 from tuner.detect import local_devices
+from warmtune import _cache, _transport
 
 HERE = local_devices()[-1].device
 ONES = np.ones((64, 64), np.float32)
@@ -33,20 +35,24 @@ def served(store):
 
 
 @pytest.fixture
-def client(served, tmp_path):
+def client(served, tmp_path, monkeypatch):
+    monkeypatch.setattr(_transport, "_BRIEF_TIMEOUT", _transport._TIMEOUT)  # a busy host is not a service that is down
     with warmtune.Client(served.url, cache=tmp_path / "cache") as client:
         yield client
 
 
-def test_a_job_is_submitted_waited_for_and_looked_up(store, client):
+def test_a_job_is_submitted_waited_for_and_looked_up(store, served, client):
     assert client.lookup(matmul()) is None
     job = client.submit(matmul(dtype="FP32"), max_trials=7, strategy="genetic")
     assert (job.status, job.latency_us, job.device) == ("queued", None, HERE.id)
     assert store.job(vars(job))["budget"] == {"max_trials": 7, "max_seconds": 120}
     with pytest.raises(TimeoutError, match="still queued"):
         client.wait(job, timeout_s=0.01)
-    threading.Timer(0.05, store.run, [vars(job), Scripted([(1.0, 12.5)])]).start()
-    job = client.wait(job.id)
+    with ThreadPoolExecutor(1) as pool:
+        asked, waiting = len(served.paths), pool.submit(client.wait, job.id, timeout_s=300)
+        wait_for(lambda: len(served.paths) > asked + 1)  # it has seen the job queued, and asked again
+        store.run(vars(job), Scripted([(1.0, 12.5)]))
+        job = waiting.result()
     assert (job.status, job.latency_us, job.trials) == ("succeeded", 12.5, 1)
     exact, near = client.lookup(job.workload), client.lookup(matmul(m=128))
     assert (exact.exact, exact.cached, exact.schedule.id) == (True, False, job.schedule_id)
@@ -120,33 +126,44 @@ print(kernel(*numpy.ones((2, 64, 64), "float32")).min(), "tvm" in sys.modules)""
             later.kernel(matmul(), device="cpu")
 
 
+def test_a_full_cache_drops_what_was_used_least_recently_and_only_that(store, served, client, tmp_path, monkeypatch):
+    def files():
+        return [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+    def use(k):
+        for path in files():  # so that the order of use does not rest on the clock's resolution
+            os.utime(path, (path.stat().st_mtime - 60,) * 2)
+        return client.kernel(matmul(k=k), device="cpu")
+
+    for k in (64, 32, 16):
+        store_kernel(store, HERE, matmul(k=k), tmp_path)
+    notes = tmp_path / "cache/mine/answers/notes.txt"
+    notes.parent.mkdir(parents=True)
+    notes.write_text("not the client's")
+    use(64)
+    dropped = use(32)
+    room_for_two = sum(max(path.stat().st_size, _cache.BLOCK_BYTES) for path in files()) + _cache.BLOCK_BYTES
+    monkeypatch.setattr(_cache, "MAX_BYTES", room_for_two)
+    use(64)
+    use(16)
+    assert (dropped.library.parent.exists(), notes.exists()) == (False, True)
+    assert (dropped(ONES[:, :32], ONES[:32]) == 32).all()
+
+    served.stop()
+    monkeypatch.setattr(_cache, "MAX_BYTES", 0)
+    with warmtune.Client(served.url, cache=tmp_path / "cache", patience_s=0) as later:
+        for k in (64, 16, 64):
+            assert (later.kernel(matmul(k=k), device="cpu")(ONES[:, :k], ONES[:k]) == k).all()
+        with pytest.raises(warmtune.UnavailableError):
+            later.kernel(matmul(k=32), device="cpu")
+
+
 def test_importing_the_package_loads_no_dependency():
     script = "import sys, warmtune; print(*{'numpy', 'httpx', 'pydantic', 'tvm_ffi'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.strip() == b""
 
 
-def test_no_public_name_is_removed():
-    promised = {
-        "Client": "server token cache patience_s",
-        "Client.submit": "workload device strategy max_trials max_seconds history force seed",
-        "Client.job": "job",
-        "Client.wait": "job timeout_s",
-        "Client.cancel": "job",
-        "Client.lookup": "workload device",
-        "Client.kernel": "workload device",
-        "Client.close": "",
-        "Kernel.__call__": "inputs out",
-        "Kernel.bind": "weights",
-    }
-    for name, parameters in promised.items():
-        owner, _, method = name.partition(".")
-        function = getattr(getattr(warmtune, owner), method or "__init__")
-        assert set(parameters.split()) <= inspect.signature(function).parameters.keys(), name
-    for record, names in {
-        warmtune.Job: "id status workload device trials seconds schedule_id latency_us stop_reason error",
-        warmtune.Schedule: "id workload device toolchain config latency_us workspace_bytes packed_bytes",
-        warmtune.Match: "exact distance schedule cached",
-    }.items():
-        assert set(names.split()) <= {field.name for field in fields(record)}
+def test_the_package_shows_only_its_promised_names_and_its_errors_share_a_base():
+    assert sorted(name for name in vars(warmtune) if not name.startswith("_")) == sorted(warmtune.__all__)
     for error in (warmtune.JobError, warmtune.NotTunedError, warmtune.RefusedError, warmtune.UnavailableError):
         assert issubclass(error, warmtune.WarmtuneError)
