@@ -1,4 +1,4 @@
-"""Figures as the pages write them: three significant digits and a unit, and a dash for what is not known."""
+"""Figures as the pages write them: three digits or more and a unit, and a dash for what is not known."""
 
 from datetime import UTC, datetime
 from typing import Any

@@ -90,6 +90,7 @@ def test_signing_in_leads_only_to_our_own_pages_and_a_read_token_cannot_submit(s
 
     for wanted in ("https://elsewhere.test", "//elsewhere.test", "/\\elsewhere.test", "/\t/elsewhere.test"):
         assert post(sqlite_store, "/signin", {"token": secret, "next": wanted}).headers["location"] == "/"
+    assert post(sqlite_store, "/signin", {"token": secret, "next": "/?last=day"}).headers["location"] == "/?last=day"
     answer = post(sqlite_store, "/signin", {"token": secret, "next": "/jobs?op=matmul"})
 
     assert answer.headers["location"] == "/jobs?op=matmul"
