@@ -15,25 +15,37 @@ from tuner.space import Space
 from tuner.workload import parse_workload
 
 
+def held_port():
+    """A socket that refuses connections, and keeps its port from any other test that asks for a free one."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
 class Served:
     """The next `losing` requests are carried out, but answered as by a proxy that lost the reply."""
 
     def __init__(self, store):
-        self.losing, self.paths = 0, []
+        self.store, self.losing, self.paths = store, 0, []
         self._app = create_app(store.service)
-        self._socket = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
-        config = uvicorn.Config(self._answer, interface="asgi3", lifespan="off", log_config=None)
-        self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(target=self._server.run, args=([self._socket],), daemon=True)
+        self._port = held_port()
+        self.url = f"http://127.0.0.1:{self._port.getsockname()[1]}"
 
     def __enter__(self):
-        self._thread.start()
-        wait_for(lambda: self._server.started, every_s=0.005)
+        self.start()
         return self
 
     def __exit__(self, *_):
         self.stop()
+        self._port.close()
+
+    def start(self):
+        self._server = uvicorn.Server(uvicorn.Config(self._answer, interface="asgi3", lifespan="off", log_config=None))
+        listener = socket.create_server(self._port.getsockname())
+        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
+        self._thread.start()
+        wait_for(lambda: self._server.started, every_s=0.005)
 
     def stop(self):
         self._server.should_exit = True

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import resource
@@ -10,10 +11,10 @@ import tomllib
 import pytest
 import sqlalchemy as sa
 
-from benchmarks.postgres import free_port
 from benchmarks.processes import ROOT, Command, environment, wait_for
 from service import cli
 from service.worker import supervisor
+from tests.client.served import held_port
 from tests.fixtures import Store, matmul
 from tuner.detect import local_devices
 
@@ -116,11 +117,13 @@ def test_a_damaged_store_gets_one_line_and_is_left_alone(warmtune, file, tmp_pat
 
 
 def test_an_unreachable_database_or_server_gets_one_line_without_the_password(warmtune, file):
-    outcome = warmtune("worker", database_url=f"postgresql://me:hunter2@127.0.0.1:{free_port()}/history")
+    with held_port() as closed:
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        outcome = warmtune("worker", database_url=f"postgresql://me:hunter2@{address}/history")
+        assert_one_line(warmtune("lookup", file, "--server", address), 1, "cannot reach")
     assert_one_line(outcome, 1, "cannot use the database", "refused")
     assert "hunter2" not in outcome[2]
     assert_one_line(warmtune("worker", database_url="mysql://127.0.0.1/history"), 1, "PostgreSQL")
-    assert_one_line(warmtune("lookup", file, "--server", f"127.0.0.1:{free_port()}"), 1, "cannot reach")
 
 
 def test_a_gpu_without_nvrtc_gets_one_line_rather_than_a_silent_cpu(monkeypatch, caplog, tmp_path):
@@ -165,7 +168,10 @@ def test_ctrl_c_cancels_and_keeps_the_best_so_far(sqlite_settings, file):
     store = Store(sqlite_settings)
     command = [sys.executable, "-m", "benchmarks.stand_in", "tune", file, "--device=cpu", "--max-trials=100000"]
     env, pipe = environment({"home": sqlite_settings.home}), subprocess.PIPE
-    with subprocess.Popen(command, cwd=ROOT, env=env, stdout=pipe, stderr=pipe, text=True) as process:
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+    with subprocess.Popen(
+        command, cwd=ROOT, env=env, stdout=pipe, stderr=pipe, text=True, preexec_fn=listen
+    ) as process:
         try:
             wait_for(lambda: any(job["trials"] for job in store.get("/v1/jobs")["items"]))
         finally:

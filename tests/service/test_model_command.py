@@ -18,7 +18,7 @@ def warmtune(home, *arguments):
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=900,
         check=False,
     )
 

@@ -1,14 +1,10 @@
 """A real browser that fails a test on any console error or outside request, and a server on a scripted store."""
 
 import os
-import socket
-import threading
 
 import pytest
-import uvicorn
 
-from benchmarks.processes import wait_for
-from service.app import create_app
+from tests.client.served import Served
 
 PATIENCE_MS = 180_000
 
@@ -48,30 +44,8 @@ def page(browser, complaints):
     context.close()
 
 
-class Site:
-    """A store's pages on a port of their own, which can be closed and opened again."""
-
-    def __init__(self, store):
-        self.store, self.port = store, 0
-
-    def start(self):
-        listener = socket.create_server(("127.0.0.1", self.port))
-        self.port = listener.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.server = uvicorn.Server(uvicorn.Config(create_app(self.store.service), log_config=None))
-        self.thread = threading.Thread(target=self.server.run, args=([listener],), daemon=True)
-        self.thread.start()
-        wait_for(lambda: self.server.started)
-
-    def stop(self):
-        self.server.should_exit = True
-        self.thread.join()
-
-
 @pytest.fixture
 def site(sqlite_store):
     """Ask for it before `page`, so that it outlives the page."""
-    running = Site(sqlite_store)
-    running.start()
-    yield running
-    running.stop()
+    with Served(sqlite_store) as served:
+        yield served

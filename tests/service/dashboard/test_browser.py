@@ -56,6 +56,9 @@ def test_submit_a_job_watch_it_finish_use_its_schedule_and_see_the_savings_chang
 
         page.get_by_role("link", name="Open schedule").click()
         see(page, "#config", job["best"]["config"]["family"])
+        # The client's snippet is on the current winner's page, and the control may have beaten the job.
+        (current,) = client.get("/v1/schedules").json()["items"]
+        page.goto(f"{server.url}/schedules/{current['id']}")
         with page.expect_download() as download:
             page.get_by_role("link", name="Download library").click()
         download.value.save_as(tmp_path / download.value.suggested_filename)

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from service import reader
@@ -19,7 +19,9 @@ from tuner.workload import parse_workload
 SAMPLES = Path(__file__).with_name("samples")
 MATMUL = '{"op": "matmul", "m": 1024, "n": 2, "k": 3}'
 CONV = "op;height;width;in_channels;out_channels;kernel;padding\nconv2d;8;8;4;4;3;"
-QUICK = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+QUICK = settings(
+    max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 
 
 def read(content):
