@@ -32,9 +32,8 @@ _ROUNDS = 7
 
 
 def say(text: str) -> None:
-    print(
-        f"[{time.monotonic() - _STARTED:5.1f} s] {text}", file=sys.__stdout__, flush=True
-    )  # the importer silences stdout
+    """Past `sys.stdout`, which the importer silences."""
+    print(f"[{time.monotonic() - _STARTED:5.1f} s] {text}", file=sys.__stdout__, flush=True)
 
 
 class Entry:

@@ -65,9 +65,8 @@ def measure(settings: Settings, job_count: int, trial_count: int, requests: int)
             return milliseconds(lambda path: client.get(path).raise_for_status(), [path] * requests)
 
         paths = pages(client, workloads[-LAYERS:])
-        client.post(
-            "/v1/schedules/lookup", json={"workload": {"op": "matmul", "m": 1, "n": 1, "k": 1}}
-        )  # start-up ends
+        # Start-up has ended once a lookup is answered.
+        client.post("/v1/schedules/lookup", json={"workload": {"op": "matmul", "m": 1, "n": 1, "k": 1}})
         for name, (page, route) in paths.items():
             before_s = sum(process.cpu_times()[:2])
             times = timed(page)
