@@ -175,6 +175,11 @@ def test_kernels_use_each_vector_set_and_call_neither_libm_nor_an_allocator(
     assert not re.search(r"AllocWorkspace|\b(expf?|erff?|malloc)\b", assembly)
 
 
+@pytest.mark.parametrize("n", [1, 37])
+def test_the_longest_epilogue_compiles(n):
+    check("cpu_gemm", {"op": "matmul", "m": 3, "n": n, "k": 2, "epilogue": ["gelu", "silu"] * 4}, random.Random(0))
+
+
 def test_a_loop_of_a_billion_turns_stays_a_loop():
     workload = parse_workload({"op": "rms_norm", "rows": 2**30, "cols": 1, "dtype": "bfloat16"})
     device = dataclasses.replace(CPU, cores=2)

@@ -28,7 +28,7 @@ class Epilogue:
     def store(self, sums: Expr, index: Expr, channel: Expr, *, along_channels: bool = True) -> None:
         """The lanes belong to `channel` and those after it or, without `along_channels`, all to `channel`."""
         lanes = lanes_of(sums)
-        for step in self._steps:
+        for done, step in enumerate(self._steps, 1):
             if step == "residual":
                 sums = sums + vectors.load(self._tensors[step], index, lanes, self._dtype)
             elif step == "bias":
@@ -36,6 +36,8 @@ class Epilogue:
                 sums = sums + (bias if along_channels else splat(bias, lanes))
             else:
                 sums = self._activate(step, self._p.let(sums, "x"))
+                if done < len(self._steps):  # TVM looks through a `let`, at a cost exponential in the activations
+                    sums = self._p.variable(sums, "activated")[0]
         vectors.store(self._p, self._tensors["out"], index, sums, self._dtype)
 
     def _activate(self, step: str, x: Expr) -> Expr:
