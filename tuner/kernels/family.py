@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tuner.device import Device
 from tuner.workload import Workload
@@ -56,7 +56,6 @@ class Family:
     name: str
     version: int
     """Raise it when a change to the code makes past timings stale."""
-    kind: Literal["cuda", "cpu"]
     knobs: Mapping[str, tuple[int, ...]]
     """Each knob's values, ascending. Families use one name for one idea, so that what is learnt carries over."""
     planner: Callable[[Workload, Device], Callable[[Knobs], Plan | None] | None]

@@ -168,4 +168,4 @@ def _filter_row(p: Program, f: Form, scratch: Array, inputs: Expr, sums: Expr, b
             scratch[span(sums + strip * (f.pixels * f.width) + at * f.lanes, f.lanes)] = held[at]
 
 
-FAMILY = Family("cpu_depthwise", 1, "cpu", KNOBS, _planner, _emit, generic=False)
+FAMILY = Family("cpu_depthwise", 1, KNOBS, _planner, _emit, generic=False)

@@ -82,4 +82,4 @@ def _emit(p: Program, f: Form, _sizes: Any) -> None:
             epilogue.store(sums[i * f.columns + j], group * q.out.group + (row + i) * q.n + column + j, column + j)
 
 
-FAMILY = Family("cpu_dot", 1, "cpu", KNOBS, _planner, _emit, generic=False)
+FAMILY = Family("cpu_dot", 1, KNOBS, _planner, _emit, generic=False)

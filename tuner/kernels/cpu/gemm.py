@@ -154,4 +154,4 @@ def _finish(p: Program, f: Form, tile: _Tile, sums: Array, saved: Expr, epilogue
             epilogue.store(values, corner + column * q.out.channel + at, channel + column, along_channels=False)
 
 
-FAMILY = Family("cpu_gemm", 2, "cpu", KNOBS, planner, _emit, generic=False)
+FAMILY = Family("cpu_gemm", 2, KNOBS, planner, _emit, generic=False)

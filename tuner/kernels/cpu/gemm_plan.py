@@ -1,4 +1,4 @@
-"""The knobs of the `gemm` family, and how a setting divides a workload."""
+"""The knobs of the `cpu_gemm` family, and how a setting divides a workload."""
 
 from collections.abc import Callable
 from typing import NamedTuple

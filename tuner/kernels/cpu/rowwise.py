@@ -96,4 +96,4 @@ def _emit(p: Program, f: Form, _sizes: Any) -> None:
             vectors.store(p, out, start + at, result, f.dtype)
 
 
-FAMILY = Family("cpu_rowwise", 1, "cpu", KNOBS, _planner, _emit, generic=False)
+FAMILY = Family("cpu_rowwise", 1, KNOBS, _planner, _emit, generic=False)

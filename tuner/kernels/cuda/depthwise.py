@@ -212,4 +212,4 @@ def _emit(p: Program, form: Form, s: Any) -> None:
             flying += map(fetch, rows[turn + form.stages : turn + form.stages + 1])
 
 
-FAMILY = Family("depthwise", 1, "cuda", _KNOBS, _planner, _emit)
+FAMILY = Family("depthwise", 1, _KNOBS, _planner, _emit)

@@ -193,4 +193,4 @@ def _emit(p: Program, form: Form, s: Any) -> None:
                 store_run(p, epilogue, sums.run(i * _RUN + j, form.vector), target, offset, bias, exists)
 
 
-FAMILY = Family("depthwise_planes", 1, "cuda", _KNOBS, _planner, _emit)
+FAMILY = Family("depthwise_planes", 1, _KNOBS, _planner, _emit)

@@ -99,4 +99,4 @@ def _emit(p: Program, tiles: Tiles, s: Any) -> None:
         block.backward(values, epilogue, s, channel, image, out_y, out_x)
 
 
-FAMILY = Family("fft_depthwise", 1, "cuda", fft_tiles.KNOBS, _planner, _emit)
+FAMILY = Family("fft_depthwise", 1, fft_tiles.KNOBS, _planner, _emit)

@@ -182,4 +182,4 @@ def _emit(p: Program, form: Form, s: Any) -> None:
                 store_run(p, epilogue, run, index, 0, bias, every(y < height, x < width))
 
 
-FAMILY = Family("grouped", 1, "cuda", _KNOBS, _planner, _emit)
+FAMILY = Family("grouped", 1, _KNOBS, _planner, _emit)

@@ -120,4 +120,4 @@ def _emit(p: Program, form: Form, s: Any) -> None:
     emit_tiled(p, form, s, _Multiplier)
 
 
-FAMILY = Family("mma", 1, "cuda", _KNOBS, _planner, _emit)
+FAMILY = Family("mma", 1, _KNOBS, _planner, _emit)

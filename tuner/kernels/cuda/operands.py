@@ -120,6 +120,6 @@ class Addresses:
     def element(self, row_part: list[Expr], k_part: list[Expr]) -> tuple[Expr, Expr]:
         """The index, and whether the element is in the tensor rather than in its padding."""
         index, *position = (a + b for a, b in zip(row_part, k_part, strict=True))
-        return index, every(
-            within(position[0], self._s.height), within(position[1], self._s.width)
-        ) if position else True
+        if not position:
+            return index, True
+        return index, every(within(position[0], self._s.height), within(position[1], self._s.width))

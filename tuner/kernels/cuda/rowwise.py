@@ -224,4 +224,4 @@ def _emit(p: Program, form: Form, s: Any) -> None:
             hopper.await_cluster(p)
 
 
-FAMILY = Family("rowwise", 1, "cuda", _KNOBS, _planner, _emit)
+FAMILY = Family("rowwise", 1, _KNOBS, _planner, _emit)

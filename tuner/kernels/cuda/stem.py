@@ -226,4 +226,4 @@ def _emit(p: Program, form: Form, s: Any) -> None:
     _Kernel(p, form, s).write()
 
 
-FAMILY = Family("stem", 1, "cuda", _KNOBS, _planner, _emit)
+FAMILY = Family("stem", 1, _KNOBS, _planner, _emit)

@@ -169,4 +169,4 @@ def _emit(p: Program, form: Form, s: Any) -> None:
     spectral_product.emit_around(p, form, s, _transform, _transform_back)
 
 
-FAMILY = Family("winograd", 1, "cuda", _KNOBS, _planner, _emit)
+FAMILY = Family("winograd", 1, _KNOBS, _planner, _emit)

@@ -14,4 +14,4 @@ from tuner.kernels.cuda.wgmma.kernel import emit
 from tuner.kernels.cuda.wgmma.plan import KNOBS, planner
 from tuner.kernels.family import Family
 
-FAMILY = Family("wgmma", 1, "cuda", KNOBS, planner, emit)
+FAMILY = Family("wgmma", 1, KNOBS, planner, emit)
