@@ -1,18 +1,20 @@
+import fcntl
 import os
 import shutil
 import subprocess
 import sys
-import threading
 
 import pytest
 
 from benchmarks.processes import ROOT
 from tests.tuner.faults import CPU, SMALL, alive, eventually
+from tests.tuner.kernels.cuda_check import H100
 from tuner import locks
-from tuner.build import cache
+from tuner.build import cache, server
 from tuner.build.messages import Order, Setup
 from tuner.build.pool import CompilePool
 from tuner.build.shares import Shares
+from tuner.kernels import compiler
 from tuner.records import Config
 from tuner.space import Space
 
@@ -76,6 +78,7 @@ def pool(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(folder), prepend=os.pathsep)
         pool = CompilePool(Setup(CPU.device, folder / "scratch", folder), 1)
+    pool.wait_ready()
     yield pool
     pool.close()
 
@@ -97,24 +100,46 @@ def test_a_failure_gives_its_reason(pool, tmp_path):
     assert build.status == "compile_error" and "no config" in build.message
 
 
+def test_a_gpu_order_without_cuda_fails_with_one_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler.tvm, "get_global_func", lambda name, allow_missing: None)
+    gpu_order = Order(SMALL, Space(SMALL, H100).configs[0], True, tmp_path / "a.so")
+    build = server._compile(gpu_order, Setup(H100, tmp_path, tmp_path), tmp_path / "draft.so")
+    assert build.status == "compile_error" and "`cuda` extra" in build.message and "\n" not in build.message
+
+
+def test_a_host_without_a_c_compiler_is_told_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    build = server._compile(order(tmp_path / "a.so"), Setup(CPU.device, tmp_path, tmp_path), tmp_path / "draft.so")
+    assert build.status == "compile_error" and "no C compiler" in build.message
+
+
 def test_a_hanging_compiler_is_killed_and_the_next_order_is_met(pool, folder, tmp_path, monkeypatch):
     (folder / "hang").touch()
-    hanging = pool.submit(order(tmp_path / "a.so"))
-    eventually((folder / "linker").exists)
+    try:
+        hanging = pool.submit(order(tmp_path / "a.so"))
+        eventually((folder / "linker").exists)
+    finally:
+        (folder / "hang").unlink()
     monkeypatch.setattr(pool, "limit_s", 0.0)
     assert hanging.result().status == "compile_timeout"
     eventually(lambda: not alive(int((folder / "linker").read_text())))
     monkeypatch.undo()
-    (folder / "hang").unlink()
     assert pool.submit(order(tmp_path / "a.so")).result().status == "ok"
 
 
 def test_nothing_compiles_during_a_cpu_timing(pool, folder, tmp_path):
-    pool.wait_ready()
+    def a_compiler_waits():
+        with (folder / f"{locks.CPU}.turnstile").open() as turnstile:
+            try:
+                fcntl.flock(turnstile, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
     with locks.holding(folder, locks.CPU):
         future = pool.submit(order(tmp_path / "a.so"))
-        threading.Event().wait(1)
-        assert not future.done()
+        eventually(lambda: future.done() or a_compiler_waits())
+        assert not future.done() and not (tmp_path / "a.so").exists()
     assert future.result().status == "ok"
 
 

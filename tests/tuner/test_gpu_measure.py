@@ -33,10 +33,11 @@ def built(tuner):
         yield rig, rig.kernel(config, generic=True), space.plan(config).sizes
 
 
-def test_the_checking_kernels_compile():
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
+def test_the_checking_kernels_compile(arch):
     pytest.importorskip("cuda.bindings")
     source = (Path(__file__).parents[2] / "tuner/measure/checks.cu").read_text()
-    assert all(name in compile_cubin(source, "sm_90")[0] for name in (b"gather", b"scan", b"flush"))
+    assert all(name in compile_cubin(source, arch)[0] for name in (b"gather", b"scan", b"flush"))
 
 
 @pytest.mark.gpu

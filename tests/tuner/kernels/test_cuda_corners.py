@@ -1,10 +1,13 @@
 """What small random cases seldom reach: the largest transforms, the longest rows and awkward values."""
 
+import json
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.tuner.kernels.cuda_check import A100, H100, T4, check, local_gpu, require
+from tests.tuner.kernels.cuda_check import A100, H100, RTX5090, T4, check, local_gpu, require
 from tests.tuner.kernels.emulator import Emulated
 from tuner import reference
 from tuner.kernels import compiler
@@ -53,6 +56,12 @@ def test_every_row_length_has_a_kernel(device, dtype):
         for rows in (1, 2**30 // cols or 1):
             workload = parse_workload({"op": "layer_norm", "rows": rows, "cols": cols, "dtype": dtype})
             assert Space(workload, device).configs, workload.label
+
+
+@pytest.mark.parametrize("device", [T4, A100, H100, RTX5090], ids=lambda device: device.arch)
+def test_every_awkward_workload_has_a_kernel(device):
+    for line in (Path(__file__).parents[3] / "benchmarks/workloads/awkward.jsonl").read_text().splitlines():
+        assert Space(parse_workload(json.loads(line)), device).configs, line
 
 
 @pytest.mark.parametrize("op", ["softmax", "layer_norm", "rms_norm"])

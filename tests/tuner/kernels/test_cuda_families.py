@@ -75,6 +75,10 @@ def test_the_oldest_gpus_get_only_instructions_that_they_have(family, dtype):
     check(workload, config, device=T4)
 
 
+def test_no_other_family_offers_itself_to_the_oldest_gpus():
+    assert [family for family in FAMILIES if random_case(family, 0, T4, **SMALL)] == ON_TURING
+
+
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - HOPPER_ONLY))
 def test_nvrtc_compiles_the_family_for_gpus_after_hopper(family):
     assert nvrtc_accepts(*random_case(family, 1, RTX5090, **SMALL), RTX5090)
