@@ -20,6 +20,8 @@ from tuner.kernels.program import Program
 from tuner.records import Config
 from tuner.workload import Tensor, Workload
 
+_BASELINES = {"avx512": "x86-64-v4", "avx2": "x86-64-v3", "sse": "x86-64-v2", "neon": "generic"}
+
 
 def packed_bytes(workload: Workload, plan: Plan) -> int:
     """The size of what `prepare` writes; 0 unless the weights are constant."""
@@ -73,7 +75,7 @@ def build_module(program: Any, device: Device) -> Any:
         host = tvm.target.Target({"kind": "llvm", "opt-level": 0})  # it only checks arguments and launches
         target = tvm.target.Target({"kind": "cuda", "arch": cuda_arch(device)}, host)
     else:
-        host = _cpu_target()
+        host = cpu_target(device)
         target = host.with_host(host)
         # At no depth may TVM choose for itself: its count of a very long loop's steps overflows, and passes for few.
         with tvm.transform.PassContext(config={"tirx.UnrollLoop": {"explicit_unroll": True, "auto_max_depth": -1}}):
@@ -89,6 +91,15 @@ def build_module(program: Any, device: Device) -> Any:
 def cuda_arch(device: Device) -> str:
     """Hopper's own instructions need the `a` variant."""
     return "sm_90a" if device.sm == 90 else device.arch
+
+
+def cpu_target(device: Device) -> Any:
+    """The baseline of the vector set, and not this very processor, so that any CPU of that set can run the library."""
+    return tvm.target.Target({"kind": "llvm", "mtriple": _triple(), "mcpu": _BASELINES[device.arch]})
+
+
+def _triple() -> str:
+    return str(tvm.get_global_func("tvm.codegen.llvm.GetDefaultTargetTriple")())
 
 
 def _plan(workload: Workload, device: Device, config: Config) -> tuple[Family, Plan]:
@@ -114,11 +125,6 @@ def _signatures(workload: Workload, plan: Plan) -> dict[str, tuple[Tensor, ...]]
 def _may_alias(module: Any) -> Any:
     """With `__restrict__`, the compiler may move a load above the wait for the previous kernel."""
     return tvm.IRModule({name: function.without_attr("tirx.noalias") for name, function in module.functions.items()})
-
-
-@functools.cache
-def _cpu_target() -> Any:
-    return tvm.target.Target.from_device("cpu")
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from tvm.s_tir import dlight
 
 from tuner.device import Device
 from tuner.kernels import nvrtc
+from tuner.kernels.compiler import cpu_target
 
 _THREADS = 256
 _WORTH_THREADS = 16384
@@ -31,7 +32,7 @@ def build(module: Any, device: Device) -> Any:
         # dlight's Matmul rule is left out: its import takes 20 s, and products have tuned kernels.
         rules = [_Siblings(), dlight.gpu.Reduction(), dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()]
     else:
-        target = tvm.target.Target.from_device("cpu")
+        target = cpu_target(device)
         rules = [_OnCpu()]
     pipeline = tvm.transform.Sequential(
         [

@@ -36,7 +36,8 @@ def guarded(nbytes):
 
 
 def run(workload, device, config, plan, inputs):
-    library = tvm.runtime.Executable(build_module(write_program(workload, device, config, generic=False), device)).jit()
+    """Whichever vector set the program is written for, it is compiled for this host's."""
+    library = tvm.runtime.Executable(build_module(write_program(workload, device, config, generic=False), CPU)).jit()
     arguments = [tvm.runtime.tensor(array) for array in inputs]
     workspace, guards = guarded(plan.workspace_bytes)
     if packed_bytes(workload, plan):
@@ -153,18 +154,15 @@ def test_weights_read_in_place_may_end_in_a_ragged_panel(dtype):
 
 
 @pytest.mark.parametrize(
-    ("arch", "triple", "cpu", "instruction"),
+    ("arch", "triple", "instruction"),
     [
-        ("avx2", "x86_64-linux-gnu", "haswell", r"vfmadd\d+ps\s.*%ymm"),
-        ("avx512", "x86_64-linux-gnu", "skylake-avx512", r"vfmadd\d+ps\s.*%zmm"),
-        ("neon", "aarch64-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s"),
+        ("avx2", "x86_64-linux-gnu", r"vfmadd\d+ps\s.*%ymm"),
+        ("avx512", "x86_64-linux-gnu", r"vfmadd\d+ps\s.*%zmm"),
+        ("neon", "aarch64-linux-gnu", r"fmla\s+v\d+\.4s"),
     ],
 )
-def test_kernels_use_each_vector_set_and_call_neither_libm_nor_an_allocator(
-    monkeypatch, arch, triple, cpu, instruction
-):
-    target = tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu})
-    monkeypatch.setattr("tuner.kernels.compiler._cpu_target", lambda: target)
+def test_kernels_use_each_vector_set_and_call_neither_libm_nor_an_allocator(monkeypatch, arch, triple, instruction):
+    monkeypatch.setattr("tuner.kernels.compiler._triple", lambda: triple)
     device = dataclasses.replace(CPU, arch=arch)
     workload = parse_workload(
         {"op": "matmul", "m": 99, "n": 99, "k": 64, "dtype": "fp16", "epilogue": ["gelu", "silu"]}
