@@ -19,7 +19,7 @@ from service.context import Service
 from service.logs import log
 from service.problems import bad_field
 from service.settings import prepare_home
-from tuner.detect import LocalDevice, local_devices
+from tuner.detect import LocalDevice, gpu_problem, local_devices
 
 START_S = 60.0
 """How long a process has until its first heartbeat."""
@@ -30,16 +30,15 @@ NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 def choose_devices(choices: Sequence[str]) -> list[LocalDevice]:
     """The local devices named by `auto`, `cuda`, `cuda:N`, `cpu` or an id; all of them if there is no choice."""
-    present, chosen = local_devices(), []
-    unusable = present[0].device.kind == "cpu" and NVIDIA_DRIVER.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ
-    if unusable and set(choices) <= {"auto"}:
-        log.warning("using only the CPU: the GPU needs NVRTC (`pip install 'warmtune[cuda]'`) and a CUDA 13 driver")
+    present, problem, chosen = local_devices(), gpu_problem(), []
+    if problem and NVIDIA_DRIVER.exists() and set(choices) <= {"auto"}:
+        log.warning("a GPU is left unused: %s", problem)
     for choice in map(str.lower, choices):
         wanted = present[0].device.id if choice == "auto" else choice
         fitting = [local for local in present if wanted in _names(local)]
         if not fitting:
             ids = ", ".join(dict.fromkeys(local.device.id for local in present))
-            hint = " (a GPU needs a driver and `pip install 'warmtune[cuda]'`)" if choice.startswith("cuda") else ""
+            hint = f" ({problem})" if problem and choice.startswith("cuda") else ""
             raise bad_field("device", f"this host has no {choice!r}{hint}; it has: {ids}")
         chosen += fitting
     return [local for local in present if local in chosen or not choices]

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from benchmarks.processes import ROOT, Command, environment, wait_for
 from service import cli
+from service.problems import ProblemError
 from service.worker import supervisor
 from tests.client.served import held_port
 from tests.fixtures import Store, matmul
@@ -130,9 +131,11 @@ def test_a_gpu_without_nvrtc_gets_one_line_rather_than_a_silent_cpu(monkeypatch,
     cpu = local_devices()[-1]
     monkeypatch.setattr(supervisor, "local_devices", lambda: [cpu])
     monkeypatch.setattr(supervisor, "NVIDIA_DRIVER", tmp_path)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(supervisor, "gpu_problem", lambda: "NVRTC 13 is not installed")
     assert supervisor.choose_devices(["auto"]) == supervisor.choose_devices(["cpu"]) == [cpu]
     assert ["NVRTC" in message for message in caplog.messages] == [True]
+    with pytest.raises(ProblemError, match="NVRTC 13 is not installed"):
+        supervisor.choose_devices(["cuda"])
 
 
 def test_a_port_in_use_gets_one_line(warmtune):
