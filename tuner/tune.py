@@ -81,6 +81,11 @@ class Tuner:
             for turn, trials in enumerate(search.run(reporter.cancelled)):
                 if turn == 0:
                     on_neighbours(search.neighbours_used())
+                if any(trial.status != "ok" for trial in trials) and (lack := self.workshop.lack_of_room()):
+                    # On a full disk every candidate fails, and the history must not hold that against the configs.
+                    reporter.add([trial for trial in trials if trial.status == "ok"])
+                    reporter.flush()
+                    raise KernelError(lack)
                 if rig.overlaps:
                     finals.prepare(search.progress.leaders)
                 reporter.add(trials)
@@ -88,6 +93,8 @@ class Tuner:
             searched = time.monotonic()
             reporter.flush()
             winner, improved = finals.decide(search.progress.leaders, hurry=search.stop_reason == "cancelled")
+            if winner is None and (lack := self.workshop.lack_of_room()):
+                raise KernelError(lack)
             choosing_s = searched - start - sum(rig.waited_s.values())
             phases_s = {"choosing": choosing_s, **rig.waited_s, "finalists": time.monotonic() - searched}
             if winner and task.incumbent and winner.library == task.incumbent.library:
@@ -105,7 +112,7 @@ class Tuner:
         with LiveRig(self.workshop, space, self.workshop.binaries) as rig:
             finals = Finals(rig)
             if (winner := finals.decide([(0.0, config)])[0]) is None:
-                raise KernelError(finals.problem)
+                raise KernelError(self.workshop.lack_of_room() or finals.problem)
             return winner
 
     def _warm_up(self) -> "Ranker":

@@ -1,5 +1,6 @@
 """What the jobs on one device share: the compile pool, the binary cache and the measuring process."""
 
+import errno
 import itertools
 import shutil
 import tempfile
@@ -17,6 +18,8 @@ from tuner.measure.measurer import Measurer
 FINALISTS = 3
 _MOST_COMPILERS = 32
 _ORDERS_PER_TRIM = 256
+_ROOM_BYTES = 4 << 20
+"""More than a compiler frees as it fails."""
 
 
 def compile_cores(kind: str) -> int:
@@ -61,6 +64,16 @@ class Workshop:
         if next(self._orders) % _ORDERS_PER_TRIM == 0:
             future.add_done_callback(lambda _: cache.trim(self.binaries, cache.DEFAULT_CAP_BYTES))
         return future
+
+    def lack_of_room(self) -> str | None:
+        """Why nothing more can be written here. Free space would not show a quota, so this tries."""
+        try:
+            with tempfile.TemporaryFile(dir=self.scratch) as probe:
+                probe.write(bytes(_ROOM_BYTES))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                return f"there is no room to compile kernels in {self.binaries.parent}: {error.strerror}"
+        return None
 
     def close(self) -> None:
         with self._restarting:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -158,6 +159,20 @@ def test_what_cannot_be_tuned_is_refused_with_the_cause(tuner):
         run(tuner, parse_workload({"op": "matmul", "m": 10**6, "n": 10**6, "k": 10**6}))
     with pytest.raises(KernelError, match="does not fit"):
         tuner.rebuild(SMALL, Config.of("none", {}))
+
+
+def test_a_disk_that_fills_fails_the_job_with_that_cause_and_blames_no_config(tuner, monkeypatch):
+    found, compile_ = [], tuner.workshop.compile
+
+    def compile_until_full(order, *, urgent):
+        """Once there is a trial, what a compiler writes is lost."""
+        return compile_(order._replace(path=order.path / "lost") if found else order, urgent=urgent)
+
+    monkeypatch.setattr(tuner.workshop, "compile", compile_until_full)
+    monkeypatch.setattr("tuner.workshop.tempfile.TemporaryFile", lambda **_: Path("/dev/full").open("wb"))  # noqa: SIM115
+    with pytest.raises(KernelError, match=r"no room to compile kernels in .*: No space left"):
+        tuner.run(Task(SMALL.model_copy(update={"m": 200, "n": 200}), history=False), found.extend)
+    assert {trial.status for trial in found} == {"ok"}
 
 
 def test_children_end_and_tidy_up_when_their_parent_is_killed(tmp_path):
