@@ -1,13 +1,11 @@
 """This host's devices, and the loading of a library for one of them."""
 
-import ctypes
-import importlib.util
 import os
 from pathlib import Path
 from typing import Any
 
-from tuner.detect import LocalDevice, local_devices
-from tuner.kernels.runtime import load_runtime
+from tuner.detect import LocalDevice, gpu_problem, local_devices
+from tuner.kernels.runtime import load_tvm_runtime
 from warmtune._errors import NotTunedError, WarmtuneError
 from warmtune._records import Schedule
 
@@ -20,7 +18,7 @@ def device_id(choice: str) -> str:
     for local in local_devices():
         if choice in ("auto", local.device.kind, f"{local.device.kind}:{local.ordinal}"):
             return local.device.id
-    hint = "; a GPU is seen only with its driver and warmtune's `cuda` extra" if choice.startswith("cuda") else ""
+    hint = f"; {problem}" if choice.startswith("cuda") and (problem := gpu_problem()) else ""
     raise NotTunedError(f"this host has no {choice}, only {_present()}{hint}")
 
 
@@ -41,21 +39,13 @@ def able_to_run(schedule: Schedule) -> list[LocalDevice]:
 
 
 def load(library: Path, local: LocalDevice) -> Any:
-    """Only TVM's runtime is loaded: `import tvm` would bring in the whole compiler, which takes seconds."""
-    if local.device.kind == "cuda":
-        load_runtime()
-    else:  # as when it was timed: TVM would start half as many threads, and pin them
+    if local.device.kind == "cpu":  # as when it was timed: TVM would start half as many threads, and pin them
         os.environ.setdefault("TVM_NUM_THREADS", str(local.device.cores))
         os.environ.setdefault("TVM_BIND_THREADS", "0")
-    import tvm_ffi
-
-    package = importlib.util.find_spec("tvm")
-    assert package is not None and package.origin is not None
-    folder = Path(package.origin).parent / "lib"
     try:
-        ctypes.CDLL(str(next(folder.glob("libtvm_runtime.*"))), ctypes.RTLD_GLOBAL)
-        if local.device.kind == "cuda":
-            ctypes.CDLL(str(folder / "libtvm_runtime_cuda.so"))
+        load_tvm_runtime(local.device.kind)
+        import tvm_ffi
+
         return tvm_ffi.load_module(str(library))
     except (OSError, RuntimeError) as error:
         raise WarmtuneError(f"cannot load {library}: {error}") from None

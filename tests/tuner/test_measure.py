@@ -1,15 +1,20 @@
+import itertools
 import os
 import re
 import shutil
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.tuner.faults import CPU, SMALL, alive, eventually, faulty_library
+from tuner.measure.cpu import Cpu
 from tuner.measure.measurer import Measurer
 from tuner.measure.messages import Case, Kernel, Request
+from tuner.measure.pacing import Pacer, Pacers, paced
+from tuner.measure.server import Station
 from tuner.measure.timing import Canary, race, take_turns
 from tuner.rig import LiveRig
 from tuner.space import Space
@@ -70,6 +75,13 @@ def test_a_process_that_is_killed_while_idle_costs_no_trial(measurer, right):
     assert outcome(measurer.submit(request(right))).status == "ok"
 
 
+def test_a_spare_that_could_not_start_is_passed_over(measurer, folder, right):
+    measurer._spare = measurer._spawn()
+    measurer._spare.kill()
+    crash, after = (measurer.submit(request(path)) for path in (faulty_library(folder, "CRASH"), right))
+    assert (outcome(crash).status, outcome(after).status) == ("crash", "ok")
+
+
 def test_a_withdrawn_request_does_not_keep_the_device(measurer, tmp_path, right):
     hanging = measurer.submit(request(faulty_library(tmp_path, "HANG"), limit_s=3600))
     assert hanging.cancel()
@@ -105,6 +117,36 @@ def test_two_processes_never_measure_at_once(measurer, folder, tmp_path):
 def test_a_clearly_slower_kernel_gets_fewer_samples():
     counts = [len(race(lambda count, us=us: [us] * count, best_us=10.0)) for us in (20.0, 12.0, 10.0)]
     assert counts == [1, 3, 7]
+
+
+def test_a_paced_latency_does_not_depend_on_when_it_was_taken():
+    slowdowns = itertools.chain([1.0] * 9, itertools.repeat(1.6))  # the host slows down in the middle of a pair
+
+    def kernel(latency_us):
+        return lambda count: [latency_us * next(slowdowns) for _ in range(count)]
+
+    assert paced(kernel(90.0), kernel(100.0), 100.0)(4) == pytest.approx([90.0] * 4)
+
+
+def test_a_pacer_yields_only_to_a_much_faster_kernel_and_is_dropped_when_idle(monkeypatch):
+    pacers, kept = Pacers(), []
+    for latency_us in (1e6, 100.0, 90.0, 200.0, 70.0):
+        pacers.offer(SMALL, Pacer(None, None, latency_us))
+        kept.append(getattr(pacers.of(SMALL), "latency_us", None))
+    assert kept == [None, 100.0, 100.0, 100.0, 70.0]
+    assert pacers.of(SMALL.model_copy(update={"m": 1})) is None
+    monkeypatch.setattr("tuner.measure.pacing._IDLE_S", 0)
+    assert pacers.of(SMALL) is None
+
+
+def test_a_cpu_candidate_is_scaled_to_the_first_timing_and_a_finalist_is_not(right):
+    hardware, slowdown = Cpu(CPU.device), 1.0
+    hardware.sampler = lambda launches: nullcontext(lambda count: [10.0 * slowdown] * count)
+    station = Station(hardware)
+    first = station.answer(request(right))
+    slowdown = 2.0
+    replies = (first, station.answer(request(right)), station.answer(request(right)._replace(final=True)))
+    assert [reply.measurements[0].latency_us for reply in replies] == [10.0, 10.0, 20.0]
 
 
 def test_finalists_take_turns_at_going_first():

@@ -1,6 +1,9 @@
-"""Makes TVM's CUDA runtime loadable where CUDA came from Python packages rather than a toolkit."""
+"""Loads the shared libraries that compiled kernels need, without a toolkit and without TVM's compiler."""
 
 import contextlib
+import ctypes
+import importlib.util
+from pathlib import Path
 
 
 def load_runtime() -> None:
@@ -9,3 +12,17 @@ def load_runtime() -> None:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
         load_nvidia_dynamic_lib("cudart")
+
+
+def load_tvm_runtime(kind: str) -> None:
+    """For a process that only runs kernels: `import tvm` would bring in the whole compiler, which takes seconds."""
+    if kind == "cuda":
+        load_runtime()
+    import tvm_ffi  # noqa: F401  TVM's libraries need its library loaded
+
+    package = importlib.util.find_spec("tvm")
+    assert package is not None and package.origin is not None
+    folder = Path(package.origin).parent / "lib"
+    ctypes.CDLL(str(next(folder.glob("libtvm_runtime.*"))), ctypes.RTLD_GLOBAL)
+    if kind == "cuda":
+        ctypes.CDLL(str(folder / "libtvm_runtime_cuda.so"))

@@ -145,10 +145,16 @@ class Measurer:
 
     def _replace(self) -> None:
         self._child.kill()
+        had_spare = self._spare is not None
         with self._changed:
             self._child.connection.close()
             self._child, self._spare = self._spare or self._spawn(), None
             self._sent = deque(sent for sent in self._sent if not sent[1].cancelled())
             for request, _ in self._sent:
                 self._send(request)
-        self._greet()
+        try:
+            self._greet()
+        except RuntimeError:
+            if not had_spare or self._closed:
+                raise
+            self._replace()  # a GPU in exclusive mode, or a full one, refuses the spare while another process lives

@@ -1,9 +1,7 @@
 """The measuring process. It loads TVM's runtime but not its compiler."""
 
 import contextlib
-import ctypes
 import functools
-import importlib.util
 import os
 import secrets
 import shutil
@@ -15,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from tuner import locks
 from tuner.child import connect_to_parent, end_with_parent
 from tuner.detect import LocalDevice
-from tuner.kernels.runtime import load_runtime
+from tuner.kernels.runtime import load_tvm_runtime
 from tuner.measure.messages import Case, Kernel, Measurement, Reply, Request, Sampler
+from tuner.measure.pacing import Pacer, Pacers, paced
 from tuner.measure.timing import Canary, race, take_turns
 
 if TYPE_CHECKING:
@@ -33,6 +32,7 @@ class Station:
         self._hardware = hardware
         self._canary = Canary(hardware)
         self._fixtures: dict[Case, Fixture] = {}
+        self._pacers = Pacers()
 
     def answer(self, request: Request) -> Reply:
         start, fatal = time.monotonic(), False
@@ -58,8 +58,10 @@ class Station:
         return self._check_and_time(request)
 
     def _check_and_time(self, request: Request) -> list[Measurement]:
-        fixture = self._fixture(request.case)
-        fixture.reserve(request.kernels)
+        fixture, workload = self._fixture(request.case), request.case.workload
+        pacing = self._hardware.device.kind == "cpu" and not request.final
+        pacer = self._pacers.of(workload) if pacing else None
+        fixture.reserve([*request.kernels, pacer.kernel] if pacer else request.kernels)
         bound = {kernel: fixture.bind(_load(kernel.path), kernel) for kernel in request.kernels}
         results: dict[Kernel, Measurement] = {}
         with contextlib.ExitStack() as stack:
@@ -71,12 +73,17 @@ class Station:
                 else:
                     samplers[kernel] = stack.enter_context(self._hardware.sampler(candidate.launches()))
             timers = list(samplers.values())
+            if pacer and not (pacing_kernel := fixture.bind(pacer.module, pacer.kernel)).check():
+                pace = stack.enter_context(self._hardware.sampler(pacing_kernel.launches()))
+                timers = [paced(timer, pace, pacer.latency_us) for timer in timers]
             timings, disturbed = self._canary.watch(
                 lambda: take_turns(timers) if request.final else [race(timer, request.best_us) for timer in timers]
             )
             for kernel, samples in zip(samplers, timings, strict=True):
-                problem = bound[kernel].check_again(rerun=len(bound) > 1)
+                problem = bound[kernel].check_again(rerun=len(bound) > 1 or pacer is not None)
                 results[kernel] = Measurement("wrong" if problem else "ok", tuple(samples), problem or "", disturbed)
+                if pacing and (latency_us := results[kernel].latency_us):
+                    self._pacers.offer(workload, Pacer(_load(kernel.path), kernel, latency_us))
         return [results[kernel] for kernel in request.kernels]
 
     def _fixture(self, case: Case) -> "Fixture":
@@ -103,20 +110,13 @@ def _load(path: Path) -> Any:
 
 
 def _open(local: LocalDevice) -> "Hardware":
-    load_runtime()
-    import tvm_ffi  # noqa: F401  TVM's libraries need its library loaded
-
-    package = importlib.util.find_spec("tvm")
-    assert package is not None and package.origin is not None
-    libraries = Path(package.origin).parent / "lib"
-    ctypes.CDLL(str(next(libraries.glob("libtvm_runtime.*"))), ctypes.RTLD_GLOBAL)
+    load_tvm_runtime(local.device.kind)
     if local.device.kind == "cpu":
         from tuner.measure.cpu import Cpu
 
         return Cpu(local.device)
     from tuner.measure.gpu import Gpu
 
-    ctypes.CDLL(str(libraries / "libtvm_runtime_cuda.so"))
     return Gpu(local)
 
 
