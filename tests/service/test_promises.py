@@ -49,7 +49,8 @@ def client():
         owner = getattr(warmtune, name)
         members = {**getattr(owner, "__annotations__", {}), **vars(owner)} if inspect.isclass(owner) else {"": owner}
         for member, value in members.items():
-            if not member.startswith("_") or member in ("__init__", "__call__"):
+            special = ("__call__",) if owner is warmtune.Kernel else ("__init__", "__call__")  # a client makes kernels
+            if not member.startswith("_") or member in special:
                 yield f"python {name}.{member}"
                 parameters = inspect.signature(value).parameters if inspect.isfunction(value) else ()
                 yield from (f"python {name}.{member} {parameter}" for parameter in parameters if parameter != "self")
