@@ -2,8 +2,9 @@
 
     python -m benchmarks.search_time [--device cpu] [--max-seconds 120] [--output FILE.json]
 
-The history is gathered first, by ordinary jobs on the past workloads. Runs go in order of importance, and those that
-the time limit leaves no room for are missing from the report.
+The history is gathered first, by ordinary jobs on the past workloads. The best known starts from the recorded tables on
+a GPU, and from a survey of every config on a CPU. Runs go in order of importance, and those that the time limit leaves
+no room for are missing from the report.
 """
 
 import argparse
@@ -47,9 +48,12 @@ def main() -> None:
         trials = sum(len(record.trials) for record in history.records.records)
         cost = f"{len(history.records.records)} jobs, {trials} trials, {len(history.binaries)} binaries"
         print(f"{local.device.model}. The history took {history.seconds:.1f} s: {cost}.", flush=True)
-        for table in read_tables(inputs.TABLES) if kind == "cuda" and inputs.TABLES.exists() else []:
-            if subject := subjects.get(table.workload.label):
-                subject.include([trial.config for trial in table.as_neighbour().trials[:_FROM_TABLE]])
+        tables = {table.workload.label: table for table in read_tables(inputs.TABLES)}
+        for label, subject in subjects.items():
+            if kind == "cuda":
+                subject.include([trial.config for trial in tables[label].as_neighbour().trials[:_FROM_TABLE]])
+            else:
+                subject.include_all()
 
         def arrivals(
             sides: Sequence[tuple[str, replayed.History]], seed: int
@@ -62,22 +66,19 @@ def main() -> None:
         def runs() -> Iterator[tuple[str, str, scoring.Run]]:
             for label, subject in subjects.items():
                 yield "whole job, history", label, subject.whole_job(history)
-                if kind == "cpu":  # with no table, a long search has to find the best known
-                    yield "whole search, control", label, subject.search(nothing, "xgboost", 99, Search)
             for seed in range(options.seeds):
                 yield from arrivals([("control", nothing), ("history", history)], seed)
+            for label, subject in subjects.items():
+                best = min(subject.retimed_us, key=subject.retimed_us.__getitem__)
+                wrong = replayed.misleading(history, subject.space, best)
+                yield "whole search, misleading", label, subject.search(wrong, "xgboost", 0, Search)
+                yield "whole search, control", label, subject.search(nothing, "xgboost", 0, Search)
             halves = [
                 ("records only", history._replace(binaries=frozenset())),
                 ("cache only", nothing._replace(binaries=history.binaries)),
             ]
-            for seed in range(options.seeds):
+            for seed in range(options.seeds if kind == "cuda" else 0):  # a CPU's binaries fit only their own shape
                 yield from arrivals(halves, seed)
-            for label, subject in subjects.items():
-                wrong = replayed.misleading(
-                    history, subject.space, min(subject.retimed_us, key=subject.retimed_us.__getitem__)
-                )
-                yield "whole search, misleading", label, subject.search(wrong, "xgboost", 0, Search)
-                yield "whole search, control", label, subject.search(nothing, "xgboost", 0, Search)
 
         results: dict[str, dict[str, list[scoring.Run]]] = defaultdict(lambda: defaultdict(list))
         for arm, label, run in runs():

@@ -17,25 +17,44 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.search import inputs
 from benchmarks.search.scoring import NEAR
 from tuner.kernels.runtime import load_runtime
+from tuner.measure.messages import Kernel
 from tuner.records import Budget, Task, Trial
 from tuner.tune import Tuner
-from tuner.workload import Rowwise
+from tuner.workload import Rowwise, Workload
 
 
-def compare(stock: dict[str, Any], trials: list[Trial], final_us: float) -> dict[str, Any]:
-    stock_us = min(latency_us for _, latency_us in stock["steps"])
-    near = (trial.elapsed_s for trial in trials if trial.latency_us and trial.latency_us <= NEAR * stock_us)
-    return {
-        "stock_us": stock_us,
-        "stock_s": next(seconds for seconds, latency_us in stock["steps"] if latency_us <= NEAR * stock_us),
-        "ours_us": final_us,
-        "ours_s": min(near, default=None),
-    }
+class Ours(NamedTuple):
+    kernel: Kernel
+    latency_us: float
+    steps: list[tuple[float, float]]
+    """Each trial's seconds, and its latency over the winner's."""
+
+
+def tune_ours(tuner: Tuner, workload: Workload, budget: Budget, folder: Path) -> Ours:
+    trials: list[Trial] = []
+    tuner.workshop.binaries = Path(tempfile.mkdtemp(dir=folder))
+    winner = tuner.run(Task(workload, budget=budget), trials.extend).winner
+    assert winner is not None
+    (path := tuner.workshop.binaries / "winner.so").write_bytes(winner.library)
+    # A CPU's trials are on their pacer's scale, which the winner's own trial shares.
+    as_trial_us = next(trial.latency_us for trial in trials if trial.config == winner.config and trial.latency_us)
+    scale_us = as_trial_us if tuner.local.device.kind == "cpu" else winner.latency_us
+    steps = [(trial.elapsed_s, trial.latency_us / scale_us) for trial in trials if trial.latency_us]
+    return Ours(Kernel(path, None, winner.workspace_bytes, winner.packed_bytes), winner.latency_us, steps)
+
+
+def compare(stock_steps: list[tuple[float, float]], ours: Ours) -> dict[str, Any]:
+    final = min(ratio for _, ratio in stock_steps)
+    stock_s, ours_s = (
+        min((seconds for seconds, ratio in steps if ratio <= NEAR * final), default=None)
+        for steps in (stock_steps, ours.steps)
+    )
+    return {"stock_us": final * ours.latency_us, "stock_s": stock_s, "ours_us": ours.latency_us, "ours_s": ours_s}
 
 
 def summary(model: str, rows: list[dict[str, Any]]) -> str:
@@ -98,16 +117,12 @@ def main() -> None:
             if time.monotonic() - start > options.max_seconds:
                 break
             if workload not in ours:
-                trials: list[Trial] = []
-                tuner.workshop.binaries = Path(tempfile.mkdtemp(dir=folder))
-                winner = tuner.run(Task(workload, budget=Budget(max_seconds=options.job_seconds)), trials.extend).winner
-                assert winner is not None
-                ours[workload] = (trials, winner.latency_us)
+                ours[workload] = tune_ours(tuner, workload, Budget(max_seconds=options.job_seconds), folder)
             with contextlib.redirect_stdout(sys.stderr):
-                theirs = stock.tune(workload, model, effort, start + options.max_seconds)
+                theirs = stock.tune(workload, model, effort, start + options.max_seconds, ours[workload].kernel)
             row = {"workload": workload.label, "model": model, "device": local.device.id, **theirs}
             if theirs["steps"]:
-                rows[model].append(row := row | compare(theirs, *ours[workload]))
+                rows[model].append(row := row | compare(theirs["steps"], ours[workload]))
                 figures = (row[name] for name in ("stock_us", "stock_s", "seconds", "ours_us", "ours_s"))
                 cells = " | ".join(f"{figure:.2f}" if figure else "never" for figure in figures)
                 print(f"| {workload.label} | {model} | {row['timed']}, {row['failed']} | {cells} |", flush=True)

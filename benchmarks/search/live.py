@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks.search.replayed import History, by_speed
 from benchmarks.search.scoring import NEAR, Run
+from benchmarks.search.survey import survey
 from benchmarks.search.variants import Persistent
 from tuner.records import Budget, Config, Neighbour, StrategyName, Task, Trial
 from tuner.rig import LiveRig
@@ -60,6 +61,11 @@ class Subject:
             for config in [config for config, build in builds.items() if build.result().status == "ok"]:
                 self._retime(rig, config)
 
+    def include_all(self) -> None:
+        """For a space that is small enough. No run then has to stop and time a config again."""
+        with LiveRig(self._workshop, self.space, None) as rig:
+            self.retimed_us = survey(rig)
+
     def search(self, history: History, strategy: StrategyName, seed: int, kind: type[Search] = Persistent) -> Run:
         """The product's own search runs until it stops; any other kind, until it arrives."""
         space = Space(self.space.workload, self.space.device)
@@ -72,7 +78,8 @@ class Subject:
                     if trial.latency_us and trial.latency_us < best_us:
                         best_us = trial.latency_us
                         near = kind is not Search and best_us <= _WORTH_RETIMING * self.best_us
-                        steps.append((trial.elapsed_s, self._retime(rig, trial.config) if near else best_us))
+                        apart = near or trial.config in self.retimed_us
+                        steps.append((trial.elapsed_s, self._retime(rig, trial.config) if apart else best_us))
                 if kind is not Search and any(latency_us <= NEAR * self.best_us for _, latency_us in steps):
                     break
             seconds, trials = search.bench.elapsed_s, search.progress.trials

@@ -26,7 +26,7 @@ from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 from tuner import reference
 from tuner.detect import LocalDevice, usable_cores
 from tuner.measure.fixture import Fixture, Hardware
-from tuner.measure.messages import Case
+from tuner.measure.messages import Case, Kernel, Launch
 from tuner.measure.timing import race, take_turns
 from tuner.workload import ITEM_BYTES, Conv2d, Matmul
 
@@ -94,21 +94,35 @@ def _fixture(local: LocalDevice, workload: Matmul | Conv2d) -> Fixture:
     return Fixture(_hardware(local), Case(workload, 0))
 
 
-def _time(local: LocalDevice, workload: Matmul | Conv2d, path: str, best_us: float | None, final: bool) -> float:
-    fixture, main = _fixture(local, workload), tvm_ffi.load_module(path)["main"]
-    launches = [functools.partial(main, *fixture.arguments(copy, flat=False)) for copy in range(fixture.copies)]
-    fixture.hardware.set(fixture.address(0, -1), 0, workload.tensors[-1].nbytes)
+def _run_once(fixture: Fixture, path: str) -> list[Launch]:
+    main = tvm_ffi.load_module(path)["main"]
+    launches: list[Launch] = [functools.partial(main, *fixture.arguments(i, flat=False)) for i in range(fixture.copies)]
+    fixture.hardware.set(fixture.address(0, -1), 0, fixture.tensors[-1].nbytes)
     launches[0]()
-    if final:
-        answers = fixture.answers
-        raw = fixture.hardware.gather(
-            fixture.address(0, -1), ITEM_BYTES[answers.dtype], fixture.indices, answers.values.size
-        )
-        error = np.frombuffer(raw, reference.numpy_dtype(answers.dtype)).astype(np.float64) - answers.values
-        if not np.linalg.norm(error) < _ROUGHLY_RIGHT * np.linalg.norm(answers.values):
-            print(f"    stock's kernel for {workload.label} is wrong; it is timed all the same", flush=True)
-    with fixture.hardware.sampler(launches) as sample:
-        return float(np.median(take_turns([sample])[0] if final else race(sample, best_us)))
+    return launches
+
+
+def _latency_us(local: LocalDevice, workload: Matmul | Conv2d, path: str, best_us: float | None) -> float:
+    fixture = _fixture(local, workload)
+    with fixture.hardware.sampler(_run_once(fixture, path)) as sample:
+        return float(np.median(race(sample, best_us)))
+
+
+def _ratio(local: LocalDevice, workload: Matmul | Conv2d, path: str, ours: Kernel) -> float:
+    """The kernel's latency over warmtune's, from taking turns."""
+    fixture = _fixture(local, workload)
+    hardware, answers, launches = fixture.hardware, fixture.answers, _run_once(fixture, path)
+    raw = hardware.gather(fixture.address(0, -1), ITEM_BYTES[answers.dtype], fixture.indices, answers.values.size)
+    error = np.frombuffer(raw, reference.numpy_dtype(answers.dtype)).astype(np.float64) - answers.values
+    if not np.linalg.norm(error) < _ROUGHLY_RIGHT * np.linalg.norm(answers.values):
+        print(f"    stock's kernel for {workload.label} is wrong; it is timed all the same", flush=True)
+    fixture.reserve([ours])
+    rival = fixture.bind(tvm_ffi.load_module(ours.path), ours)
+    if problem := rival.check():
+        raise RuntimeError(f"warmtune's kernel for {workload.label} is wrong: {problem}")
+    with hardware.sampler(launches) as theirs, hardware.sampler(rival.launches()) as mine:
+        their_us, my_us = take_turns([theirs, mine])
+    return float(np.median(np.divide(their_us, my_us)))
 
 
 def _started(local: LocalDevice | None) -> None:
@@ -150,8 +164,10 @@ class Stock:
         for process in multiprocessing.active_children():  # a build that overran is still running
             process.kill()
 
-    def tune(self, workload: Matmul | Conv2d, model: str, effort: Effort, deadline_s: float) -> dict[str, Any]:
-        """Each step of its best latency, timed again afterwards. At the deadline, the run ends with what it has."""
+    def tune(
+        self, workload: Matmul | Conv2d, model: str, effort: Effort, deadline_s: float, ours: Kernel
+    ) -> dict[str, Any]:
+        """When its best changed, with that kernel's latency over ours. At the deadline, it ends with what it has."""
         steps: list[tuple[float, float, str]] = []
         errors: list[str] = []
         timed: list[str] = []
@@ -164,7 +180,7 @@ class Stock:
         def run(path: str) -> Any:
             timed.append(path)
             try:
-                latency_us = self._timed(workload, path, steps[-1][1] if steps else None, final=False)
+                latency_us = self._timed(_latency_us, workload, path, steps[-1][1] if steps else None)
             except Exception as error:
                 errors.append(str(error))
                 return LocalRunnerFuture(error_message=str(error))
@@ -200,12 +216,13 @@ class Stock:
             if time.monotonic() < deadline_s:
                 raise
         seconds = time.monotonic() - start
-        retimed = [(at_s, self._timed(workload, path, None, final=True)) for at_s, _, path in steps]
+        retimed = [(at_s, self._timed(_ratio, workload, path, ours)) for at_s, _, path in steps]
         return {
             "steps": retimed,
             "seconds": seconds,
             "timed": len(timed),
             "failed": len(errors),
+            "builds_timed_out": sum(error.startswith("TimeoutError") for error in errors),
             "error": errors[0][-300:] if errors else "",
         }
 
@@ -226,9 +243,9 @@ class Stock:
                 results.append(meta_schedule.builder.BuilderResult(None, errors[-1]))
         return results
 
-    def _timed(self, workload: Matmul | Conv2d, path: str, best_us: float | None, *, final: bool) -> float:
+    def _timed(self, timing: Callable[..., float], *arguments: Any) -> float:
         try:
-            return self._timer.submit(_time, self._local, workload, path, best_us, final).result()
+            return self._timer.submit(timing, self._local, *arguments).result()
         except Exception:
             if self._timer_is_broken():
                 self._timer.shutdown(wait=False)

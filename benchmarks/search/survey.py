@@ -1,0 +1,42 @@
+"""Every config of a workload, timed so that a host whose speed drifts favours none."""
+
+import math
+import random
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tuner.records import Config
+from tuner.rig import LiveRig
+
+_HEAT = 8
+_ROUNDS = ((None, 1), (64, 2), (24, 6))
+"""How many of the fastest go on, and for how many passes. Each round's timings replace the earlier, luckier ones."""
+
+
+def survey(rig: LiveRig) -> dict[Config, float]:
+    """The latencies of the configs that work. Each comes from heats in which it took turns with one yardstick."""
+    builds = {config: rig.compile(config) for config in rig.space.configs}
+    field = [config for config, build in builds.items() if build.result().status == "ok"]
+    shuffler, yardstick = random.Random(0), next(config for config in field if _heat(rig, [config]))
+    relative = dict.fromkeys(field, math.inf)
+    for count, passes in _ROUNDS:
+        field = [config for config in sorted(relative, key=relative.__getitem__)[:count] if config != yardstick]
+        ratios: dict[Config, list[float]] = defaultdict(list)
+        yardstick_us: list[float] = []
+        for _ in range(passes):
+            shuffler.shuffle(field)
+            for start in range(0, len(field), _HEAT):
+                samples = _heat(rig, [yardstick, *field[start : start + _HEAT]])
+                yardstick_us += (paces := samples.pop(yardstick))
+                for config, latencies in samples.items():
+                    ratios[config] += (latency / pace for latency, pace in zip(latencies, paces, strict=True))
+        relative |= {yardstick: 1.0} | {config: statistics.median(found) for config, found in ratios.items()}
+        scale_us = relative[fastest := min(relative, key=relative.__getitem__)] * statistics.median(yardstick_us)
+        relative, yardstick = {config: ratio / relative[fastest] for config, ratio in relative.items()}, fastest
+    return {config: ratio * scale_us for config, ratio in relative.items() if ratio < math.inf}
+
+
+def _heat(rig: LiveRig, configs: Sequence[Config]) -> dict[Config, tuple[float, ...]]:
+    found = rig.compare([rig.kernel(config, generic=True) for config in configs]).result().measurements
+    return {config: each.samples_us for config, each in zip(configs, found, strict=True) if each.status == "ok"}
