@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-from benchmarks.search.replayed import History, misleading, run_jobs
+from benchmarks.search.replayed import History, misleading, run_job
 from benchmarks.search.scoring import Run
 from benchmarks.search.variants import Blind, Persistent
 from tuner.records import StrategyName
@@ -24,14 +24,16 @@ class Arm:
     kind: type[Search] = Persistent
     patch: Any = dataclasses.field(default_factory=contextlib.nullcontext)
 
-    def run(self, spaces: Sequence[TableSpace], count: int, conditions: Conditions) -> dict[str, list[Run]]:
-        """That many seeds for each workload."""
+    def run(self, spaces: Sequence[TableSpace], draws: range, conditions: Conditions) -> dict[str, list[Run]]:
+        """A run of each workload for each random seed in `draws`."""
         strategy: StrategyName = "genetic" if "genetic" in self.name else "xgboost"
         runs: dict[str, list[Run]] = {}
         for space in spaces:
             history = self.history(space) if callable(self.history) else self.history
             with self.patch:
-                runs |= run_jobs([space], history, strategy, count, conditions, self.kind)
+                runs[space.workload.label] = [
+                    run_job(space, history, strategy, seed, conditions, self.kind) for seed in draws
+                ]
         return runs
 
 
