@@ -61,6 +61,8 @@ def demonstrate(client: httpx.Client, console: Console, max_seconds: float) -> N
         table.add_row(name(layer), *cells(job), *cells(control), f"{saving['saved_s']:.1f} s")
     console.print(table)
     console.print("* The difference in seconds until each came within 5% of the fastest trial.")
+    if device["kind"] == "cpu":
+        console.print("  It is small on a CPU, where each shape is compiled anew. See docs/search.md for a GPU's.")
 
     again = tune(client, {"workload": rest[-1], **options})
     console.print(f"Asked again, the last layer came from the store, with {again['trials']} trials.")
