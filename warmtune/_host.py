@@ -1,11 +1,10 @@
 """This host's devices, and the loading of a library for one of them."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from tuner.detect import LocalDevice, gpu_problem, local_devices
-from tuner.kernels.runtime import load_tvm_runtime
+from tuner.kernels.runtime import load_tvm_runtime, use_threads_as_timed
 from warmtune._errors import NotTunedError, WarmtuneError
 from warmtune._records import Schedule
 
@@ -39,9 +38,7 @@ def able_to_run(schedule: Schedule) -> list[LocalDevice]:
 
 
 def load(library: Path, local: LocalDevice) -> Any:
-    if local.device.kind == "cpu":  # as when it was timed: TVM would start half as many threads, and pin them
-        os.environ.setdefault("TVM_NUM_THREADS", str(local.device.cores))
-        os.environ.setdefault("TVM_BIND_THREADS", "0")
+    use_threads_as_timed(local.device)
     try:
         load_tvm_runtime(local.device.kind)
         import tvm_ffi

@@ -3,7 +3,10 @@
 import contextlib
 import ctypes
 import importlib.util
+import os
 from pathlib import Path
+
+from tuner.device import Device
 
 
 def load_runtime() -> None:
@@ -26,3 +29,10 @@ def load_tvm_runtime(kind: str) -> None:
     ctypes.CDLL(str(next(folder.glob("libtvm_runtime.*"))), ctypes.RTLD_GLOBAL)
     if kind == "cuda":
         ctypes.CDLL(str(folder / "libtvm_runtime_cuda.so"))
+
+
+def use_threads_as_timed(device: Device) -> None:
+    """On a CPU, TVM would start half as many threads as kernels were timed with, and pin them."""
+    if device.kind == "cpu":
+        os.environ.setdefault("TVM_NUM_THREADS", str(device.cores))
+        os.environ.setdefault("TVM_BIND_THREADS", "0")

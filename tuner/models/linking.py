@@ -5,7 +5,6 @@ under a name made from its content, where Relax's virtual machine looks for what
 """
 
 import hashlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import tvm_ffi
 from tvm import relax
 
 from tuner.detect import LocalDevice
+from tuner.kernels.runtime import use_threads_as_timed
 from tuner.models.graph import Expr, array_of, constant
 from tuner.models.layers import find_layers, replace_layers
 from tuner.workload import Workload
@@ -29,9 +29,7 @@ class Kernel(NamedTuple):
 
 
 def open_device(local: LocalDevice) -> Any:
-    if local.device.kind == "cpu":  # as when kernels were timed: TVM would start half as many threads, and pin them
-        os.environ.setdefault("TVM_NUM_THREADS", str(local.device.cores))
-        os.environ.setdefault("TVM_BIND_THREADS", "0")
+    use_threads_as_timed(local.device)
     return tvm.device(local.device.kind, local.ordinal)
 
 
