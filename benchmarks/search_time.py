@@ -48,11 +48,12 @@ def main() -> None:
         trials = sum(len(record.trials) for record in history.records.records)
         cost = f"{len(history.records.records)} jobs, {trials} trials, {len(history.binaries)} binaries"
         print(f"{local.device.model}. The history took {history.seconds:.1f} s: {cost}.", flush=True)
-        tables = {table.workload.label: table for table in read_tables(inputs.TABLES)}
-        for label, subject in subjects.items():
-            if kind == "cuda":
+        if kind == "cuda":
+            tables = {table.workload.label: table for table in read_tables(inputs.TABLES)}
+            for label, subject in subjects.items():
                 subject.include([trial.config for trial in tables[label].as_neighbour().trials[:_FROM_TABLE]])
-            else:
+        else:
+            for subject in subjects.values():
                 subject.include_all()
 
         def arrivals(

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.search.scoring import NEAR, Run
-from benchmarks.search.variants import Persistent
 from tuner.cost_model import Ranker
 from tuner.records import Config, Neighbour, StrategyName, Task, Trial
 from tuner.replay import Conditions, TableSpace, replay
@@ -76,20 +75,6 @@ def run_job(
             break
     trials = search.progress.trials
     return Run(steps, search.bench.elapsed_s, len(trials), sum(trial.compile_s > 0 for trial in trials))
-
-
-def run_jobs(
-    spaces: Sequence[TableSpace],
-    history: History,
-    strategy: StrategyName,
-    seeds: int,
-    conditions: Conditions,
-    kind: type[Search] = Persistent,
-) -> dict[str, list[Run]]:
-    return {
-        space.workload.label: [run_job(space, history, strategy, seed, conditions, kind) for seed in range(seeds)]
-        for space in spaces
-    }
 
 
 def _start(

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from benchmarks.search import inputs
-from benchmarks.search.replayed import History, gather, misleading, run_job, run_jobs
+from benchmarks.search.ablation import Arm
+from benchmarks.search.replayed import History, gather, misleading, run_job
 from benchmarks.search.scoring import arrivals, endings
 from benchmarks.search.variants import Blind
 from tuner import cost_model, starter
@@ -43,7 +44,7 @@ def bests(spaces):
 
 
 def arrival_s(spaces, history, strategy, *kind):
-    return arrivals(run_jobs(spaces, history, strategy, 1, EXACT, *kind), bests(spaces)).median_s
+    return arrivals(Arm(strategy, history, *kind).run(spaces, range(1), EXACT), bests(spaces)).median_s
 
 
 def finish(space, **fields):
@@ -66,7 +67,7 @@ def test_history_pays_against_a_control_that_is_well_ahead_of_random(held_out, h
 
 
 def test_a_seeded_search_stops_by_itself_close_to_the_best(held_out, history):
-    ends = endings(run_jobs(held_out, history, "xgboost", 1, EXACT, Search), bests(held_out))
+    ends = endings(Arm("xgboost", history, Search).run(held_out, range(1), EXACT), bests(held_out))
     assert ends.slowdown < 1.015 and ends.trials < Budget().max_trials / 4
 
 
