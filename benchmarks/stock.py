@@ -74,6 +74,9 @@ def main() -> None:
     parser.add_argument("--workloads", type=int, default=6, help="how many of the held-out ones")
     parser.add_argument("--models", nargs="+", default=["xgb", "random"], choices=("xgb", "random"))
     parser.add_argument("--trials", type=int, default=64, help="for stock")
+    parser.add_argument(
+        "--stock-seconds", type=float, default=float("inf"), help="each of stock's runs starts no round after this"
+    )
     parser.add_argument("--per-round", type=int, default=32)
     parser.add_argument("--population", type=int, default=64, help="stock's own 512 takes many times as long a round")
     parser.add_argument("--job-seconds", type=float, default=20.0, help="warmtune's budget")
@@ -91,7 +94,7 @@ def main() -> None:
     load_runtime()
     from benchmarks.search.stock import Effort, Stock
 
-    effort = Effort(options.trials, options.per_round, options.population)
+    effort = Effort(options.trials, options.per_round, options.population, options.stock_seconds)
 
     # Stock has no tensor-core rule for bfloat16.
     workloads = [w for w in inputs.held_out(local.device.kind) if not isinstance(w, Rowwise) and w.dtype != "bfloat16"]

@@ -38,6 +38,8 @@ class Effort(NamedTuple):
     trials: int
     per_round: int
     population: int
+    seconds: float
+    """No round starts after this."""
 
 
 def function(w: Matmul | Conv2d) -> Any:
@@ -177,6 +179,12 @@ class Stock:
                 raise RuntimeError("out of time")
             return self._build_all(inputs, errors, deadline_s)
 
+        def run_round(paths: Sequence[str]) -> list[Any]:
+            results = [run(path) for path in paths]
+            if time.monotonic() - start > effort.seconds:
+                raise RuntimeError("out of time")
+            return results
+
         def run(path: str) -> Any:
             timed.append(path)
             try:
@@ -198,7 +206,7 @@ class Stock:
                 effort.trials,
                 num_trials_per_iter=effort.per_round,
                 builder=_builder(build),
-                runner=_runner(run),
+                runner=_runner(run_round),
                 measure_callbacks=[callbacks.AddToDatabase(), callbacks.UpdateCostModel()],  # the binaries are kept
                 database=meta_schedule.database.MemoryDatabase(),
                 cost_model=_cost_model(model, effort.per_round),
@@ -213,7 +221,7 @@ class Stock:
                 seed=1,
             )
         except RuntimeError:
-            if time.monotonic() < deadline_s:
+            if time.monotonic() < min(deadline_s, start + effort.seconds):
                 raise
         seconds = time.monotonic() - start
         retimed = [(at_s, self._timed(_ratio, workload, path, ours)) for at_s, _, path in steps]
@@ -274,6 +282,6 @@ def _builder(build: Callable[[Sequence[Any]], list[Any]]) -> Any:
     return derived_object(type("Builder", (meta_schedule.builder.PyBuilder,), {"build": lambda _, x: build(x)}))()
 
 
-def _runner(run: Callable[[str], Any]) -> Any:
-    methods = {"run": lambda _, inputs: [run(str(each.artifact_path)) for each in inputs]}
+def _runner(run: Callable[[Sequence[str]], list[Any]]) -> Any:
+    methods = {"run": lambda _, inputs: run([str(each.artifact_path) for each in inputs])}
     return derived_object(type("Runner", (meta_schedule.runner.PyRunner,), methods))()
