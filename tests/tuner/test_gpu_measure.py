@@ -1,5 +1,7 @@
 """The checks and the timer on a GPU. A generic binary goes wrong on demand when it is told the wrong sizes."""
 
+import itertools
+import shutil
 import statistics
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import pytest
 
 from tests.tuner.faults import local_gpu
 from tuner.kernels.nvrtc import compile_cubin
+from tuner.measure.messages import Case, Request
 from tuner.records import Budget, Task
 from tuner.rig import LiveRig
 from tuner.space import Space
@@ -60,6 +63,23 @@ def test_identical_kernels_time_alike_and_above_the_roofline(built):
     first, second = (statistics.median(m.samples_us) for m in rig.compare([kernel, twin]).result().measurements)
     assert first == pytest.approx(second, rel=0.02)
     assert first > rig.space.device.floor_us(WORKLOAD)
+
+
+@pytest.mark.gpu
+def test_modules_and_inputs_do_not_pile_up_on_the_device(tuner, built, tmp_path):
+    """Other tests take and free memory too, but a leak would show in every stretch."""
+    nvml, (_, kernel, _) = pytest.importorskip("pynvml"), built
+    nvml.nvmlInit()
+    gpus = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
+    used_bytes = []
+    for number in range(5001):
+        copy = Path(shutil.copy(kernel.path, tmp_path / f"{number}.so"))
+        asked = Request(Case(WORKLOAD, number // 20), (kernel._replace(path=copy),), 60.0, best_us=1e-3)
+        assert tuner.workshop.measurer.submit(asked).result().measurements[0].status == "ok"
+        copy.unlink()
+        if number % 500 == 0:
+            used_bytes.append(sum(nvml.nvmlDeviceGetMemoryInfo(gpu).used for gpu in gpus))
+    assert min(after - before for before, after in itertools.pairwise(used_bytes)) <= 0, used_bytes
 
 
 @pytest.mark.gpu
