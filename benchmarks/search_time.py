@@ -1,6 +1,6 @@
 """Search time with history against without, live: the seconds until a job's best is within 5% of the best known.
 
-    python -m benchmarks.search_time [--device cpu] [--max-seconds 120] [--output FILE.json]
+    python -m benchmarks.search_time [--device cpu | --starter] [--max-seconds 120] [--output FILE.json]
 
 The history is gathered first, by ordinary jobs on the past workloads. The best known starts from the recorded tables on
 a GPU, and from a survey of every config on a CPU. Runs go in order of importance, and those that the time limit leaves
@@ -17,6 +17,7 @@ from pathlib import Path
 
 from benchmarks.search import inputs
 from tuner.records import Budget, StrategyName
+from tuner.starter import Starter
 from tuner.tables import read_tables
 from tuner.tune import Tuner
 
@@ -29,6 +30,9 @@ def main() -> None:
     parser.add_argument("--device", default="auto", choices=("auto", "cuda", "cpu"))
     parser.add_argument("--workloads", type=int, default=8, help="how many of the held-out ones")
     parser.add_argument("--past", type=int, help="how many of the past ones")
+    parser.add_argument(
+        "--starter", action="store_true", help="gather nothing: the history is a new install's, with no cached binary"
+    )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--job-seconds", type=float, default=20.0, help="each job's budget")
     parser.add_argument("--max-seconds", type=float, default=float("inf"), help="start no run after this")
@@ -36,6 +40,8 @@ def main() -> None:
     options = parser.parse_args()
     start, local = time.monotonic(), inputs.find_device(options.device)
     kind, budget = local.device.kind, Budget(max_seconds=options.job_seconds)
+    if options.starter and kind != "cuda":
+        parser.error("the starter history seeds only a GPU")
     with tempfile.TemporaryDirectory() as home, Tuner(local, Path(home), starter=False) as tuner:
         tuner.wait_ready()
         from benchmarks.search import live, replayed, scoring  # TVM loads while the tuner's processes start
@@ -44,7 +50,11 @@ def main() -> None:
         held_out = inputs.held_out(kind)
         spread = [held_out[place * len(held_out) // options.workloads] for place in range(options.workloads)]
         subjects = {workload.label: live.Subject(tuner, workload, budget) for workload in spread}
-        history, nothing = live.gather(tuner, inputs.past(kind)[: options.past], budget), replayed.History.of([])
+        nothing = replayed.History.of([])
+        if options.starter:
+            history = replayed.History.of(Starter.packaged(kind).records)
+        else:
+            history = live.gather(tuner, inputs.past(kind)[: options.past], budget)
         trials = sum(len(record.trials) for record in history.records.records)
         cost = f"{len(history.records.records)} jobs, {trials} trials, {len(history.binaries)} binaries"
         print(f"{local.device.model}. The history took {history.seconds:.1f} s: {cost}.", flush=True)
@@ -78,8 +88,9 @@ def main() -> None:
                 ("records only", history._replace(binaries=frozenset())),
                 ("cache only", nothing._replace(binaries=history.binaries)),
             ]
-            for seed in range(options.seeds if kind == "cuda" else 0):  # a CPU's binaries fit only their own shape
-                yield from arrivals(halves, seed)
+            if kind == "cuda" and history.binaries:  # a CPU's binaries fit only their own shape
+                for seed in range(options.seeds):
+                    yield from arrivals(halves, seed)
 
         results: dict[str, dict[str, list[scoring.Run]]] = defaultdict(lambda: defaultdict(list))
         for arm, label, run in runs():
