@@ -67,7 +67,7 @@ def test_identical_kernels_time_alike_and_above_the_roofline(built):
 
 @pytest.mark.gpu
 def test_modules_and_inputs_do_not_pile_up_on_the_device(tuner, built, tmp_path):
-    """Other tests take and free memory too, but a leak would show in every stretch."""
+    """A leak shows in every stretch. Memory that other processes free can hide it, so run this alone to be sure."""
     nvml, (_, kernel, _) = pytest.importorskip("pynvml"), built
     nvml.nvmlInit()
     gpus = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]

@@ -14,7 +14,7 @@ from tuner.measure.cpu import Cpu
 from tuner.measure.measurer import Measurer
 from tuner.measure.messages import Case, Kernel, Request
 from tuner.measure.pacing import Pacer, Pacers, paced
-from tuner.measure.server import Station
+from tuner.measure.server import _KEPT_CASES, Station
 from tuner.measure.timing import Canary, race, take_turns
 from tuner.rig import LiveRig
 from tuner.space import Space
@@ -101,6 +101,19 @@ def test_modules_and_inputs_do_not_pile_up(measurer, right, tmp_path):
     first, second = run(range(300)), run(range(300, 700))
     assert second[0] <= first[0] + 20
     assert second[1] <= first[1] + 4096
+
+
+def test_only_the_last_cases_keep_device_memory_and_forgetting_frees_it_all(right):
+    hardware = Cpu(CPU.device)
+    station, cases = Station(hardware), [Case(SMALL, seed) for seed in range(3 * _KEPT_CASES)]
+    for case in cases:
+        for workspace_bytes in (64, 4096, 65536):
+            asked = Request(case, (Kernel(right, None, workspace_bytes, 0),), 60.0, final=True)
+            assert station.answer(asked).measurements[0].status == "ok"
+    assert len(hardware._mappings) == 2 * _KEPT_CASES  # each has its tensors and one workspace
+    for case in cases:
+        station.forget(case)
+    assert not hardware._mappings
 
 
 def test_two_processes_never_measure_at_once(measurer, folder, tmp_path):
