@@ -3,7 +3,7 @@
     python -m benchmarks.stock [--device cpu] [--trials 64] [--max-seconds S] [--output FILE.jsonl]
 
 warmtune runs as a new install does, with the starter history and no cached binary. Both clocks start after start-up.
-On an H100 with 16 cores, allow a minute for each of stock's runs; by default there are twelve.
+On an H100 with 16 cores, stock takes 5 to 25 s for a round of 32 trials. By default it makes twelve runs of two rounds.
 """
 
 import argparse
