@@ -203,16 +203,18 @@ def _rowwise(w: Rowwise, blocks: dict[str, Array], rows: Array, cols: Array) -> 
     if w.op == "softmax":
         x = np.exp(x - x.max(axis=1, keepdims=True))
         values = x[:, cols] / x.sum(axis=1, keepdims=True)
-        scale = _rms(values)
+        scale, cancelling = _rms(values), 0.0
     else:
-        if w.op == "layer_norm":
-            x = x - x.mean(axis=1, keepdims=True)
+        mean = x.mean(axis=1, keepdims=True) if w.op == "layer_norm" else 0.0
+        x = x - mean
         spread = np.maximum(np.sqrt((x * x).mean(axis=1, keepdims=True) + w.eps), 1e-30)
         values = x[:, cols] / spread * blocks["gamma"].take(cols, mode="wrap")
         if "beta" in blocks:
             values += blocks["beta"].take(cols, mode="wrap")
         scale = max(_rms(values), _rms(blocks["gamma"]))
-    noise = 2e-5 + _ROUNDOFF["float32"] * math.sqrt(w.cols) + _ROUNDOFF[w.dtype] / 4
+        # In a short row whose values lie close together, the rounding of the mean is large beside their spread.
+        cancelling = float(np.max(np.abs(mean) / spread * x.any(axis=1, keepdims=True)))
+    noise = 2e-5 + _ROUNDOFF["float32"] * (math.sqrt(w.cols) + cancelling) + _ROUNDOFF[w.dtype] / 4
     return Answers((rows[:, None] * w.cols + cols).reshape(-1), values.reshape(-1), w.dtype, scale * noise)
 
 

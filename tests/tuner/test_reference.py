@@ -122,3 +122,12 @@ def test_half_softmax_passes_but_not_with_a_nan_or_a_wrong_sum(cols):
     assert reference.mismatch(w, inputs, rounded(w, right * 1.01)) is not None
     right[2, 3] = np.nan
     assert "is nan" in reference.mismatch(w, inputs, rounded(w, right))
+
+
+def test_layer_norm_allows_for_the_rounding_of_a_mean_that_is_large_beside_the_spread():
+    w = parse_workload({"op": "layer_norm", "rows": 1, "cols": 2, "eps": 0})
+    x = np.float32([[1.5, 1.5 + 2**-14 + 2**-23]])  # their sum needs one bit more than float32 has
+    inputs = [x, np.ones(2, np.float32), np.zeros(2, np.float32)]
+    centred = x - x.mean()
+    assert reference.mismatch(w, inputs, centred / np.sqrt(np.mean(centred**2))) is None
+    assert reference.mismatch(w, inputs, np.float32([[-1.02, 1.02]])) is not None
