@@ -136,6 +136,25 @@ def test_random_shapes_and_knobs_match_the_reference(name, draw, seed):
     check(name, draw(rng), rng)
 
 
+@pytest.mark.parametrize("groups", [1, 8])
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"padding": 32768, "stride": 32768},
+        {"padding": 32768, "dilation": 32768, "layout": "NHWC"},
+        {"padding": [4000, 1], "dilation": [4000, 1], "stride": [2, 5]},
+    ],
+)
+def test_padding_that_dwarfs_the_image_is_not_copied(window, groups):
+    sizes = {"height": 9, "width": 8, "in_channels": 8, "out_channels": 8, "kernel": 3, "groups": groups}
+    fields = {"op": "conv2d", **sizes, **window}
+    workspaces = [
+        plan.workspace_bytes for name in families("cpu") for _, plan in plans(name, parse_workload(fields), CPU)
+    ]
+    assert max(workspaces) < 2**18 + 2**12 * CPU.cores
+    check("cpu_gemm", fields, random.Random(0))
+
+
 @pytest.mark.parametrize("eps", [0, 1e-60])
 def test_a_row_with_no_spread_is_normalised_without_eps(eps):
     check("cpu_rowwise", {"op": "layer_norm", "rows": 3, "cols": 1, "eps": eps}, random.Random(0))

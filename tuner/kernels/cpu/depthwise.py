@@ -22,6 +22,8 @@ from tuner.workload import Conv2d, Workload
 
 KNOBS = {"register_m": (2, 4, 7, 8), "register_n": (1, 2, 4), "tile_height": (4, 16, 64), "raster": (0, 1)}
 _LONGEST_UNROLLED = 11
+_MOST_COPIED_A_TAP = 64
+"""With wider gaps, nearly all that a task copies goes unread. `cpu_gemm` skips them."""
 
 
 class Form(NamedTuple):
@@ -67,6 +69,8 @@ def _planner(w: Workload, device: Device) -> Callable[[Knobs], Plan | None] | No
     if not isinstance(w, Conv2d) or not 1 < w.groups == w.in_channels == w.out_channels:
         return None
     q, unit = problem_of(w), UNITS[device.arch]
+    if q.padded(0).extent * q.padded(1).extent > _MOST_COPIED_A_TAP * q.pixels * q.taps:
+        return None
 
     def plan(knobs: Knobs) -> Plan | None:
         pixels, count, band = knobs["register_m"], knobs["register_n"], knobs["tile_height"]

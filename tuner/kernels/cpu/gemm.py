@@ -79,7 +79,8 @@ def _multiply(p: Program, f: Form, tile: _Tile, channel: Expr, a: Array, b: Arra
     """Add the products of one block of channels, from `channel` on, to `held`."""
     q, count = f.problem, f.width // f.lanes
     strides = packing.staged_strides(q) if f.staged else q.a
-    down, across = strides.y * q.stride[0], strides.x * q.stride[1]
+    height, width = (q.staged(axis) if f.staged else q.padded(axis) for axis in (0, 1))
+    down, across = strides.y * height.stride, strides.x * width.stride
     evenly_spaced = (q.out_size[0] == 1 or down == across * q.out_size[1]) and (
         q.images == 1 or strides.image == across * q.pixels
     )
@@ -109,7 +110,7 @@ def _multiply(p: Program, f: Form, tile: _Tile, channel: Expr, a: Array, b: Arra
     ):
         c = outer * unroll + inner
         step = p.let(panel + ((y * q.kernel[1] + x) * length + c) * pitch, "step")
-        tap = p.let(y * (q.dilation[0] * strides.y) + x * (q.dilation[1] * strides.x) + c * strides.channel, "tap")
+        tap = p.let(y * (height.dilation * strides.y) + x * (width.dilation * strides.x) + c * strides.channel, "tap")
         for line in range(0, f.width, _LINE):
             vectors.prefetch(p, b, step + _AHEAD * pitch + line)
         weights = [p.let(vectors.load(b, step + column * f.lanes, f.lanes, stored), "b") for column in range(count)]

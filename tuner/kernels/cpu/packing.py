@@ -5,7 +5,7 @@ import math
 from tvm import tirx
 
 from tuner.kernels.cpu import vectors
-from tuner.kernels.cpu.loops import loop, shared_loop, sweep, threads_for
+from tuner.kernels.cpu.loops import loop, shared_loop, sweep, threads_for, unravel
 from tuner.kernels.cpu.problem import Problem, Strides
 from tuner.kernels.family import ceil_div, round_up
 from tuner.kernels.program import Array, Expr, Program, every, minimum
@@ -13,7 +13,7 @@ from tuner.kernels.program import Array, Expr, Program, every, minimum
 
 def staged_strides(q: Problem) -> Strides:
     """Of the staged input: padded, with a group's channels last, so that each group is a block of its own."""
-    height, width = q.padded_size
+    height, width = q.staged(0).extent, q.staged(1).extent
     image = height * width * q.channels
     return Strides(q.images * image, image, width * q.channels, q.channels, 1)
 
@@ -23,12 +23,13 @@ def staged_bytes(q: Problem) -> int:
 
 
 def stage_input(p: Program, q: Problem, staged: Array, lanes: int, cores: int) -> None:
-    """Copy the input once, widened and with its zero border. Unlike im2col, no element is repeated."""
+    """Copy the input once, widened and with its zero border. Unlike im2col, it is never larger than the padded image."""
     source, to = p.tensor("a"), staged_strides(q)
     threads = threads_for(staged_bytes(q) // 4, cores)
-    with shared_loop(p, threads, q.groups, q.images, *q.padded_size) as (_, (group, image, y, x)):
+    extents = q.staged(0).extent, q.staged(1).extent
+    with shared_loop(p, threads, q.groups, q.images, *extents) as (_, (group, image, y, x)):
         target = p.let(group * to.group + image * to.image + y * to.y + x * to.x, "target")
-        y, x = y - q.padding[0], x - q.padding[1]
+        y, x = _source(p, q, 0, y), _source(p, q, 1, x)
         start = p.let(group * q.a.group + image * q.a.image + y * q.a.y + x * q.a.x, "start")
         inside = tirx.convert(every(y >= 0, y < q.size[0], x >= 0, x < q.size[1]))
         with p.when(inside):
@@ -38,6 +39,14 @@ def stage_input(p: Program, q: Problem, staged: Array, lanes: int, cores: int) -
         with p.otherwise():
             for at, width in sweep(p, q.channels, lanes):
                 staged[vectors.span(target + at, width)] = vectors.splat(0, width, staged.dtype)
+
+
+def _source(p: Program, q: Problem, axis: int, place: Expr) -> Expr:
+    """The row or column of the input that belongs at a place in the staged copy."""
+    if q.staged(axis) != q.padded(axis):
+        output, tap = unravel(p, place, q.out_size[axis], q.kernel[axis])
+        place = output * q.stride[axis] + tap * q.dilation[axis]
+    return place - q.padding[axis]
 
 
 def panel_bytes(q: Problem, width: int) -> int:

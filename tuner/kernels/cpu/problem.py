@@ -16,6 +16,14 @@ class Strides(NamedTuple):
     channel: int
 
 
+class Axis(NamedTuple):
+    """The height or the width of an input, and the steps in it from output to output and from tap to tap."""
+
+    extent: int
+    stride: int
+    dilation: int
+
+
 class Problem(NamedTuple):
     dtype: str
     epilogue: tuple[str, ...]
@@ -50,14 +58,15 @@ class Problem(NamedTuple):
     def k(self) -> int:
         return self.taps * self.channels
 
-    @property
-    def padded_size(self) -> tuple[int, int]:
-        """The part of the padded image that some output sees."""
-        height, width = (
-            (self.out_size[axis] - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
-            for axis in (0, 1)
-        )
-        return height, width
+    def padded(self, axis: int) -> Axis:
+        """The part of the padded image that the outputs span."""
+        stride, dilation = self.stride[axis], self.dilation[axis]
+        return Axis((self.out_size[axis] - 1) * stride + (self.kernel[axis] - 1) * dilation + 1, stride, dilation)
+
+    def staged(self, axis: int) -> Axis:
+        """The padded image, or each output's taps side by side if that is shorter, as it is with wide gaps."""
+        padded, taps = self.padded(axis), self.kernel[axis]
+        return Axis(self.out_size[axis] * taps, taps, 1) if self.out_size[axis] * taps < padded.extent else padded
 
 
 def problem_of(w: Matmul | Conv2d) -> Problem:
