@@ -23,7 +23,7 @@ def staged_bytes(q: Problem) -> int:
 
 
 def stage_input(p: Program, q: Problem, staged: Array, lanes: int, cores: int) -> None:
-    """Copy the input once, widened and with its zero border. Unlike im2col, it is never larger than the padded image."""
+    """Copy the input once, widened and with its zero border. Unlike im2col, it never outgrows the padded image."""
     source, to = p.tensor("a"), staged_strides(q)
     threads = threads_for(staged_bytes(q) // 4, cores)
     extents = q.staged(0).extent, q.staged(1).extent
