@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.processes import ROOT
 from tuner.kernels.runtime import load_runtime
 from tuner.measure.server import _KEPT_MODULES, _load
 
@@ -21,7 +22,7 @@ def test_cubins_are_unloaded_as_new_ones_come(tmp_path):
     subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{driver.name}", source, "-o", driver], check=True)
     counts = subprocess.check_output(
         [sys.executable, "-m", "tests.tuner.test_unloading", driver],
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         env={**os.environ, "LD_PRELOAD": str(driver)},
     )
     loads, unloads = map(int, counts.split())

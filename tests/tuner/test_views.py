@@ -1,9 +1,9 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks.processes import ROOT
 from tuner.measure.views import view
 
 
@@ -21,5 +21,5 @@ from tuner.measure import views
 os.cycle = [views.view(64, (16,), "float32", "cpu", 0)]
 os.cycle.append(os.cycle)
 """
-    done = subprocess.run([sys.executable, "-X", "dev", "-c", code], cwd=Path(__file__).parents[2], capture_output=True)
+    done = subprocess.run([sys.executable, "-X", "dev", "-c", code], cwd=ROOT, capture_output=True)
     assert done.returncode == 0, done.stderr

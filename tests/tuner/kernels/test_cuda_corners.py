@@ -1,12 +1,10 @@
 """What small random cases seldom reach: the largest transforms, the longest rows and awkward values."""
 
-import json
-from pathlib import Path
-
 import ml_dtypes
 import numpy as np
 import pytest
 
+from benchmarks.suites import suite
 from tests.tuner.kernels.cuda_check import A100, H100, RTX5090, T4, check, local_gpu, require
 from tests.tuner.kernels.emulator import Emulated
 from tuner import reference
@@ -60,8 +58,8 @@ def test_every_row_length_has_a_kernel(device, dtype):
 
 @pytest.mark.parametrize("device", [T4, A100, H100, RTX5090], ids=lambda device: device.arch)
 def test_every_awkward_workload_has_a_kernel(device):
-    for line in (Path(__file__).parents[3] / "benchmarks/workloads/awkward.jsonl").read_text().splitlines():
-        assert Space(parse_workload(json.loads(line)), device).configs, line
+    for workload in suite("awkward"):
+        assert Space(workload, device).configs, workload.key
 
 
 @pytest.mark.parametrize("op", ["softmax", "layer_norm", "rms_norm"])

@@ -45,20 +45,15 @@ class Form(NamedTuple):
     def bands(self) -> int:
         return ceil_div(self.problem.out_size[0], self.band)
 
-    def seen(self, axis: int, outputs: Expr) -> Expr:
-        """The inputs that a run of outputs sees."""
-        q = self.problem
-        return (outputs - 1) * q.stride[axis] + (q.kernel[axis] - 1) * q.dilation[axis] + 1
-
     @property
     def pitch(self) -> int:
         """The pixels in a row of scratch."""
-        return int(self.seen(1, round_up(self.problem.out_size[1], self.pixels)))
+        return int(self.problem.seen(1, round_up(self.problem.out_size[1], self.pixels)))
 
     @property
     def scratch_size(self) -> int:
         """A thread's, in elements: the input, then one row of sums."""
-        return round_up((self.seen(0, self.band) + 1) * self.pitch * self.width, 32)
+        return round_up((self.problem.seen(0, self.band) + 1) * self.pitch * self.width, 32)
 
     @property
     def weight_bytes(self) -> int:
@@ -125,9 +120,9 @@ def _emit(p: Program, f: Form, _sizes: Any) -> None:
         block, top = (outer, inner * f.band) if f.raster else (inner, outer * f.band)
         rows, channels = p.let(minimum(q.out_size[0] - top, f.band), "rows"), _channels(p, f, block)
         staged, first = p.let(thread * f.scratch_size, "staged"), p.let(block * f.width, "first")
-        sums = p.let(staged + f.seen(0, f.band) * f.pitch * f.width, "sums")
+        sums = p.let(staged + q.seen(0, f.band) * f.pitch * f.width, "sums")
 
-        with loop(p, f.seen(0, rows), "y") as row, loop(p, f.pitch, "x") as column:
+        with loop(p, q.seen(0, rows), "y") as row, loop(p, f.pitch, "x") as column:
             y, x = top * q.stride[0] + row - q.padding[0], column - q.padding[1]
             target = p.let(staged + (row * f.pitch + column) * f.width, "target")
             inside = every(y >= 0, y < q.size[0], x >= 0, x < q.size[1])

@@ -13,7 +13,7 @@ from tuner.kernels.program import Array, Expr, Program, every, minimum
 
 def staged_strides(q: Problem) -> Strides:
     """Of the staged input: padded, with a group's channels last, so that each group is a block of its own."""
-    height, width = q.staged(0).extent, q.staged(1).extent
+    height, width = q.staged_size
     image = height * width * q.channels
     return Strides(q.images * image, image, width * q.channels, q.channels, 1)
 
@@ -26,8 +26,7 @@ def stage_input(p: Program, q: Problem, staged: Array, lanes: int, cores: int) -
     """Copy the input once, widened and with its zero border. Unlike im2col, it never outgrows the padded image."""
     source, to = p.tensor("a"), staged_strides(q)
     threads = threads_for(staged_bytes(q) // 4, cores)
-    extents = q.staged(0).extent, q.staged(1).extent
-    with shared_loop(p, threads, q.groups, q.images, *extents) as (_, (group, image, y, x)):
+    with shared_loop(p, threads, q.groups, q.images, *q.staged_size) as (_, (group, image, y, x)):
         target = p.let(group * to.group + image * to.image + y * to.y + x * to.x, "target")
         y, x = _source(p, q, 0, y), _source(p, q, 1, x)
         start = p.let(group * q.a.group + image * q.a.image + y * q.a.y + x * q.a.x, "start")

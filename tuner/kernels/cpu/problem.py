@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from tuner.kernels.program import Expr
 from tuner.workload import Conv2d, Matmul
 
 
@@ -58,15 +59,22 @@ class Problem(NamedTuple):
     def k(self) -> int:
         return self.taps * self.channels
 
+    def seen(self, axis: int, outputs: Expr) -> Expr:
+        """The inputs that a run of outputs sees."""
+        return (outputs - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
     def padded(self, axis: int) -> Axis:
         """The part of the padded image that the outputs span."""
-        stride, dilation = self.stride[axis], self.dilation[axis]
-        return Axis((self.out_size[axis] - 1) * stride + (self.kernel[axis] - 1) * dilation + 1, stride, dilation)
+        return Axis(self.seen(axis, self.out_size[axis]), self.stride[axis], self.dilation[axis])
 
     def staged(self, axis: int) -> Axis:
         """The padded image, or each output's taps side by side if that is shorter, as it is with wide gaps."""
         padded, taps = self.padded(axis), self.kernel[axis]
         return Axis(self.out_size[axis] * taps, taps, 1) if self.out_size[axis] * taps < padded.extent else padded
+
+    @property
+    def staged_size(self) -> tuple[int, int]:
+        return self.staged(0).extent, self.staged(1).extent
 
 
 def problem_of(w: Matmul | Conv2d) -> Problem:
