@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.processes import ROOT, Command, finished
+from benchmarks.harness.processes import ROOT, Command, finished
 
 LAYERS = 4
 

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from history_db.database import Now, insert
 from history_db.tables import devices, workers
-from tuner.device import Device
+from warmtune._runtime.device import Device
 
 
 @dataclass(frozen=True)

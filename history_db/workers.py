@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from history_db import devices, pages, tables
 from history_db.database import Now, new_id
 from history_db.tables import jobs, workers
-from tuner.device import Device
+from warmtune._runtime.device import Device
 
 WorkerStatus = Literal["starting", "running", "draining", "stopped", "lost"]
 KEPT_S = 7 * 86400

@@ -8,9 +8,9 @@ import sqlalchemy as sa
 
 from history_db.database import Database, StoreError, cause
 from history_db.migrate import migrate
-from history_db.nearest import NearestIndex
+from history_db.search.nearest import NearestIndex
+from service.jobs.queue import Queue
 from service.problems import ProblemError
-from service.queue import Queue
 from service.settings import Settings, prepare_home
 
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 from fastapi.testclient import TestClient
 
-from benchmarks.postgres import Postgres, find_programs
+from benchmarks.harness.postgres import Postgres, find_programs
 from history_db import devices, workers
-from service.app import create_app
 from service.context import open_service
+from service.http.app import create_app
 from service.settings import Settings
 from service.worker.job import Post, run_job
-from tuner.device import Device
 from tuner.records import Config, Result, Trial, Winner
+from warmtune._runtime.device import Device
 
 CPU = Device("cpu", "Test CPU", "avx2", 2, "tvm 1", 2**34, 2**25, 2**19, 0.0, 0.2, 0.2)
 GPU = Device("cuda", "Test GPU", "sm_90", 132, "tvm 1, nvrtc 13", 2**36, 2**25, 2**17, 3000.0, 60.0, 900.0)

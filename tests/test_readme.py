@@ -8,7 +8,7 @@ import sys
 
 import httpx
 
-from benchmarks.processes import ROOT, Command, environment, finished
+from benchmarks.harness.processes import ROOT, Command, environment, finished
 
 README = (ROOT / "README.md").read_text()
 

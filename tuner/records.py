@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from tuner.device import Device
 from tuner.workload import Workload
+from warmtune._runtime.device import Device
 
 StrategyName = Literal["xgboost", "genetic"]
 Status = Literal["ok", "compile_error", "compile_timeout", "wrong", "crash", "timeout"]

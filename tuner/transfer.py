@@ -2,8 +2,8 @@
 
 import math
 
-from tuner.device import Device
 from tuner.workload import ITEM_BYTES, Conv2d, Matmul, Rowwise, Workload
+from warmtune._runtime.device import Device
 
 DIMENSIONS = 16
 _WIDEST_TILE = 256

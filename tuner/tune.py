@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from tuner.detect import LocalDevice
-from tuner.kernels.runtime import load_runtime
+from tuner.execution.pools import Workshop
+from tuner.learning.starter import Starter
 from tuner.records import Config, Neighbour, Result, Task, Trial, Winner
-from tuner.starter import Starter
 from tuner.workload import Workload
-from tuner.workshop import Workshop
+from warmtune._runtime.detect import LocalDevice
+from warmtune._runtime.libraries import load_runtime
 
 if TYPE_CHECKING:
-    from tuner.cost_model import Ranker
-    from tuner.space import Space
+    from tuner.learning.cost_model import Ranker
+    from tuner.search.space import Space
 
 _REPORT_EVERY_S = 0.1
 """The callbacks go to a database, which a trial of a millisecond should not wait for."""
@@ -70,8 +70,8 @@ class Tuner:
     ) -> Result:
         """The clock starts once the tuner is warm. An exception from a callback ends the run."""
         space = self._space(task.workload)
-        from tuner.finals import Finals
-        from tuner.rig import LiveRig
+        from tuner.execution.executor import LiveRig
+        from tuner.search.final_selection import Finals
         from tuner.search.loop import Search
 
         with LiveRig(self.workshop, space, self.workshop.binaries if task.history else None) as rig:
@@ -104,8 +104,8 @@ class Tuner:
     def rebuild(self, workload: Workload, config: Config) -> Winner:
         """Compile one config for exactly this workload, check it and time it."""
         space = self._space(workload)
-        from tuner.finals import Finals
-        from tuner.rig import LiveRig
+        from tuner.execution.executor import LiveRig
+        from tuner.search.final_selection import Finals
 
         if space.plan(config) is None:
             raise KernelError(f"{config.to_json()} does not fit {workload.label} on {self.local.device.id}")
@@ -119,10 +119,10 @@ class Tuner:
         with self._warming:
             if self._ranker is None:
                 load_runtime()
-                import tuner.finals
+                import tuner.search.final_selection
                 import tuner.search.loop  # noqa: F401
-                from tuner.cost_model import Ranker
                 from tuner.kernels import families
+                from tuner.learning.cost_model import Ranker
 
                 families(self.local.device.kind)
                 self._ranker = Ranker(in_background=self.local.device.kind == "cuda")  # never beside a CPU timing
@@ -135,7 +135,7 @@ class Tuner:
         if refusal := self.local.device.refusal(workload):
             raise KernelError(f"{workload.label} does not fit: {refusal}")
         self.wait_ready()
-        from tuner.space import Space
+        from tuner.search.space import Space
 
         if not (space := Space(workload, self.local.device)).families:
             raise KernelError(f"no kernel family serves {workload.label} on {self.local.device.id}")

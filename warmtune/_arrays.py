@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tvm_ffi
 
-from tuner.measure.views import view
 from tuner.workload import Tensor
+from warmtune._runtime.views import view
 
 ALIGNMENT = 64
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from tuner.detect import LocalDevice, gpu_problem, local_devices
-from tuner.kernels.runtime import load_tvm_runtime, use_threads_as_timed
 from warmtune._errors import NotTunedError, WarmtuneError
 from warmtune._records import Schedule
+from warmtune._runtime.detect import LocalDevice, gpu_problem, local_devices
+from warmtune._runtime.libraries import load_tvm_runtime, use_threads_as_timed
 
 
 def device_id(choice: str) -> str:

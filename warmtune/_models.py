@@ -50,7 +50,7 @@ class Model:
 
 def relax_workloads(module: Any) -> list[dict[str, Any]]:
     """Each distinct `workload` in a Relax module with its `count`: the `layers` of `POST /v1/models`."""
-    from tuner.models.layers import find_layers
+    from tuner.models.passes.layers import find_layers
 
     counts = Counter(layer.workload for layer in find_layers(module))
     return [{"workload": w.model_dump(mode="json", exclude_defaults=True), "count": n} for w, n in counts.items()]
@@ -64,10 +64,10 @@ def relax_pass(client: Client, *, device: str = "auto") -> Any:
     _load_runtime()
     import tvm
 
-    from tuner.detect import local_devices
-    from tuner.models import linking
+    from tuner.models.compile import linking
     from tuner.workload import Workload
     from warmtune._host import device_id
+    from warmtune._runtime.detect import local_devices
 
     wanted = device_id(device)
     local = next((local for local in local_devices() if local.device.id == wanted), None)
@@ -94,13 +94,13 @@ def relax_pass(client: Client, *, device: str = "auto") -> Any:
 def register_library(library: str | os.PathLike[str]) -> None:
     """Let a module that `relax_pass` rewrote in another process call this one of its libraries."""
     _load_runtime()
-    from tuner.models.linking import register
+    from tuner.models.compile.linking import register
 
     register(Path(library))
 
 
 def _load_runtime() -> None:
-    from tuner.kernels.runtime import load_runtime
+    from warmtune._runtime.libraries import load_runtime
 
     load_runtime()
 

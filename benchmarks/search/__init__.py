@@ -1,1 +1,1 @@
-"""What the search benchmarks share."""
+"""Benchmarks of the search, and the parts that they share."""

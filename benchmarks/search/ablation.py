@@ -10,11 +10,11 @@ from unittest import mock
 from benchmarks.search.replayed import History, misleading, run_job
 from benchmarks.search.scoring import Run
 from benchmarks.search.variants import Blind, Persistent
+from tuner.learning.starter import Starter
 from tuner.records import StrategyName
-from tuner.replay import Conditions, TableSpace
 from tuner.search import guided, loop, seeds
 from tuner.search.loop import Search
-from tuner.starter import Starter
+from tuner.search.replay import Conditions, TableSpace
 
 
 @dataclasses.dataclass(frozen=True)

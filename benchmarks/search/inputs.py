@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from benchmarks.suites import suite
-from tuner.detect import LocalDevice, local_devices
+from benchmarks.harness.suites import suite
 from tuner.workload import Workload
+from warmtune._runtime.detect import LocalDevice, local_devices
 
 RESULTS = Path(__file__).parent.parent / "results"
 TABLES = RESULTS / "tables-h100.jsonl.xz"

@@ -14,11 +14,11 @@ from benchmarks.search.replayed import History, by_speed
 from benchmarks.search.scoring import NEAR, Run
 from benchmarks.search.survey import survey
 from benchmarks.search.variants import Persistent
+from tuner.execution.executor import LiveRig
+from tuner.learning.starter import Starter
 from tuner.records import Budget, Config, Neighbour, StrategyName, Task, Trial
-from tuner.rig import LiveRig
 from tuner.search.loop import Search
-from tuner.space import Space
-from tuner.starter import Starter
+from tuner.search.space import Space
 from tuner.tune import Tuner
 from tuner.workload import Workload
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.search.scoring import NEAR, Run
-from tuner.cost_model import Ranker
+from tuner.learning.cost_model import Ranker
+from tuner.learning.starter import Starter, digest
 from tuner.records import Config, Neighbour, StrategyName, Task, Trial
-from tuner.replay import Conditions, TableSpace, replay
 from tuner.search.loop import Search
-from tuner.space import Space
-from tuner.starter import Starter, digest
+from tuner.search.replay import Conditions, TableSpace, replay
+from tuner.search.space import Space
 
 
 class History(NamedTuple):

@@ -24,11 +24,11 @@ from tvm.s_tir import meta_schedule
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 
 from tuner import reference
-from tuner.detect import LocalDevice, usable_cores
-from tuner.measure.fixture import Fixture, Hardware
-from tuner.measure.messages import Case, Kernel, Launch
-from tuner.measure.timing import race, take_turns
+from tuner.execution.measuring.buffers import Fixture, Hardware
+from tuner.execution.measuring.messages import Case, Kernel, Launch
+from tuner.execution.measuring.timing import race, take_turns
 from tuner.workload import ITEM_BYTES, Conv2d, Matmul
+from warmtune._runtime.detect import LocalDevice, usable_cores
 
 _BUILD_LIMIT_S = 10.0
 _ROUGHLY_RIGHT = 0.05
@@ -81,10 +81,10 @@ def _build(module: Any, target: str, path: Path) -> str:
 @functools.cache
 def _hardware(local: LocalDevice) -> Hardware:
     if local.device.kind == "cpu":
-        from tuner.measure.cpu import Cpu
+        from tuner.execution.measuring.cpu import Cpu
 
         return Cpu(local.device)
-    from tuner.measure.gpu import Gpu
+    from tuner.execution.measuring.gpu import Gpu
 
     gpu = Gpu(local)
     gpu.warm_up()

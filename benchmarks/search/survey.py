@@ -6,8 +6,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
+from tuner.execution.executor import LiveRig
 from tuner.records import Config
-from tuner.rig import LiveRig
 
 _HEAT = 8
 _ROUNDS = ((None, 1), (64, 2), (24, 6))

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from history_db import tables
 from history_db.archive import format as records
 from history_db.database import Database, Query
-from history_db.jobs import OPEN
+from history_db.jobs.jobs import OPEN
 from history_db.tables import jobs
 
 Fields = dict[str, Any]

@@ -8,12 +8,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, TypeAdapter, model_validator
 
-from history_db.outside import MAX_CONFIGS
-from history_db.savings import Kind
-from history_db.schedules import Standing
-from tuner.device import Device
+from history_db.savings.savings import Kind
+from history_db.search.outside import MAX_CONFIGS
+from history_db.winners.schedules import Standing
 from tuner.records import Config, Origin, Status, StopReason, StrategyName
 from tuner.workload import WorkloadField
+from warmtune._runtime.device import Device
 
 FORMAT = "warmtune-history"
 VERSION = 1

@@ -11,12 +11,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from history_db import devices, models, outside, tables
+from history_db import devices, tables
 from history_db.archive import format as records
 from history_db.database import Database, Row, insert, lock
-from history_db.schedules import CLEAR_WIN, HAS_LIBRARY, IS_CURRENT
+from history_db.jobs import models
+from history_db.jobs.trials import encode_config
+from history_db.search import outside
 from history_db.tables import jobs, schedules, workloads
-from history_db.trials import encode_config
+from history_db.winners.schedules import CLEAR_WIN, HAS_LIBRARY, IS_CURRENT
 from history_db.workloads import decode
 from tuner.workload import Workload
 

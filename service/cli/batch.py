@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from service.cli.connection import Connection
+from service.jobs.requests import JobRequest
 from service.problems import ProblemError, invalid
-from service.requests import JobRequest
 from tuner.workload import Workload
 
 WINDOW = 64

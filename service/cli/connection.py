@@ -14,7 +14,7 @@ from service.problems import ProblemError, bad_field
 if TYPE_CHECKING:
     from service.context import Service
     from service.worker.supervisor import Supervisor
-    from tuner.detect import LocalDevice
+    from warmtune._runtime.detect import LocalDevice
 
 PATIENCE_S = 30.0
 """How long a service that has answered before may be away, as for a restart."""
@@ -82,7 +82,7 @@ class LocalConnection(Connection):
     patience_s = 0.0
 
     def __init__(self, service: "Service", stack: ExitStack) -> None:
-        from service.app import create_app
+        from service.http.app import create_app
 
         transport = _InProcess(httpx.ASGITransport(create_app(service, guarded=False)))
         super().__init__(httpx.Client(transport=transport, base_url="http://localhost", trust_env=False))

@@ -17,7 +17,7 @@ import httpx
 
 from history_db.archive.export import export, write
 from history_db.archive.format import KINDS
-from history_db.outside import Logged
+from history_db.search.outside import Logged
 from service.cli.connection import Connection, LocalConnection, connect
 from service.importing import import_history
 from service.problems import ProblemError

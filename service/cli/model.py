@@ -36,8 +36,8 @@ def model(
         raise bad_field("--dtype", f"a model can be converted to float16 only, not {dtype}")
     shapes = dict(map(_parse_shape, shape or ()))
 
-    from tuner.kernels.runtime import load_runtime
     from tuner.models import ModelError
+    from warmtune._runtime.libraries import load_runtime
 
     load_runtime()
     from service.cli.model_build import Order, build

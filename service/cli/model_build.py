@@ -12,18 +12,19 @@ from pydantic import ValidationError
 from rich.console import Console
 from rich.table import Column, Table
 
-from service.api.models import ModelBudget
 from service.cli.batch import INTERRUPTED
 from service.cli.connection import Connection, connect
+from service.http.api.models import ModelBudget
 from service.problems import ProblemError, invalid
 from service.worker.supervisor import choose_devices
-from tuner.models import ModelError, check
+from tuner.models import ModelError
 from tuner.models.bundle import check_destination
-from tuner.models.compiler import compile_network
-from tuner.models.linking import Kernel
+from tuner.models.compile.compiler import compile_network
+from tuner.models.compile.linking import Kernel
+from tuner.models.compile.profile import latency_us, profile
 from tuner.models.network import Network, read_network
-from tuner.models.onnx_file import Shapes
-from tuner.models.profile import latency_us, profile
+from tuner.models.onnx import check
+from tuner.models.onnx.onnx_file import Shapes
 from tuner.models.runtime import CompiledModel
 from tuner.workload import Workload, parse_workload
 

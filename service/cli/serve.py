@@ -24,7 +24,7 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Run the API, the dashboard and a worker for each local device."""
-    from service import server
+    from service.http import server
     from service.worker.supervisor import choose_devices
 
     service = _open(as_json)

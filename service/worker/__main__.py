@@ -3,8 +3,8 @@
 from service.settings import Settings
 from service.worker.job import Tuning
 from service.worker.process import main
-from tuner.child import skip_idle_imports
-from tuner.detect import LocalDevice
+from tuner.execution.child import skip_idle_imports
+from warmtune._runtime.detect import LocalDevice
 
 
 def open_tuner(local: LocalDevice, settings: Settings) -> Tuning:

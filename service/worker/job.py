@@ -7,17 +7,20 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from history_db import jobs, lifecycle, neighbours, outside, savings, schedules, trials
 from history_db.database import new_id
-from history_db.lifecycle import JobRow, LeaseLostError
-from service import dispatch
+from history_db.jobs import jobs, lifecycle, trials
+from history_db.jobs.lifecycle import JobRow, LeaseLostError
+from history_db.savings import savings
+from history_db.search import neighbours, outside
+from history_db.winners import schedules
 from service.context import Service
+from service.jobs import transitions
 from service.logs import log
-from service.worker.outage import outlast, persist
 from service.worker.recorder import Recorder
-from tuner.device import Device
+from service.worker.retries import outlast, persist
 from tuner.records import Config, Neighbour, Result, Task, Trial, Winner
 from tuner.workload import Workload
+from warmtune._runtime.device import Device
 
 
 class Tuning(Protocol):
@@ -60,7 +63,7 @@ def run_job(post: Post, job_id: str) -> None:
     if job is None:
         return
     if post.service.stopping.is_set():  # the worker may have handed back its jobs just before this one was taken
-        outlast(lambda: dispatch.hand_back(post.service, post.worker_id))
+        outlast(lambda: transitions.hand_back(post.service, post.worker_id))
         return
     about = {"job": job.id, "worker": post.worker_id}
     try:
@@ -72,7 +75,7 @@ def run_job(post: Post, job_id: str) -> None:
             log.debug("the search raised", exc_info=True, extra=about)
             reason = str(error) or type(error).__name__
             ended = persist(
-                database.write, lambda c: dispatch.end(post.service, c, lifecycle.hold(c, job), "failed", reason)
+                database.write, lambda c: transitions.end(post.service, c, lifecycle.hold(c, job), "failed", reason)
             )
     except LeaseLostError:
         log.info("the job has moved on without this worker", extra=about)
@@ -123,10 +126,10 @@ def _finish(
     if result.winner is not None:
         outcome["schedule_pk"] = schedules.contest(connection, job, result.winner, rival_pk, result.improved)
     if result.stop_reason == "cancelled":
-        return dispatch.end(service, connection, job, "cancelled", **outcome)
+        return transitions.end(service, connection, job, "cancelled", **outcome)
     if result.winner is None:
-        return dispatch.end(service, connection, job, "failed", _why(trials.of_job(connection, job.pk)), **outcome)
-    job = dispatch.end(service, connection, job, "succeeded", **outcome)
+        return transitions.end(service, connection, job, "failed", _why(trials.of_job(connection, job.pk)), **outcome)
+    job = transitions.end(service, connection, job, "succeeded", **outcome)
     savings.settle(connection, service.index, job, task.workload, post.device)
     return job
 

@@ -13,21 +13,22 @@ from typing import NoReturn
 
 import sqlalchemy as sa
 
-from history_db import devices, jobs, lifecycle
+from history_db import devices
 from history_db.database import UNAVAILABLE
-from service import dispatch
+from history_db.jobs import jobs, lifecycle
 from service.context import Service, open_service
+from service.jobs import transitions
+from service.jobs.requests import MAX_SECONDS
 from service.logs import configure_logs, log
 from service.problems import ProblemError
-from service.requests import MAX_SECONDS
 from service.settings import Settings, load_settings
+from service.worker.heartbeat import Pulse
+from service.worker.isolation import Seats
 from service.worker.job import Post, Tuning, run_job
-from service.worker.outage import outlast, persist
-from service.worker.pulse import Pulse
 from service.worker.rebuild import keep_rebuilding
-from service.worker.seats import Seats
-from tuner.detect import LocalDevice
-from tuner.device import Device
+from service.worker.retries import outlast, persist
+from warmtune._runtime.detect import LocalDevice
+from warmtune._runtime.device import Device
 
 LOOK_S = 0.04
 """How often a worker with room looks for a job. The look is one small read; a poll of the queue is far dearer."""
@@ -79,7 +80,7 @@ class Worker:
             self._post.service.stopping.set()
             self._seats.close()
             with contextlib.suppress(*UNAVAILABLE):  # then the jobs move on once the heartbeat has run out
-                dispatch.hand_back(self._post.service, self._post.worker_id)
+                transitions.hand_back(self._post.service, self._post.worker_id)
                 # Not while a search has its lease: it would store the closing as a failure.
                 if self._tuner is not None:
                     self._tuner.__exit__(None, None, None)
@@ -108,7 +109,7 @@ class Worker:
         try:
             job = persist(self._post.service.database.read, lambda connection: lifecycle.find(connection, id=job_id))
             if job is not None and job.status == "queued":
-                with self._seats.seat(alone=job.losses >= dispatch.MAX_LOSSES - 1):
+                with self._seats.seat(alone=job.losses >= transitions.MAX_LOSSES - 1):
                     run_job(self._post, job_id)
         except Exception:
             # Carrying on would leave the job with nobody to end it. A death is counted, and fails it in the end.

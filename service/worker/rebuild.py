@@ -4,10 +4,10 @@ import random
 import time
 from collections.abc import Callable
 
-from history_db import rebuilds, schedules
+from history_db.winners import rebuilds, schedules
 from service.logs import log
 from service.worker.job import Post
-from service.worker.outage import persist
+from service.worker.retries import persist
 from tuner.records import Config
 
 LOOK_S = 0.5

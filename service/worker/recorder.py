@@ -7,10 +7,10 @@ from typing import Self
 
 import sqlalchemy as sa
 
-from history_db import lifecycle
 from history_db.database import Database
-from history_db.lifecycle import JobRow
-from service.worker.outage import persist
+from history_db.jobs import lifecycle
+from history_db.jobs.lifecycle import JobRow
+from service.worker.retries import persist
 from tuner.records import Neighbour, Trial
 
 BATCH_S = 0.2

@@ -19,7 +19,7 @@ from service.context import Service
 from service.logs import log
 from service.problems import bad_field
 from service.settings import prepare_home
-from tuner.detect import LocalDevice, gpu_problem, local_devices
+from warmtune._runtime.detect import LocalDevice, gpu_problem, local_devices
 
 START_S = 60.0
 """How long a process has until its first heartbeat."""

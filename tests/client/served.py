@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import uvicorn
 
-from benchmarks.processes import wait_for
-from service.app import create_app
+from benchmarks.harness.processes import wait_for
+from service.http.app import create_app
 from tests.fixtures import Scripted
 from tuner.kernels.compiler import compile_kernel, packed_bytes
 from tuner.records import Winner
-from tuner.space import Space
+from tuner.search.space import Space
 from tuner.workload import parse_workload
 
 

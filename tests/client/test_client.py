@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import warmtune
-from benchmarks.processes import wait_for
+from benchmarks.harness.processes import wait_for
 from tests.client.served import Served, store_kernel
 from tests.fixtures import GPU, Scripted, Store, matmul
-from tuner.detect import local_devices
 from warmtune import _cache, _transport
+from warmtune._runtime.detect import local_devices
 
 HERE = local_devices()[-1].device
 ONES = np.ones((64, 64), np.float32)

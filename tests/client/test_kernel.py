@@ -7,8 +7,8 @@ import warmtune
 from service.settings import Settings
 from tests.client.served import Served, store_kernel
 from tests.fixtures import Store, matmul
-from tuner.detect import local_devices
 from tuner.reference import mismatch, random_inputs
+from warmtune._runtime.detect import local_devices
 
 HERE = local_devices()[-1].device
 IMAGE = {"op": "conv2d", "height": 9, "width": 7, "in_channels": 3, "out_channels": 8, "kernel": 3, "padding": 1}

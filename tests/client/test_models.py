@@ -12,9 +12,9 @@ import warmtune
 from tests.client.served import Served, store_kernel
 from tests.fixtures import matmul
 from tests.tuner.models.small_models import Builder
-from tuner.detect import local_devices
-from tuner.models.compiler import compile_network
+from tuner.models.compile.compiler import compile_network
 from tuner.models.network import read_network
+from warmtune._runtime.detect import local_devices
 
 HERE = local_devices()[-1]
 RNG = np.random.default_rng(0)

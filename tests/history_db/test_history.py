@@ -5,8 +5,8 @@ from dataclasses import replace
 import psycopg
 import sqlalchemy as sa
 
-from history_db import neighbours
-from history_db.nearest import NearestIndex
+from history_db.search import neighbours
+from history_db.search.nearest import NearestIndex
 from history_db.tables import libraries, schedules
 from tests.fixtures import CPU, GPU, OTHER_GPU, Scripted, matmul
 from tuner.workload import parse_workload

@@ -7,9 +7,9 @@ from functools import partial
 
 import pytest
 
-from benchmarks.processes import wait_for
+from benchmarks.harness.processes import wait_for
 from history_db.database import lock
-from history_db.nearest import NearestIndex
+from history_db.search.nearest import NearestIndex
 from service.worker.job import run_job
 from tests.fixtures import CPU, GPU, Scripted, matmul
 

@@ -11,13 +11,13 @@ import tomllib
 import pytest
 import sqlalchemy as sa
 
-from benchmarks.processes import ROOT, Command, environment, wait_for
+from benchmarks.harness.processes import ROOT, Command, environment, wait_for
 from service import cli
 from service.problems import ProblemError
 from service.worker import supervisor
 from tests.client.served import held_port
 from tests.fixtures import Store, matmul
-from tuner.detect import local_devices
+from warmtune._runtime.detect import local_devices
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def warmtune(tmp_path, monkeypatch, capsys):
             patch.setattr(os, "environ", environment({"home": tmp_path / "home"} | settings))
             patch.setattr(sys, "argv", ["warmtune", *map(str, arguments)])
             patch.setattr("service.logs.configure_logs", lambda settings: None)  # pytest owns the handlers
-            patch.setattr("service.worker.supervisor.Supervisor.module", "benchmarks.stand_in")
+            patch.setattr("service.worker.supervisor.Supervisor.module", "benchmarks.harness.stand_in")
             cli.main()
         return ended.value.code, *capsys.readouterr()
 
@@ -81,7 +81,9 @@ def test_a_dry_run_prints_canonical_workloads_and_touches_nothing(warmtune, file
 def test_commands_talk_to_a_server_with_a_token(warmtune, file, tmp_path):
     token = warmtune("token", "create", "me", "--scope", "admin")[1].strip()
     settings = {"home": tmp_path / "home"}
-    with Command("serve", "--port=0", "--device=cpu", settings=settings, module="benchmarks.stand_in") as server:
+    with Command(
+        "serve", "--port=0", "--device=cpu", settings=settings, module="benchmarks.harness.stand_in"
+    ) as server:
         remote = ("--server", server.url, "--token", token)
         file.write_text(f"{json.dumps(matmul(10**6, 10**6, 10**6))}\n{json.dumps(matmul())}\n")
         status, output, _ = warmtune("tune", file, "--max-trials", 2, "--json", *remote)
@@ -169,7 +171,7 @@ def test_on_a_full_disk_new_jobs_get_a_503_and_old_winners_are_still_served(sqli
 
 def test_ctrl_c_cancels_and_keeps_the_best_so_far(sqlite_settings, file):
     store = Store(sqlite_settings)
-    command = [sys.executable, "-m", "benchmarks.stand_in", "tune", file, "--device=cpu", "--max-trials=100000"]
+    command = [sys.executable, "-m", "benchmarks.harness.stand_in", "tune", file, "--device=cpu", "--max-trials=100000"]
     env, pipe = environment({"home": sqlite_settings.home}), subprocess.PIPE
     listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
     with subprocess.Popen(

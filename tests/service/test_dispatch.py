@@ -2,10 +2,11 @@
 
 import threading
 
-from benchmarks.processes import wait_for
-from history_db import lifecycle, workers
-from service import dispatch
-from service.worker.seats import Seats
+from benchmarks.harness.processes import wait_for
+from history_db import workers
+from history_db.jobs import lifecycle
+from service.jobs import transitions
+from service.worker.isolation import Seats
 from tests.fixtures import CPU, Scripted, matmul
 from tuner.records import Config, Trial
 
@@ -16,7 +17,7 @@ def lose_worker(store, job, trials, exit=None):
     with store.database.write() as connection:
         workers.stop(connection, store.posts[CPU.id].worker_id, exit)
     store.add_worker()
-    dispatch.take_over(store.service)
+    transitions.take_over(store.service)
 
 
 def test_a_job_goes_on_from_its_stored_trials_and_the_worker_that_wakes_writes_nothing(store):
@@ -43,7 +44,7 @@ def test_a_job_goes_on_from_its_stored_trials_and_the_worker_that_wakes_writes_n
 
 def test_a_job_that_keeps_killing_workers_fails_with_the_reason(store):
     job = store.submit(matmul())
-    for deaths in range(1, dispatch.MAX_LOSSES + 1):
+    for deaths in range(1, transitions.MAX_LOSSES + 1):
         tuner = Scripted([(1, 10.0)], during=lambda n=deaths: lose_worker(store, job, n, "was killed by SIGSEGV"))
         ended = store.run(job, tuner)
     assert ended["status"] == "failed"
@@ -52,8 +53,10 @@ def test_a_job_that_keeps_killing_workers_fails_with_the_reason(store):
 
 def test_being_handed_back_is_not_held_against_a_job(store):
     job = store.submit(matmul())
-    for _ in range(dispatch.MAX_LOSSES):
-        leave = Scripted([(1, 10.0)], during=lambda: dispatch.hand_back(store.service, store.posts[CPU.id].worker_id))
+    for _ in range(transitions.MAX_LOSSES):
+        leave = Scripted(
+            [(1, 10.0)], during=lambda: transitions.hand_back(store.service, store.posts[CPU.id].worker_id)
+        )
         assert store.run(job, leave)["status"] == "queued"
         store.add_worker()
     assert store.run(job, Scripted([(1, 10.0)]))["status"] == "succeeded"
@@ -64,7 +67,7 @@ def test_a_job_that_is_taken_just_as_its_worker_leaves_goes_back_to_the_queue(st
         raise RuntimeError("the tuner has been closed")
 
     store.service.stopping.set()
-    dispatch.hand_back(store.service, store.posts[CPU.id].worker_id)
+    transitions.hand_back(store.service, store.posts[CPU.id].worker_id)
     job = store.run(store.submit(matmul()), Scripted([(1, None)], during=closed))
     assert (job["status"], job["trials"]) == ("queued", 0)
 

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks.processes import Command, finished, wait_for
+from benchmarks.harness.processes import Command, finished, wait_for
 from tests.fixtures import matmul
 
 WORKLOAD = matmul(48, 40, 56, epilogue=["bias", "relu"])

@@ -8,17 +8,18 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from benchmarks.processes import Command, wait_for
-from history_db import outside, tables
+from benchmarks.harness.processes import Command, wait_for
+from history_db import tables
 from history_db.archive import merge
+from history_db.search import outside
 from service.settings import Settings
 from service.worker.rebuild import rebuild
 from tests.fixtures import CPU, GPU, Scripted, Store, matmul
-from tuner.detect import local_devices
 from tuner.records import Config, Winner
-from tuner.space import Space
+from tuner.search.space import Space
 from tuner.tune import KernelError
 from tuner.workload import parse_workload
+from warmtune._runtime.detect import local_devices
 
 VERSION_1 = Path(__file__).with_name("history-v1.jsonl")
 ASKED = [(matmul(), CPU.id), (matmul(128), CPU.id), (matmul(96), CPU.id), (matmul(), GPU.id), (matmul(8), "cuda")]

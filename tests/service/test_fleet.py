@@ -8,17 +8,19 @@ import sys
 import pytest
 import yaml
 
-from benchmarks import faults
-from benchmarks.processes import ROOT, Command, environment, finished, wait_for
-from benchmarks.stand_in import FATAL_SEED, HOLD
+from benchmarks.harness.processes import ROOT, Command, environment, finished, wait_for
+from benchmarks.harness.stand_in import FATAL_SEED, HOLD
+from benchmarks.service import faults
 from tests.fixtures import GPU, Store, matmul
-from tuner.detect import local_devices
+from warmtune._runtime.detect import local_devices
 
 STOPPING = ("info", "stopping; unfinished jobs stay queued, and go on from their stored trials")
 
 
 def worker(settings, **more):
-    return Command("worker", "--device", "cpu", settings={"home": settings.home, **more}, module="benchmarks.stand_in")
+    return Command(
+        "worker", "--device", "cpu", settings={"home": settings.home, **more}, module="benchmarks.harness.stand_in"
+    )
 
 
 @pytest.fixture
@@ -68,7 +70,7 @@ def test_ctrl_c_gets_one_line_and_the_job_goes_on_later_from_its_trials(sqlite_s
     store, settings = Store(sqlite_settings), {"home": sqlite_settings.home}
     with (
         (tmp_path / "log").open("w") as log,
-        Command(*words, "--device=cpu", settings=settings, module="benchmarks.stand_in", log=log) as command,
+        Command(*words, "--device=cpu", settings=settings, module="benchmarks.harness.stand_in", log=log) as command,
     ):
         job = store.submit(matmul(), budget={"max_trials": 3})
         wait_for(lambda: store.job(job)["trials"] and "worker ready" in (tmp_path / "log").read_text())

@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sa
 
 from history_db.tables import tokens
-from service.guard import COOKIE, SIGN_IN
+from service.http.auth import COOKIE, SIGN_IN
 from tests.fixtures import matmul
 
 

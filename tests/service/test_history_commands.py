@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 
-from benchmarks.processes import ROOT, environment
+from benchmarks.harness.processes import ROOT, environment
 from tests.client.served import Served
 from tests.service.reader.test_metaschedule import log, plain_matmul, record
 from tests.service.test_commands import warmtune  # noqa: F401

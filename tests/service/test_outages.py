@@ -7,15 +7,15 @@ from unittest.mock import MagicMock
 import pytest
 import sqlalchemy as sa
 
-from benchmarks.processes import wait_for
-from history_db import savings
+from benchmarks.harness.processes import wait_for
 from history_db.database import Database
-from service import dispatch
+from history_db.savings import savings
+from service.jobs import transitions
 from service.settings import Settings
 from service.worker.process import Worker
 from service.worker.supervisor import Supervisor
 from tests.fixtures import CPU, Scripted, Store, matmul
-from tuner.detect import LocalDevice
+from warmtune._runtime.detect import LocalDevice
 
 FULL = sa.exc.OperationalError("INSERT", None, OSError("database or disk is full"))
 
@@ -74,7 +74,7 @@ def test_a_worker_that_leaves_closes_its_tuner_only_once_no_job_can_be_harmed(sq
     monkeypatch.setattr("service.worker.process.threading.Timer", MagicMock())
     monkeypatch.setattr("service.worker.process.os._exit", sys.exit)
     if not handed_back:
-        monkeypatch.setattr(dispatch, "hand_back", MagicMock(side_effect=FULL))
+        monkeypatch.setattr(transitions, "hand_back", MagicMock(side_effect=FULL))
     with pytest.raises(SystemExit):
         worker.leave()
     assert tuner.__exit__.called == handed_back
@@ -82,7 +82,7 @@ def test_a_worker_that_leaves_closes_its_tuner_only_once_no_job_can_be_harmed(sq
 
 def test_stopping_during_an_outage_does_not_speak_of_a_restart(postgresql_store, monkeypatch, caplog):
     store = postgresql_store
-    monkeypatch.setattr(Supervisor, "module", "benchmarks.stand_in")
+    monkeypatch.setattr(Supervisor, "module", "benchmarks.harness.stand_in")
     supervisor = Supervisor(store.service, [LocalDevice(CPU, 0)]).__enter__()
     wait_for(lambda: store.get("/v1/workers", status="running")["items"])
     with down(store):
@@ -96,7 +96,7 @@ def test_a_winner_that_a_full_disk_undid_does_not_hide_the_next_from_the_index(s
 
     def fill_the_disk(*_):
         monkeypatch.undo()
-        monkeypatch.setattr("service.worker.outage.log.warning", lambda *_: store.tune(matmul(k=4096)))
+        monkeypatch.setattr("service.worker.retries.log.warning", lambda *_: store.tune(matmul(k=4096)))
         raise FULL
 
     monkeypatch.setattr(savings, "_store", fill_the_disk)

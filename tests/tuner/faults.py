@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from tvm_ffi import libinfo
 
-from tuner.detect import local_devices
 from tuner.workload import Matmul
+from warmtune._runtime.detect import local_devices
 
 SMALL = Matmul(op="matmul", m=24, n=40, k=32)
 CPU = local_devices()[-1]

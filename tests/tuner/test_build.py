@@ -6,17 +6,17 @@ import sys
 
 import pytest
 
-from benchmarks.processes import ROOT
+from benchmarks.harness.processes import ROOT
 from tests.tuner.faults import CPU, SMALL, alive, eventually
 from tests.tuner.kernels.cuda_check import H100
-from tuner import locks
-from tuner.build import cache, server
-from tuner.build.messages import Order, Setup
-from tuner.build.pool import CompilePool
-from tuner.build.shares import Shares
+from tuner.execution import locks
+from tuner.execution.compiling import cache, server
+from tuner.execution.compiling.messages import Order, Setup
+from tuner.execution.compiling.pool import CompilePool
+from tuner.execution.compiling.shares import Shares
 from tuner.kernels import compiler
 from tuner.records import Config
-from tuner.space import Space
+from tuner.search.space import Space
 
 
 def store(path, library=b"library", source="source"):

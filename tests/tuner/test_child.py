@@ -1,6 +1,6 @@
 import site
 
-from tuner import child
+from tuner.execution import child
 
 
 def test_an_installed_package_does_not_put_its_neighbours_before_the_standard_library(monkeypatch, tmp_path):
@@ -10,7 +10,7 @@ def test_an_installed_package_does_not_put_its_neighbours_before_the_standard_li
         folder.mkdir()
     (packages / "colorsys.py").write_text("raise SystemExit(3)")
     (elsewhere / "probe.py").write_text("import colorsys")
-    monkeypatch.setattr(child, "__file__", str(packages / "tuner/child.py"))
+    monkeypatch.setattr(child, "__file__", str(packages / "tuner/execution/child.py"))
     monkeypatch.setattr(site, "getsitepackages", lambda: [str(packages)])
     monkeypatch.setenv("PYTHONPATH", str(elsewhere))
     process = child.Child("probe", {})

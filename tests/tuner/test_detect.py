@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from service.worker import supervisor
-from tuner import detect
-from tuner.measure import nvml
+from tuner.execution.measuring import nvml
+from warmtune._runtime import detect
 
 bindings = pytest.importorskip("cuda.bindings.driver")
 OK = bindings.CUresult.CUDA_SUCCESS

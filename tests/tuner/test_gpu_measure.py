@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests.tuner.faults import local_gpu
+from tuner.execution.executor import LiveRig
+from tuner.execution.measuring.messages import Case, Request
 from tuner.kernels.nvrtc import compile_cubin
-from tuner.measure.messages import Case, Request
 from tuner.records import Budget, Task
-from tuner.rig import LiveRig
-from tuner.space import Space
+from tuner.search.space import Space
 from tuner.tune import Tuner
 from tuner.workload import parse_workload
 
@@ -39,7 +39,7 @@ def built(tuner):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
 def test_the_checking_kernels_compile(arch):
     pytest.importorskip("cuda.bindings")
-    source = (Path(__file__).parents[2] / "tuner/measure/checks.cu").read_text()
+    source = (Path(__file__).parents[2] / "tuner/execution/measuring/checks.cu").read_text()
     assert all(name in compile_cubin(source, arch)[0] for name in (b"gather", b"scan", b"flush"))
 
 

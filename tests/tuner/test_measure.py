@@ -10,14 +10,14 @@ from types import SimpleNamespace
 import pytest
 
 from tests.tuner.faults import CPU, SMALL, alive, eventually, faulty_library
-from tuner.measure.cpu import Cpu
-from tuner.measure.measurer import Measurer
-from tuner.measure.messages import Case, Kernel, Request
-from tuner.measure.pacing import Pacer, Pacers, paced
-from tuner.measure.server import _KEPT_CASES, Station
-from tuner.measure.timing import Canary, race, take_turns
-from tuner.rig import LiveRig
-from tuner.space import Space
+from tuner.execution.executor import LiveRig
+from tuner.execution.measuring.cpu import Cpu
+from tuner.execution.measuring.measurer import Measurer
+from tuner.execution.measuring.messages import Case, Kernel, Request
+from tuner.execution.measuring.pacing import Pacer, Pacers, paced
+from tuner.execution.measuring.server import _KEPT_CASES, Station
+from tuner.execution.measuring.timing import Canary, race, take_turns
+from tuner.search.space import Space
 from tuner.workload import Matmul
 
 
@@ -148,7 +148,7 @@ def test_a_pacer_yields_only_to_a_much_faster_kernel_and_is_dropped_when_idle(mo
         kept.append(getattr(pacers.of(SMALL), "latency_us", None))
     assert kept == [None, 100.0, 100.0, 100.0, 70.0]
     assert pacers.of(SMALL.model_copy(update={"m": 1})) is None
-    monkeypatch.setattr("tuner.measure.pacing._IDLE_S", 0)
+    monkeypatch.setattr("tuner.execution.measuring.pacing._IDLE_S", 0)
     assert pacers.of(SMALL) is None
 
 

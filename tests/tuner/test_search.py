@@ -11,14 +11,14 @@ from benchmarks.search.ablation import Arm
 from benchmarks.search.replayed import History, gather, misleading, run_job
 from benchmarks.search.scoring import arrivals, endings
 from benchmarks.search.variants import Blind
-from tuner import cost_model, starter
-from tuner.features import features
+from tuner.learning import cost_model, starter
+from tuner.learning.features import features
+from tuner.learning.tables import read_tables, write_tables
 from tuner.records import Budget, Task
-from tuner.replay import Conditions, TableSpace, replay
 from tuner.search.loop import Search
+from tuner.search.replay import Conditions, TableSpace, replay
 from tuner.search.seeds import choose_seeds
 from tuner.search.stopping import expected_gain
-from tuner.tables import read_tables, write_tables
 
 EXACT = Conditions(charge_choosing=False)
 STRATEGIES = ["xgboost", "genetic"]

@@ -6,7 +6,7 @@ import pytest
 from tests.tuner.faults import CPU
 from tuner import transfer
 from tuner.records import Config
-from tuner.space import Space
+from tuner.search.space import Space
 from tuner.workload import parse_workload
 
 

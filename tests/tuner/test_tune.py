@@ -14,10 +14,10 @@ import pytest
 
 from tests.tuner.faults import CPU, SMALL, alive, descendants, eventually, faulty_library
 from tuner import reference
-from tuner.build import cache
+from tuner.execution.compiling import cache
 from tuner.kernels import compiler
 from tuner.records import Budget, Config, Neighbour, Task, Trial
-from tuner.space import Space
+from tuner.search.space import Space
 from tuner.tune import KernelError, Tuner
 from tuner.workload import parse_workload
 
@@ -169,7 +169,7 @@ def test_a_disk_that_fills_fails_the_job_with_that_cause_and_blames_no_config(tu
         return compile_(order._replace(path=order.path / "lost") if found else order, urgent=urgent)
 
     monkeypatch.setattr(tuner.workshop, "compile", compile_until_full)
-    monkeypatch.setattr("tuner.workshop.tempfile.TemporaryFile", lambda **_: Path("/dev/full").open("wb"))  # noqa: SIM115
+    monkeypatch.setattr("tuner.execution.pools.tempfile.TemporaryFile", lambda **_: Path("/dev/full").open("wb"))  # noqa: SIM115
     with pytest.raises(KernelError, match=r"no room to compile kernels in .*: No space left"):
         tuner.run(Task(SMALL.model_copy(update={"m": 200, "n": 200}), history=False), found.extend)
     assert {trial.status for trial in found} == {"ok"}
@@ -178,7 +178,7 @@ def test_a_disk_that_fills_fails_the_job_with_that_cause_and_blames_no_config(tu
 def test_children_end_and_tidy_up_when_their_parent_is_killed(tmp_path):
     script = f"""
 from pathlib import Path
-from tuner.detect import local_devices
+from warmtune._runtime.detect import local_devices
 from tuner.records import Task
 from tuner.tune import Tuner
 from tuner.workload import Matmul

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.processes import ROOT
-from tuner.kernels.runtime import load_runtime
-from tuner.measure.server import _KEPT_MODULES, _load
+from benchmarks.harness.processes import ROOT
+from tuner.execution.measuring.server import _KEPT_MODULES, _load
+from warmtune._runtime.libraries import load_runtime
 
 MODULES = 5000
 
@@ -33,9 +33,9 @@ def launch_many(driver):
     load_runtime()  # before anything imports TVM
     from tests.tuner.kernels.cuda_check import H100
     from tuner.kernels.compiler import compile_kernel
-    from tuner.measure.views import view
-    from tuner.space import Space
+    from tuner.search.space import Space
     from tuner.workload import parse_workload
+    from warmtune._runtime.views import view
 
     workload = parse_workload({"op": "matmul", "m": 64, "n": 64, "k": 64, "dtype": "float16"})
     space, library = Space(workload, H100), driver.with_name("kernel.so")

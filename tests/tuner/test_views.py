@@ -3,8 +3,8 @@ import sys
 
 import numpy as np
 
-from benchmarks.processes import ROOT
-from tuner.measure.views import view
+from benchmarks.harness.processes import ROOT
+from warmtune._runtime.views import view
 
 
 def test_a_view_shares_its_memory():
@@ -17,7 +17,7 @@ def test_a_view_shares_its_memory():
 def test_a_view_may_outlive_its_module_when_the_interpreter_ends():
     code = """
 import os
-from tuner.measure import views
+from warmtune._runtime import views
 os.cycle = [views.view(64, (16,), "float32", "cpu", 0)]
 os.cycle.append(os.cycle)
 """

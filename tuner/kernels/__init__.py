@@ -5,7 +5,7 @@ import importlib
 import pkgutil
 
 from tuner.kernels.family import Family
-from tuner.kernels.runtime import load_runtime
+from warmtune._runtime.libraries import load_runtime
 
 load_runtime()  # before the modules of this package import TVM
 
@@ -14,5 +14,6 @@ load_runtime()  # before the modules of this package import TVM
 def families(kind: str) -> dict[str, Family]:
     """The families for `cuda` or `cpu`, by name."""
     package = importlib.import_module(f"{__name__}.{kind}")
-    modules = (importlib.import_module(f"{package.__name__}.{m.name}") for m in pkgutil.iter_modules(package.__path__))
+    found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    modules = map(importlib.import_module, sorted((m.name for m in found), key=lambda name: name.rpartition(".")[2]))
     return {module.FAMILY.name: module.FAMILY for module in modules if hasattr(module, "FAMILY")}

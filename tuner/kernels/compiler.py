@@ -12,13 +12,13 @@ import tvm
 from tvm import tirx
 from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
-from tuner.device import Device
 from tuner.kernels import families, nvrtc
 from tuner.kernels.copy_weights import copy_weights
 from tuner.kernels.family import Family, Plan
 from tuner.kernels.program import Program
 from tuner.records import Config
 from tuner.workload import Tensor, Workload
+from warmtune._runtime.device import Device
 
 _BASELINES = {"avx512": "x86-64-v4", "avx2": "x86-64-v3", "sse": "x86-64-v2", "neon": "generic"}
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tuner.kernels.cuda.launch import launch
+from tuner.kernels.cuda.lib.launch import launch
 from tuner.kernels.program import Expr, Program, cast
 
 _THREADS = 256

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tuner.device import Device
 from tuner.workload import Workload
+from warmtune._runtime.device import Device
 
 if TYPE_CHECKING:
     from tuner.kernels.program import Program

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tuner import transfer
-from tuner.device import Device
 from tuner.records import Budget
 from tuner.workload import Workload
+from warmtune._runtime.device import Device
 
 _FIRST_ROUND_SHARE = 0.7
 _LEAST = Budget(max_trials=1, max_seconds=1.0)

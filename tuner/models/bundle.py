@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from tuner.device import Device
 from tuner.models import ModelError
 from tuner.workload import Tensor
+from warmtune._runtime.device import Device
 
 MANIFEST = "model.json"
 WEIGHTS = "weights.bin"

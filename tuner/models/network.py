@@ -8,12 +8,13 @@ from typing import Any
 
 from tvm import relax
 
-from tuner.models import ModelError, first_line, folding, idioms, precision
-from tuner.models.graph import Graph, name_of, rewrite, settle, shape_of
-from tuner.models.heads import join_projections
-from tuner.models.importer import import_onnx
-from tuner.models.layers import find_layers
-from tuner.models.onnx_file import OnnxFile, Shapes, read_onnx
+from tuner.models import ModelError, first_line
+from tuner.models.onnx.importer import import_onnx
+from tuner.models.onnx.onnx_file import OnnxFile, Shapes, read_onnx
+from tuner.models.passes import folding, idioms, precision
+from tuner.models.passes.graph import Graph, name_of, rewrite, settle, shape_of
+from tuner.models.passes.heads import join_projections
+from tuner.models.passes.layers import find_layers
 from tuner.workload import Workload
 
 _LAYOUTS = {"relax.nn.conv2d": ["NHWC", "OHWI"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}

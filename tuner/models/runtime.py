@@ -15,11 +15,11 @@ import tvm
 from numpy.typing import ArrayLike, NDArray
 from tvm.runtime.vm import VirtualMachine, VMInstrumentReturnKind
 
-from tuner.detect import local_devices
 from tuner.models import ModelError
 from tuner.models.bundle import WEIGHTS, Manifest, read_manifest
-from tuner.models.linking import digest, open_device, register
+from tuner.models.compile.linking import digest, open_device, register
 from tuner.reference import numpy_dtype
+from warmtune._runtime.detect import local_devices
 
 
 class Step(NamedTuple):
@@ -57,7 +57,7 @@ class CompiledModel:
         self._lock = threading.Lock()
         self._graph = None
         if manifest.device.kind == "cuda":
-            from tuner.models.cuda_graph import CudaGraph
+            from warmtune._runtime.cuda_graph import CudaGraph
 
             self._graph = CudaGraph(lambda: run_steps(steps), self.device)
 

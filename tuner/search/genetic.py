@@ -3,10 +3,10 @@
 import random
 from collections.abc import Iterator
 
-from tuner.features import ESTIMATE, features
+from tuner.learning.features import ESTIMATE, features
 from tuner.records import Config
 from tuner.search.progress import Candidate, Progress
-from tuner.space import Space
+from tuner.search.space import Space
 
 POPULATION = 12
 FOUNDERS = 14

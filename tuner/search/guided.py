@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 import xgboost
 
-from tuner import cost_model
-from tuner.features import ESTIMATE, features
+from tuner.learning import cost_model
+from tuner.learning.features import ESTIMATE, features
 from tuner.records import Config
 from tuner.reference import Array
 from tuner.search.progress import Candidate, Progress
+from tuner.search.space import Space
 from tuner.search.stopping import expected_gain
-from tuner.space import Space
 
 EXPLORATION = 0.06
 DESCENT = 0.25

@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
-from tuner.cost_model import Ranker
+from tuner.learning.cost_model import Ranker
 from tuner.records import Neighbour, StopReason, Task, Trial
-from tuner.search.bench import Bench, Rig
 from tuner.search.genetic import Genetic
 from tuner.search.guided import Guided
 from tuner.search.progress import Candidate, Progress
+from tuner.search.scheduler import Bench, Rig
 from tuner.search.seeds import choose_seeds
-from tuner.space import Space
+from tuner.search.space import Space
 
 OWED_SEEDS = {"xgboost": 4, "genetic": 12}
 """Tried even if they must wait for a compiler. The others are tried only if they can start at once."""

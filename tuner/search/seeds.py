@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import xgboost
 
-from tuner import cost_model
-from tuner.features import features
+from tuner.learning import cost_model
+from tuner.learning.features import features
 from tuner.records import Config, Neighbour
-from tuner.space import Space
+from tuner.search.space import Space
 
 COUNT = 24
 POOL = 160

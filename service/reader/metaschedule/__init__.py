@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from history_db.outside import MAX_CONFIGS, Logged
+from history_db.search.outside import MAX_CONFIGS, Logged
 from service.problems import ProblemError, invalid
 from service.reader.metaschedule.graph import Graph, UnsupportedError
 from service.reader.metaschedule.recover import Recovered, recover

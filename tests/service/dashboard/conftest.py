@@ -12,7 +12,7 @@ PATIENCE_MS = 180_000
 @pytest.fixture(scope="module")
 def browser():
     try:
-        from benchmarks.screenshot import chromium, find_chromium
+        from benchmarks.service.screenshot import chromium, find_chromium
     except ImportError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{error.name} is not installed")
     if find_chromium() is None:

@@ -3,9 +3,9 @@
 import subprocess
 import sys
 
-from benchmarks.processes import Command, environment
+from benchmarks.harness.processes import Command, environment
 from history_db import tokens
-from service.dashboard import formats
+from service.http.dashboard import formats
 from tests.fixtures import Scripted, matmul
 from tests.service.dashboard.reading import MARKUP, WARM, new_token, populate
 

@@ -7,10 +7,13 @@ import sys
 
 import pytest
 
-from benchmarks.processes import ROOT
-from benchmarks.store import fill, shapes
-from history_db import outside, savings_views, tables, trial_summary
-from service.dashboard import formats
+from benchmarks.harness.processes import ROOT
+from benchmarks.service.store import fill, shapes
+from history_db import tables
+from history_db.jobs import trial_summary
+from history_db.savings import savings_views
+from history_db.search import outside
+from service.http.dashboard import formats
 from service.settings import Settings
 from tests.fixtures import GPU, Scripted, Store, matmul
 from tests.service.dashboard.reading import COLD, WARM, Given, element, figures, part, populate, text, trial, visit

@@ -3,7 +3,7 @@
 import csv
 import io
 
-from service.guard import COOKIE
+from service.http.auth import COOKIE
 from tests.fixtures import matmul
 from tests.service.dashboard.reading import MARKUP, element, new_token, part, populate, table, visit
 

@@ -9,13 +9,13 @@ import pytest
 import tvm
 from tvm import te, topi
 
-from history_db import outside
+from history_db.search import outside
 from service.reader import read_workloads
 from service.reader.metaschedule import RECORDS, WORKLOADS, read_log
 from service.reader.skipped import Skipped
 from tests.fixtures import CPU, GPU, matmul
 from tuner.search.seeds import choose_seeds
-from tuner.space import Space
+from tuner.search.space import Space
 from tuner.workload import parse_workload
 
 LOGS = Path(__file__).parents[4] / "shared/data"

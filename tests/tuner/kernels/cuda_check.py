@@ -11,10 +11,10 @@ import pytest
 
 from tests.tuner.kernels.emulator import Emulated
 from tuner import reference
-from tuner.detect import local_devices
-from tuner.device import Device
 from tuner.kernels import compiler, families
 from tuner.workload import Tensor
+from warmtune._runtime.detect import local_devices
+from warmtune._runtime.device import Device
 
 H100 = Device("cuda", "H100", "sm_90", 132, "emulated", 80 << 30, 50 << 20, 232448, 3350, 67, 989)
 A100 = Device("cuda", "A100", "sm_80", 108, "emulated", 80 << 30, 40 << 20, 166912, 2039, 19.5, 312)

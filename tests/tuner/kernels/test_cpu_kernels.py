@@ -11,11 +11,11 @@ import pytest
 import tvm
 
 from tuner import reference
-from tuner.detect import local_devices
 from tuner.kernels import families
 from tuner.kernels.compiler import build_module, packed_bytes, write_program
 from tuner.records import Config
 from tuner.workload import parse_workload
+from warmtune._runtime.detect import local_devices
 
 CPU = local_devices()[-1].device
 AWKWARD = (Path(__file__).parents[3] / "benchmarks/workloads/awkward.jsonl").read_text().splitlines()

@@ -4,13 +4,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from benchmarks.suites import suite
+from benchmarks.harness.suites import suite
 from tests.tuner.kernels.cuda_check import A100, H100, RTX5090, T4, check, local_gpu, require
 from tests.tuner.kernels.emulator import Emulated
 from tuner import reference
 from tuner.kernels import compiler
 from tuner.records import Config
-from tuner.space import Space
+from tuner.search.space import Space
 from tuner.workload import parse_workload
 
 

@@ -6,8 +6,8 @@ from tvm import tirx
 
 from tests.tuner.kernels.cuda_check import H100, require
 from tests.tuner.kernels.emulator import Emulated, Fault
-from tuner.kernels.cuda import ptx
-from tuner.kernels.cuda.launch import launch
+from tuner.kernels.cuda.lib import ptx
+from tuner.kernels.cuda.lib.launch import launch
 from tuner.kernels.program import Program
 
 THREADS = 128

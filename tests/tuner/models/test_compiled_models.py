@@ -8,17 +8,18 @@ import tvm
 
 from tests.fixtures import GPU
 from tests.tuner.models.small_models import TRANSFORMER_SHAPES, Builder, cnn, transformer
-from tuner.detect import local_devices
 from tuner.kernels.compiler import compile_kernel, packed_bytes
-from tuner.models import ModelError, defaults
+from tuner.models import ModelError
 from tuner.models.bundle import read_manifest
-from tuner.models.check import HALF_TOLERANCE, run_onnx_runtime
-from tuner.models.compiler import compile_network
-from tuner.models.linking import Kernel
+from tuner.models.compile import defaults
+from tuner.models.compile.compiler import compile_network
+from tuner.models.compile.linking import Kernel
+from tuner.models.compile.profile import profile
 from tuner.models.network import read_network
-from tuner.models.profile import profile
+from tuner.models.onnx.check import HALF_TOLERANCE, run_onnx_runtime
 from tuner.models.runtime import CompiledModel
-from tuner.space import Space
+from tuner.search.space import Space
+from warmtune._runtime.detect import local_devices
 
 CPU = local_devices()[-1]
 MODELS = {"cnn": (cnn, {}), "transformer": (transformer, TRANSFORMER_SHAPES)}

@@ -5,8 +5,9 @@ import gzip
 import pytest
 
 from tests.tuner.models.small_models import TRANSFORMER_SHAPES, Builder, cnn, transformer
-from tuner.models import ModelError, folding
+from tuner.models import ModelError
 from tuner.models.network import read_network
+from tuner.models.passes import folding
 
 
 def labels(path, shapes=None, **options):

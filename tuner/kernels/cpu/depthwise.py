@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from tuner.device import Device
 from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.epilogue import Epilogue
 from tuner.kernels.cpu.loops import loop, shared_loop, sweep
@@ -19,6 +18,7 @@ from tuner.kernels.cpu.vectors import UNITS, span, splat
 from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div, round_up
 from tuner.kernels.program import Array, Expr, Program, every, minimum
 from tuner.workload import Conv2d, Workload
+from warmtune._runtime.device import Device
 
 KNOBS = {"register_m": (2, 4, 7, 8), "register_n": (1, 2, 4), "tile_height": (4, 16, 64), "raster": (0, 1)}
 _LONGEST_UNROLLED = 11

@@ -7,7 +7,6 @@ while the short one stays in cache.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tuner.device import Device
 from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.epilogue import Epilogue
 from tuner.kernels.cpu.loops import loop, shared_loop, sweep
@@ -16,6 +15,7 @@ from tuner.kernels.cpu.vectors import UNITS, splat
 from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div
 from tuner.kernels.program import Expr, Program, minimum
 from tuner.workload import ITEM_BYTES, Matmul, Workload
+from warmtune._runtime.device import Device
 
 KNOBS = {"register_m": (1, 2, 4, 8), "register_n": (1, 2, 3, 4, 8), "threaded": (0, 1)}
 _SKINNY = 32

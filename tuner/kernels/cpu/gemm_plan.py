@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tuner.device import Device
 from tuner.kernels.cpu import packing
 from tuner.kernels.cpu.problem import Problem, problem_of
 from tuner.kernels.cpu.vectors import UNITS, VectorUnit
 from tuner.kernels.family import Footprint, Knobs, Plan, ceil_div, round_up
 from tuner.workload import Rowwise, Workload
+from warmtune._runtime.device import Device
 
 KNOBS = {
     "register_m": (1, 2, 3, 4, 5, 6, 7, 8),

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from tuner.device import Device
 from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.loops import shared_loop, sweep
 from tuner.kernels.cpu.vectors import UNITS, span, splat
 from tuner.kernels.family import Family, Footprint, Knobs, Plan, round_up
 from tuner.kernels.program import Expr, Program
 from tuner.workload import Rowwise, Workload
+from warmtune._runtime.device import Device
 
 KNOBS = {"register_n": (1, 2, 4), "threaded": (0, 1)}
 _LOWEST = -3.4028234663852886e38

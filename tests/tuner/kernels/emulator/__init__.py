@@ -18,7 +18,7 @@ from tests.tuner.kernels.emulator import tensor_map
 from tests.tuner.kernels.emulator.translate import to_cpp
 from tuner.kernels.compiler import build_module
 from tuner.kernels.nvrtc import overriding
-from tuner.measure.views import view
+from warmtune._runtime.views import view
 
 _HERE = Path(__file__).parent
 

@@ -1,0 +1,1 @@
+"""What benchmarks and tests share: processes, a throwaway database and the lists of workloads."""

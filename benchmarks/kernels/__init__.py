@@ -1,0 +1,1 @@
+"""Benchmarks of kernels against the vendors' and against each other."""

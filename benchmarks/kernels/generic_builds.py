@@ -1,0 +1,46 @@
+"""Do generic builds, which the search times, rank configs as exact ones do? Times both for each table's fastest."""
+
+import argparse
+import contextlib
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks.search import inputs
+from tuner.execution.executor import LiveRig
+from tuner.execution.pools import FINALISTS, Workshop
+from tuner.learning.tables import Table, read_tables
+from tuner.search.space import Space
+
+
+def compare(workshop: Workshop, table: Table, space: Space, count: int) -> str:
+    ranked = sorted((row.latency_us, config) for config, row in table.rows.items() if row.latency_us)
+    configs = [config for _, config in ranked if space.plan(config)][:count]
+    with LiveRig(workshop, space, workshop.binaries) as rig:
+        builds = [(config, generic) for generic in (True, False) for config in configs]
+        for build in [rig.compile(config, generic=generic) for config, generic in builds]:
+            build.result()
+        reply = rig.compare([rig.kernel(config, generic=generic) for config, generic in builds]).result()
+    latencies = [statistics.median(measurement.samples_us) for measurement in reply.measurements]
+    pairs = sorted(zip(latencies[: len(configs)], latencies[len(configs) :], strict=True))
+    lost = min(exact for _, exact in pairs[:FINALISTS]) / min(exact for _, exact in pairs) - 1
+    slower = statistics.median(generic / exact for generic, exact in pairs) - 1
+    return f"| {table.workload.label} | {configs[0].family} | {slower:.1%} | {lost:.1%} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", type=Path, nargs="+")
+    parser.add_argument("--every", type=int, default=1, help="take every so many tables")
+    parser.add_argument("--configs", type=int, default=14)
+    options = parser.parse_args()
+    local = inputs.find_device("cuda")
+    print("| workload | family | generic slower by | lost by choosing finalists on generic timings |")
+    print("| --- " * 4 + "|")
+    with tempfile.TemporaryDirectory() as home, contextlib.closing(Workshop(local, Path(home))) as workshop:
+        for table in read_tables(*options.tables)[:: options.every]:
+            print(compare(workshop, table, Space(table.workload, local.device), options.configs), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Jobs, their trials, and the models that start them."""

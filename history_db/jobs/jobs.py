@@ -1,0 +1,177 @@
+"""Reading jobs. `history_db.jobs.lifecycle` changes them."""
+
+import json
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from typing import Any, Literal
+
+import sqlalchemy as sa
+from pydantic import BaseModel, Field
+
+from history_db import pages
+from history_db.database import Row
+from history_db.devices import chosen
+from history_db.savings.savings import Saving
+from history_db.tables import devices, jobs, savings, schedules, seeds, workloads
+from history_db.workloads import decode
+from tuner.records import Budget, StopReason, StrategyName
+from tuner.workload import Workload, WorkloadField
+
+JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+OPEN = ("queued", "running")
+
+
+class Seed(BaseModel):
+    """A neighbour whose configs were measured first."""
+
+    workload: WorkloadField
+    label: str
+    device: str
+    distance: float
+
+
+class Best(BaseModel):
+    schedule_id: str
+    config: dict[str, Any]
+    latency_us: float
+    workspace_bytes: int
+    packed_bytes: int
+
+
+class Job(BaseModel):
+    """One request to tune one workload."""
+
+    id: str
+    status: JobStatus
+    workload: WorkloadField
+    label: str
+    device: str
+    toolchain: str
+    strategy: StrategyName
+    history: bool
+    budget: Budget
+    seed: int
+    priority: int
+    trials: int
+    seconds: float = Field(description="Spent searching, without the wait in the queue.")
+    seeds: list[Seed]
+    fastest_us: float | None = Field(description="The fastest trial so far. `best` is timed again, at the end.")
+    best: Best | None
+    stop_reason: StopReason | Literal["reused"] | None
+    error: str | None
+    phases_s: dict[str, float] | None = Field(description="Where the time went.")
+    curve: list[tuple[float, float]] | None = Field(
+        description="Once the job has ended: `[elapsed_s, latency_us]` of each trial that was the fastest so far."
+    )
+    saving: Saving | None = Field(description="Set for a job that succeeded with `history`.")
+    control_id: str | None = Field(description="The job without history that `compare` asked for.")
+    repeat_of: str | None = Field(description="The earlier job whose search answered this one.")
+    cancelling: bool
+    worker_id: str | None
+    attempts: int
+    imported: bool
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in OPEN
+
+
+_SELECT = sa.select(
+    jobs,
+    workloads.c.key,
+    workloads.c.label,
+    devices.c.id.label("device"),
+    devices.c.toolchain,
+    schedules.c.id.label("schedule_id"),
+    *schedules.c["config", "latency_us", "workspace_bytes", "packed_bytes"],
+    *savings.c[tuple(Saving.model_fields)],
+).select_from(
+    jobs.join(workloads).join(devices).outerjoin(schedules, jobs.c.schedule_pk == schedules.c.pk).outerjoin(savings)
+)
+
+
+def _jobs(connection: sa.Connection, rows: Sequence[Row]) -> list[Job]:
+    used: dict[int, list[Seed]] = {row.pk: [] for row in rows if row.seeded}
+    if used:
+        for seed in connection.execute(sa.select(seeds).where(seeds.c.job_pk.in_(used)).order_by(seeds.c.position)):
+            workload = decode(seed.workload)
+            used[seed.job_pk].append(
+                Seed(workload=workload, label=workload.label, device=seed.device, distance=seed.distance)
+            )
+    return [_job(row._asdict(), used.get(row.pk, [])) for row in rows]
+
+
+def _job(row: dict[str, Any], used: list[Seed]) -> Job:
+    return Job(
+        **row,
+        workload=decode(row["key"]),
+        budget=Budget(row["max_trials"], row["max_seconds"]),
+        seeds=used,
+        best=Best(**{**row, "config": json.loads(row["config"])}) if row["schedule_id"] else None,
+        saving=Saving(**row) if row["kind"] else None,
+    )
+
+
+def get(connection: sa.Connection, job_id: str) -> Job | None:
+    return next(iter(several(connection, [job_id])), None)
+
+
+def several(connection: sa.Connection, job_ids: Collection[str]) -> list[Job]:
+    return _jobs(connection, connection.execute(_SELECT.where(jobs.c.id.in_(job_ids)).order_by(jobs.c.pk)).all())
+
+
+def page(
+    connection: sa.Connection,
+    limit: int = 100,
+    cursor: str | None = None,
+    *,
+    status: JobStatus | None = None,
+    device: str | None = None,
+    op: str | None = None,
+    strategy: StrategyName | None = None,
+    history: bool | None = None,
+    workload: Workload | None = None,
+) -> pages.Page[Job]:
+    """Newest first."""
+    query = pages.matching(
+        _SELECT.where(chosen(device)),
+        (jobs.c.status, status),
+        (workloads.c.op, op),
+        (jobs.c.strategy, strategy),
+        (jobs.c.history, history),
+        (workloads.c.key, workload.key if workload else None),
+    )
+    rows, following = pages.fetch(connection, query, jobs.c.pk, limit, cursor)
+    return pages.Page(items=_jobs(connection, rows), next=following)
+
+
+def count(connection: sa.Connection, statuses: Collection[str], *, token_pk: int | None = None) -> int:
+    query = sa.select(sa.func.count()).where(jobs.c.status.in_(statuses))
+    return int(connection.execute(pages.matching(query, (jobs.c.token_pk, token_pk))).scalar_one())
+
+
+def totals(connection: sa.Connection) -> Sequence[Row]:
+    """For each `device` and `status`: the number of `jobs`, and their `trials` and `seconds`."""
+    query = sa.select(
+        devices.c.id.label("device"),
+        jobs.c.status,
+        sa.func.count().label("jobs"),
+        sa.func.sum(jobs.c.trials).label("trials"),
+        sa.func.sum(jobs.c.seconds).label("seconds"),
+    )
+    return connection.execute(query.join_from(jobs, devices).group_by(devices.c.id, jobs.c.status)).all()
+
+
+_WAITING = (
+    sa.select(jobs.c.pk)
+    .join(devices)
+    .where(jobs.c.status == "queued", ~jobs.c.held, devices.c.id == sa.bindparam("device"))
+    .limit(1)
+)
+
+
+def any_waiting(connection: sa.Connection, device_id: str) -> bool:
+    return connection.scalar(_WAITING, {"device": device_id}) is not None

@@ -1,0 +1,123 @@
+"""Every change of a job's state. A running job is written only by the attempt that holds its lease."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from history_db import tables
+from history_db.database import Now, Row, insert, new_id, storable
+from history_db.jobs import trials
+from history_db.jobs.jobs import OPEN, JobStatus
+from history_db.tables import jobs, seeds, workers
+from history_db.winners import schedules
+from tuner.records import Budget, Neighbour, Trial
+
+JobRow = Row
+"""A whole row of the jobs table."""
+
+
+class LeaseLostError(Exception):
+    """The job has moved on without this attempt, which must write nothing more."""
+
+
+def find(connection: sa.Connection, *, locked: bool = False, **columns: object) -> JobRow | None:
+    query = sa.select(jobs).filter_by(**columns)
+    return connection.execute(query.with_for_update(key_share=True) if locked else query).first()
+
+
+def add(connection: sa.Connection, **columns: object) -> JobRow:
+    values = {"id": new_id(), "status": "queued", "created_at": Now(), **columns}
+    return connection.execute(jobs.insert().values(values).returning(jobs)).one()
+
+
+def change(connection: sa.Connection, job: JobRow, **columns: object) -> JobRow:
+    return connection.execute(jobs.update().where(jobs.c.pk == job.pk).values(**columns).returning(jobs)).one()
+
+
+def covering(connection: sa.Connection, workload_pk: int, device_pk: int, budget: Budget) -> tuple[JobRow, int] | None:
+    """A search that succeeded with both limits at least as large, and the key of the winner that stands now."""
+    here = {"workload_pk": workload_pk, "device_pk": device_pk}
+    query = sa.select(jobs).filter_by(**here, status="succeeded", repeat_of=None)
+    query = query.where(jobs.c.max_trials >= budget.max_trials, jobs.c.max_seconds >= budget.max_seconds)
+    job = connection.execute(query.order_by(jobs.c.seconds).limit(1)).first()
+    if job is None:
+        return None
+    winner = sa.select(tables.schedules.c.pk).filter_by(**here).where(schedules.IS_CURRENT, schedules.HAS_LIBRARY)
+    schedule_pk = connection.scalar(winner)
+    return None if schedule_pk is None else (job, schedule_pk)
+
+
+def start(connection: sa.Connection, job_id: str, worker_id: str, device_pk: int, lease: str) -> JobRow | None:
+    """Take a queued job, or give None if it is no longer there to take. It may be repeated after a lost reply."""
+    job = find(connection, id=job_id, locked=True)
+    if job is None or job.status != "queued":
+        return job if job is not None and job.lease == lease else None
+    return change(
+        connection,
+        job,
+        status="running",
+        lease=lease,
+        worker_id=worker_id,
+        device_pk=device_pk,
+        attempts=job.attempts + 1,
+        started_at=sa.func.coalesce(jobs.c.started_at, Now()),
+    )
+
+
+def hold(connection: sa.Connection, job: JobRow, *, locked: bool = True) -> JobRow:
+    """The job's row as it is now, provided that this attempt still has the lease."""
+    held = find(connection, pk=job.pk, lease=job.lease, locked=locked)
+    if held is None:
+        raise LeaseLostError(job.id)
+    return held
+
+
+def progress(connection: sa.Connection, job: JobRow, stored: int, batch: Sequence[Trial], seconds: float) -> JobRow:
+    """Add the trials that follow the first `stored`."""
+    held = hold(connection, job)
+    trials.append(connection, job.pk, stored, batch)
+    latencies = [us for us in (held.fastest_us, *(trial.latency_us for trial in batch)) if us is not None]
+    return change(connection, job, trials=stored + len(batch), seconds=seconds, fastest_us=min(latencies, default=None))
+
+
+def record_seeds(connection: sa.Connection, job: JobRow, used: Sequence[Neighbour]) -> None:
+    """Note the neighbours that gave seeds. The first attempt's list stands."""
+    if used and not hold(connection, job).seeded:
+        rows = [
+            {"workload": near.workload.key, "device": near.device.id, "distance": near.distance, "position": position}
+            for position, near in enumerate(used)
+        ]
+        connection.execute(insert(connection, seeds).values(job_pk=job.pk), rows)
+        change(connection, job, seeded=True)
+
+
+def end(
+    connection: sa.Connection, job: JobRow, status: JobStatus, error: str | None = None, **columns: object
+) -> JobRow:
+    """End an open job whose row this transaction has locked."""
+    assert job.status in OPEN
+    return change(
+        connection,
+        job,
+        status=status,
+        error=error and storable(error),
+        curve=trials.curve(trials.of_job(connection, job.pk)),
+        finished_at=Now(),
+        open_key=None,
+        lease=None,
+        held=False,
+        cancelling=False,
+        **columns,
+    )
+
+
+def orphans(connection: sa.Connection, *, skip_locked: bool = False) -> Sequence[JobRow]:
+    """Running jobs whose worker is not alive."""
+    alive = sa.exists().where(workers.c.id == jobs.c.worker_id, workers.c.expires_at > Now())
+    query = sa.select(jobs).where(jobs.c.status == "running", ~alive)
+    return connection.execute(query.with_for_update(skip_locked=True, key_share=True) if skip_locked else query).all()
+
+
+def running_on(connection: sa.Connection, worker_id: str) -> Sequence[JobRow]:
+    query = sa.select(jobs).filter_by(status="running", worker_id=worker_id)
+    return connection.execute(query.with_for_update(key_share=True)).all()

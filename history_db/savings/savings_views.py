@@ -1,0 +1,101 @@
+"""The savings as the dashboard shows them: cut three ways at once, over time, and against the size of the history."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
+
+from history_db import pages
+from history_db.database import Query, Row
+from history_db.devices import chosen
+from history_db.savings.savings_report import SUMS, Totals
+from history_db.tables import devices, jobs, savings, workloads
+
+CUTS = ("device", "op", "strategy")
+STEPS = 200
+"""How finely time is divided."""
+DENSE = 100
+"""This many of the first searches are all given, and ever fewer of the later ones, to suit a log axis."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    device: str | None = None
+    op: str | None = None
+    strategy: str | None = None
+    since: float | None = None
+
+    def narrow(self, query: Query) -> Query:
+        """For a query that reads `jobs`."""
+        query = pages.matching(query, (jobs.c.strategy, self.strategy))
+        if self.device is not None:
+            query = query.where(jobs.c.device_pk.in_(sa.select(devices.c.pk).where(chosen(self.device))))
+        if self.op is not None:
+            query = query.where(jobs.c.workload_pk.in_(sa.select(workloads.c.pk).filter_by(op=self.op)))
+        return query if self.since is None else query.where(jobs.c.finished_at >= self.since)
+
+
+@dataclass
+class Breakdown:
+    whole: Totals = field(default_factory=Totals)
+    cuts: dict[str, dict[str, Totals]] = field(default_factory=lambda: {cut: defaultdict(Totals) for cut in CUTS})
+    span: tuple[float, float] | None = None
+    """When the first and the last of the jobs ended."""
+
+
+def breakdown(connection: sa.Connection, selection: Selection) -> Breakdown:
+    """What `savings_report.report` gives for each of `CUTS`, in one pass over the jobs rather than three."""
+    keys = (devices.c.id.label("device"), workloads.c.op, jobs.c.strategy, savings.c.kind)
+    query: Query = sa.select(
+        *keys,
+        *SUMS,
+        sa.func.min(jobs.c.finished_at).label("first_at"),
+        sa.func.max(jobs.c.finished_at).label("last_at"),
+    ).select_from(savings.join(jobs).join(workloads).join(devices))
+    rows = connection.execute(selection.narrow(query).group_by(*keys)).all()
+    found = Breakdown(span=(min(r.first_at for r in rows), max(r.last_at for r in rows)) if rows else None)
+    for row in rows:
+        found.whole.add(row)
+        for cut in CUTS:
+            found.cuts[cut][getattr(row, cut)].add(row)
+    return found
+
+
+def over_time(
+    connection: sa.Connection, selection: Selection, span: tuple[float, float]
+) -> dict[str, list[tuple[float, float]]]:
+    """For each kind of saving: (Unix seconds, the seconds saved until then)."""
+    step = sa.cast((jobs.c.finished_at - span[0]) * (STEPS / max(span[1] - span[0], 1e-3)), sa.Integer)
+    ended = sa.select(savings.c.kind, savings.c.saved_s, jobs.c.finished_at, step.label("step")).join(jobs)
+    each = selection.narrow(ended).where(savings.c.saved_s.is_not(None)).subquery()
+    query = sa.select(each.c.kind, sa.func.max(each.c.finished_at), sa.func.sum(each.c.saved_s))
+    lines: dict[str, list[tuple[float, float]]] = {}
+    for kind, at, saved_s in connection.execute(query.group_by(each.c.step, each.c.kind).order_by(each.c.step)):
+        line = lines.setdefault(kind, [(span[0], 0.0)])
+        line.append((at, line[-1][1] + saved_s))
+    return lines
+
+
+def searches(connection: sa.Connection, selection: Selection) -> Sequence[Row]:
+    """Searches that succeeded, controls too: `id`, `label`, `seeded`, `seconds`, and `nth` on its device."""
+    nth = sa.func.row_number(type_=sa.Integer).over(partition_by=jobs.c.device_pk, order_by=jobs.c.pk)
+    counted = sa.select(jobs.c.pk, nth.label("nth")).where(jobs.c.status == "succeeded", jobs.c.repeat_of.is_(None))
+    numbered = counted.subquery()
+    place = numbered.c.nth
+    if selection != Selection():  # thin out only what is selected, which may be little
+        among = sa.func.row_number(type_=sa.Integer).over(order_by=numbered.c.nth).label("place")
+        numbered = selection.narrow(sa.select(numbered, among).join(jobs, jobs.c.pk == numbered.c.pk)).subquery()
+        place = numbered.c.place
+    query = sa.select(jobs.c.id, workloads.c.label, jobs.c.seeded, jobs.c.seconds, numbered.c.nth)
+    query = query.select_from(numbered.join(jobs, jobs.c.pk == numbered.c.pk).join(workloads))
+    # An odd stride, since jobs and their controls alternate.
+    return connection.execute(query.where(place % (1 + 2 * (place // DENSE)) == 0).order_by(numbered.c.nth)).all()
+
+
+def trend(found: Sequence[Row], groups: int = 12) -> list[tuple[float, float]]:
+    """The median `nth` and `seconds` of each run of consecutive searches. Fewer than five make no median."""
+    groups = min(groups, len(found) // 5)
+    runs = [found[len(found) * i // groups : len(found) * (i + 1) // groups] for i in range(groups)]
+    return [(statistics.median(r.nth for r in run), statistics.median(r.seconds for r in run)) for run in runs]

@@ -1,0 +1,76 @@
+"""What other tuners logged: latencies to compare with, and configs to try. Neither is ever an answer."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from pydantic import BaseModel, Field
+
+from history_db import workloads
+from history_db.database import insert
+from history_db.tables import outside_records
+from history_db.tables import workloads as workload_table
+from tuner.records import Config, Neighbour, Trial
+from tuner.workload import Workload
+from warmtune._runtime.device import Device
+
+MAX_CONFIGS = 16
+DISTANCE = 1.0
+"""The workload is the same, but the kernel that the configs were tuned for is another tuner's."""
+
+
+class Logged(NamedTuple):
+    """One workload's results in a log, on one target."""
+
+    workload: Workload
+    tuner: str
+    device: str
+    latency_us: float | None
+    configs: tuple[tuple[float, Config], ...]
+    """Fastest first, with their latencies. They have only the knobs that the other tuner has too."""
+
+
+class OutsideFigure(BaseModel):
+    """The best latency in another tuner's log. It was not measured here, nor by the same method."""
+
+    tuner: str
+    device: str = Field(description="As the log describes it; not a device's id.")
+    latency_us: float
+
+
+_OF_WORKLOAD = (
+    sa.select(outside_records)
+    .join(workload_table)
+    .where(workload_table.c.key == sa.bindparam("key"))
+    .order_by(outside_records.c.latency_us)
+    .limit(16)
+)
+
+
+def add(connection: sa.Connection, logged: Logged) -> bool:
+    """False if the store has as fast a figure for this workload, tuner and device."""
+    names = {
+        "workload_pk": workloads.ensure(connection, logged.workload),
+        "tuner": logged.tuner,
+        "device": logged.device,
+    }
+    configs = [{"latency_us": latency_us, "config": config.to_json()} for latency_us, config in logged.configs]
+    results = {"latency_us": logged.latency_us, "configs": configs}
+    added = insert(connection, outside_records).values(names | results)
+    faster = outside_records.c.latency_us > logged.latency_us
+    changed = added.on_conflict_do_update(index_elements=list(names), set_=results, where=faster)
+    return connection.scalar(changed.returning(outside_records.c.pk)) is not None
+
+
+def figures(connection: sa.Connection, workload: Workload) -> list[OutsideFigure]:
+    return [OutsideFigure(**row._asdict()) for row in connection.execute(_OF_WORKLOAD, {"key": workload.key})]
+
+
+def neighbours(connection: sa.Connection, workload: Workload, device: Device) -> tuple[Neighbour, ...]:
+    """The logged configs as seeds. Each lacks some knobs, so it is refitted, and the ranker never learns from it."""
+    found = []
+    for row in connection.execute(_OF_WORKLOAD, {"key": workload.key}):
+        if row.configs and row.device.startswith("llvm") == (device.kind == "cpu"):
+            trials = (Trial(Config.of(**c["config"]), 0, "random", "ok", c["latency_us"], 0.0) for c in row.configs)
+            found.append(Neighbour(workload, replace(device, model=f"{row.tuner} log"), DISTANCE, tuple(trials)))
+    return tuple(found)

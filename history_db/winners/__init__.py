@@ -1,0 +1,1 @@
+"""The stored winners and their libraries."""

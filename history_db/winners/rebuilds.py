@@ -1,0 +1,47 @@
+"""Imported schedules have no library until a worker with their device and toolchain has compiled and checked one."""
+
+import sqlalchemy as sa
+
+from history_db.database import lock, storable
+from history_db.tables import schedules
+from history_db.winners import schedules as schedule_store
+from history_db.winners.schedules import CLEAR_WIN, HAS_LIBRARY, IS_CURRENT
+from tuner.records import Winner
+
+
+def latest(connection: sa.Connection) -> int | None:
+    """It changes when schedules are added, and costs nothing to ask."""
+    pk: int | None = connection.scalar(sa.select(sa.func.max(schedules.c.pk)))
+    return pk
+
+
+def pending(connection: sa.Connection, device_pk: int, *, failed_too: bool) -> dict[str, bool]:
+    """Their ids, each with whether it is or may become the one that lookups give."""
+    query = sa.select(schedules.c.id, schedules.c.standing.in_(("current", "waiting")))
+    query = query.where(schedules.c.imported, schedules.c.device_pk == device_pk, ~HAS_LIBRARY)
+    query = query if failed_too else query.where(schedules.c.rebuild_error.is_(None))
+    return {schedule_id: bool(urgent) for schedule_id, urgent in connection.execute(query)}
+
+
+def fail(connection: sa.Connection, schedule_id: str, cause: str) -> None:
+    query = schedules.update().where(schedules.c.id == schedule_id, ~HAS_LIBRARY)
+    connection.execute(query.values(rebuild_error=storable(cause)))
+
+
+def succeed(connection: sa.Connection, schedule_id: str, winner: Winner) -> None:
+    """Callers allocate by the sizes, so those are the new library's, never the file's."""
+    this = schedules.c.id == schedule_id
+    lock(connection, f"schedule {connection.scalar(sa.select(schedules.c.workload_pk).where(this))}")
+    row = connection.execute(sa.select(schedules).where(this, ~HAS_LIBRARY)).first()
+    if row is None:  # another worker was first
+        return
+    schedule_store.attach_library(connection, row.pk, winner)
+    columns: dict[str, object] = {"workspace_bytes": winner.workspace_bytes, "packed_bytes": winner.packed_bytes}
+    if winner.family_version != row.family_version or row.standing == "waiting":
+        columns |= {"family_version": winner.family_version, "latency_us": winner.latency_us}
+    if row.standing == "waiting":
+        here = (IS_CURRENT, schedules.c.workload_pk == row.workload_pk, schedules.c.device_pk == row.device_pk)
+        outdone = sa.or_(schedules.c.latency_us * CLEAR_WIN > winner.latency_us, ~HAS_LIBRARY)
+        replaced = connection.execute(schedules.update().where(*here, outdone).values(standing="replaced"))
+        columns["standing"] = "current" if replaced.rowcount else "beaten"
+    connection.execute(schedules.update().where(this).values(rebuild_error=None, **columns))

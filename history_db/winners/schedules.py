@@ -1,0 +1,170 @@
+"""Schedules: stored winners, with their source and library. One is current for each workload, device and toolchain."""
+
+import json
+import zlib
+from datetime import datetime
+from typing import Any, Literal
+
+import sqlalchemy as sa
+from pydantic import BaseModel, Field
+
+from history_db import pages
+from history_db.database import Now, Row, insert, lock, new_id
+from history_db.devices import chosen
+from history_db.jobs import trials
+from history_db.tables import devices, libraries, outside_records, schedules, workloads
+from history_db.workloads import decode
+from tuner.records import Winner
+from tuner.workload import Workload, WorkloadField
+
+Standing = Literal["current", "replaced", "beaten", "waiting"]
+CLEAR_WIN = 0.97
+"""Between two kernels that were never timed side by side, the share of the other's latency that counts as a win."""
+
+
+class Schedule(BaseModel):
+    """A checked kernel for one workload on one device."""
+
+    id: str
+    workload: WorkloadField
+    label: str
+    device: str
+    toolchain: str
+    config: dict[str, Any]
+    latency_us: float
+    workspace_bytes: int
+    packed_bytes: int
+    standing: Standing = Field(
+        description="`current`: what a lookup gives. `replaced`: an earlier winner. `beaten`: a control's best, "
+        "or an imported winner, which did not beat the winner. `waiting`: an imported winner that seems faster, "
+        "until a worker has rebuilt it."
+    )
+    job_id: str | None
+    imported: bool
+    has_library: bool = Field(description="False for an imported schedule that no worker has rebuilt yet.")
+    rebuild_error: str | None
+    created_at: datetime
+
+
+HAS_LIBRARY = sa.exists().where(libraries.c.schedule_pk == schedules.c.pk)
+IS_CURRENT = schedules.c.standing == sa.literal_column("'current'")  # a literal, or the partial index is not used
+_SELECT = sa.select(
+    schedules, workloads.c.key, workloads.c.label, devices.c.id.label("device"), devices.c.toolchain
+).select_from(schedules.join(workloads).join(devices))
+_SELECT = _SELECT.add_columns(HAS_LIBRARY.label("has_library"))
+_CURRENT = _SELECT.where(IS_CURRENT, schedules.c.device_pk == sa.bindparam("device_pk"))
+_IS_LOGGED = sa.exists().where(outside_records.c.workload_pk == workloads.c.pk).label("is_logged")
+_CURRENT_BY_KEY = _CURRENT.add_columns(_IS_LOGGED).where(workloads.c.key == sa.bindparam("key"))
+_CURRENT_BY_PK = _CURRENT.where(schedules.c.workload_pk == sa.bindparam("workload_pk"))
+
+
+def _schedule(row: Row) -> Schedule:
+    return Schedule(**{**row._asdict(), "workload": decode(row.key), "config": json.loads(row.config)})
+
+
+def get(connection: sa.Connection, schedule_id: str) -> Schedule | None:
+    row = connection.execute(_SELECT.where(schedules.c.id == schedule_id)).first()
+    return _schedule(row) if row else None
+
+
+def exact(connection: sa.Connection, workload: Workload, device_pk: int) -> tuple[Schedule, bool] | None:
+    """The current schedule, and whether another tuner has logged the workload. Few have, so that saves a query."""
+    row = connection.execute(_CURRENT_BY_KEY, {"key": workload.key, "device_pk": device_pk}).first()
+    return (_schedule(row), row.is_logged) if row else None
+
+
+def current(connection: sa.Connection, workload_pk: int, device_pk: int) -> Schedule | None:
+    row = _current_row(connection, workload_pk, device_pk)
+    return _schedule(row) if row else None
+
+
+def _current_row(connection: sa.Connection, workload_pk: int, device_pk: int) -> Row | None:
+    return connection.execute(_CURRENT_BY_PK, {"workload_pk": workload_pk, "device_pk": device_pk}).first()
+
+
+def page(
+    connection: sa.Connection,
+    limit: int = 100,
+    cursor: str | None = None,
+    *,
+    device: str | None = None,
+    op: str | None = None,
+    dtype: str | None = None,
+    standing: Standing | None = "current",
+    search: str = "",
+    workload: Workload | None = None,
+) -> pages.Page[Schedule]:
+    """Newest first. Each word of `search` must occur in the label, where `x` may stand for `×`."""
+    query = pages.matching(
+        _SELECT.where(chosen(device)),
+        (workloads.c.op, op),
+        (workloads.c.dtype, dtype),
+        (workloads.c.key, workload.key if workload else None),
+        (schedules.c.standing, standing),
+    )
+    label = sa.func.lower(sa.func.replace(workloads.c.label, "×", "x"))
+    query = query.where(*(label.contains(word, autoescape=True) for word in search.lower().replace("×", "x").split()))
+    rows, following = pages.fetch(connection, query, schedules.c.pk, limit, cursor)
+    return pages.Page(items=[_schedule(row) for row in rows], next=following)
+
+
+def part(connection: sa.Connection, schedule_id: str, name: Literal["source", "library"]) -> bytes | None:
+    packed = connection.scalar(sa.select(libraries.c[name]).join(schedules).where(schedules.c.id == schedule_id))
+    return None if packed is None else zlib.decompress(packed)
+
+
+def incumbent(connection: sa.Connection, workload_pk: int, device_pk: int) -> tuple[int, Winner] | None:
+    """The current schedule's key and kernel, if it has a library."""
+    row = _current_row(connection, workload_pk, device_pk)
+    if row is None or not row.has_library:
+        return None
+    code = connection.execute(sa.select(libraries).where(libraries.c.schedule_pk == row.pk)).one()
+    return row.pk, Winner(
+        config=trials.decode_config(row.config),
+        family_version=row.family_version,
+        latency_us=row.latency_us,
+        workspace_bytes=row.workspace_bytes,
+        packed_bytes=row.packed_bytes,
+        source=zlib.decompress(code.source).decode(),
+        library=zlib.decompress(code.library),
+    )
+
+
+def attach_library(connection: sa.Connection, schedule_pk: int, winner: Winner) -> None:
+    code = {"source": zlib.compress(winner.source.encode(), 1), "library": zlib.compress(winner.library, 1)}
+    connection.execute(insert(connection, libraries).on_conflict_do_nothing(), {"schedule_pk": schedule_pk, **code})
+
+
+def contest(connection: sa.Connection, job: Row, winner: Winner, rival_pk: int | None, improved: bool) -> int:
+    """Make a job's winner current if it earned that, and give the key of the schedule that answers the job.
+
+    `improved` is the tuner's verdict against `rival_pk`, the schedule that was current when the job started.
+    """
+    lock(connection, f"schedule {job.workload_pk}")
+    holder = _current_row(connection, job.workload_pk, job.device_pk)
+    config = trials.encode_config(winner.config)
+    standing: Standing = "current"
+    if holder is not None:
+        wins = improved if holder.pk == rival_pk else winner.latency_us < CLEAR_WIN * holder.latency_us
+        if wins or not holder.has_library:
+            connection.execute(schedules.update().where(schedules.c.pk == holder.pk).values(standing="replaced"))
+        elif job.history or config == holder.config:
+            return int(holder.pk)
+        else:
+            standing = "beaten"  # a control reports what it found by itself
+    added = schedules.insert().values(
+        id=new_id(),
+        workload_pk=job.workload_pk,
+        device_pk=job.device_pk,
+        job_id=job.id,
+        config=config,
+        family_version=winner.family_version,
+        latency_us=winner.latency_us,
+        workspace_bytes=winner.workspace_bytes,
+        packed_bytes=winner.packed_bytes,
+        standing=standing,
+        created_at=Now(),
+    )
+    pk: int = connection.execute(added.returning(schedules.c.pk)).scalar_one()
+    attach_library(connection, pk, winner)
+    return pk

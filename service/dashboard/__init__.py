@@ -1,9 +1,0 @@
-"""The dashboard: pages rendered from the API's own queries, which keep themselves up to date."""
-
-from fastapi import APIRouter
-
-from service.dashboard import assets, form, jobs, models, savings, schedules, signin, workers
-
-router = APIRouter(include_in_schema=False)
-for _part in (savings, form, jobs, schedules, models, workers, signin, assets):  # /jobs/new before /jobs/{id}
-    router.include_router(_part.router)

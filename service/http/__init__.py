@@ -1,0 +1,1 @@
+"""The web application: its routes, its dashboard, and the checks that stand before them."""

@@ -1,0 +1,25 @@
+"""Search time saved."""
+
+from datetime import datetime
+
+from fastapi import APIRouter
+
+from history_db.savings.savings_report import GroupBy, Savings, report
+from service.http.api.parameters import DeviceFilter, Op, TheService
+from tuner.records import StrategyName
+
+router = APIRouter(prefix="/v1", tags=["savings"])
+
+
+@router.get("/savings")
+def get_savings(
+    service: TheService,
+    group_by: GroupBy | None = None,
+    device: DeviceFilter = None,
+    op: Op | None = None,
+    strategy: StrategyName | None = None,
+    since: datetime | None = None,
+) -> Savings:
+    """Measured, estimated and reused savings, each summed apart."""
+    with service.database.read() as connection:
+        return report(connection, group_by=group_by, device=device, op=op, strategy=strategy, since=since)

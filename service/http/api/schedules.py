@@ -1,0 +1,80 @@
+"""Stored winners."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import PlainTextResponse
+
+from history_db.pages import Page
+from history_db.winners import schedules
+from history_db.winners.schedules import Schedule, Standing
+from service.context import Service
+from service.http.api.parameters import Cursor, DeviceFilter, Limit, Op, TheService, plain_id
+from service.jobs.lookup import Match, lookup
+from service.jobs.requests import LookupRequest
+from service.problems import ProblemError, not_found
+
+router = APIRouter(prefix="/v1/schedules", tags=["schedules"])
+
+
+class Library(Response):
+    media_type = "application/octet-stream"
+
+
+@router.post("/lookup", response_model=Match)
+def look_up_schedule(request: LookupRequest, service: TheService) -> Response:
+    """The winner for this workload, device and toolchain; failing that, the nearest one."""
+    # Given the model, FastAPI would check it again, on another turn in its thread pool.
+    return Response(lookup(service, request).model_dump_json(), media_type="application/json")
+
+
+@router.get("")
+def list_schedules(
+    service: TheService,
+    limit: Limit = 100,
+    cursor: Cursor = None,
+    device: DeviceFilter = None,
+    op: Op | None = None,
+    dtype: Literal["float32", "float16", "bfloat16", "int8"] | None = None,
+    standing: Literal[Standing, "any"] = "current",
+    search: Annotated[str, Query(max_length=200, pattern=r"^[^\x00]*$", description="Words of the label.")] = "",
+) -> Page[Schedule]:
+    """Newest first."""
+    wanted = None if standing == "any" else standing
+    with service.database.read() as connection:
+        return schedules.page(
+            connection, limit, cursor, device=device, op=op, dtype=dtype, standing=wanted, search=search
+        )
+
+
+@router.get("/{id}")
+def get_schedule(id: str, service: TheService) -> Schedule:
+    with service.database.read() as connection:
+        schedule = schedules.get(connection, plain_id("schedule", id))
+    if schedule is None:
+        raise not_found("schedule", id)
+    return schedule
+
+
+@router.get("/{id}/source", response_class=PlainTextResponse)
+def get_source(id: str, service: TheService) -> Response:
+    """The generated kernel's source."""
+    return PlainTextResponse(_part(service, id, "source"))
+
+
+@router.get("/{id}/library", response_class=Library)
+def get_library(id: str, service: TheService) -> Response:
+    """A `.so` for `tvm.runtime.load_module`. 409 for an imported schedule that no worker has rebuilt yet."""
+    return Library(_part(service, id, "library"), headers={"Content-Disposition": f'attachment; filename="{id}.so"'})
+
+
+def _part(service: Service, schedule_id: str, name: Literal["source", "library"]) -> bytes:
+    with service.database.read() as connection:
+        content = schedules.part(connection, plain_id("schedule", schedule_id), name)
+    if content is not None:
+        return content
+    schedule = get_schedule(schedule_id, service)
+    why = f"no worker with {schedule.device} under {schedule.toolchain} has rebuilt and checked it yet"
+    if schedule.rebuild_error:
+        why = f"it could not be rebuilt: {schedule.rebuild_error}"
+    raise ProblemError(409, f"this schedule was imported, and has no {name}: {why}")

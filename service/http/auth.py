@@ -1,0 +1,113 @@
+"""Who may ask what. It stands before every route, so that a new route is guarded without being told to be."""
+
+import ipaddress
+from urllib.parse import quote, urlsplit
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from history_db import tokens
+from history_db.database import UNAVAILABLE
+from service.context import Service
+from service.http.api.errors import respond
+from service.problems import ProblemError
+
+COOKIE = "warmtune_token"
+SIGN_IN = "/signin"
+_READING_POSTS = ("/v1/schedules/lookup", "/signout")
+_ADMIN_PATHS = ("/v1/tokens", "/v1/import")
+_OTHER_SITES = ("cross-site", "same-site")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Guard:
+    """Leaves the caller's token, or None where the service has no tokens, in `request.state.token`."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+        self._hosts = {host.strip().lower() for host in service.settings.allowed_hosts.split(",")} - {""}
+        self._tokens_required = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = None
+        if scope["type"] == "http" and scope["path"] != "/healthz":
+            refusal = await run_in_threadpool(self._refusal, Request(scope))
+        await (refusal or self._app)(scope, receive, send)
+
+    def _refusal(self, request: Request) -> Response | None:
+        try:
+            request.state.token = self._check(request)
+        except UNAVAILABLE:
+            return respond(ProblemError(503, "the database is unavailable", headers={"Retry-After": "2"}))
+        except ProblemError as problem:
+            path = request.scope["path"]
+            browsing = request.method == "GET" and "text/html" in request.headers.get("accept", "")
+            if problem.status == 401 and browsing and not path.startswith("/v1/"):
+                return RedirectResponse(f"{SIGN_IN}?next={quote(path, errors='replace')}", 303)
+            return respond(problem)
+        return None
+
+    def _check(self, request: Request) -> tokens.Token | None:
+        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+        bearer = secret.strip() if scheme.lower() == "bearer" else None
+        secret, glance = bearer or request.cookies.get(COOKIE, ""), self._service.database.glance
+        required = self._tokens_required or glance(tokens.required)
+        if required:
+            self._tokens_required = True
+        token = glance(lambda connection: tokens.verify(connection, secret)) if secret and required else None
+
+        if not required:
+            self._check_host(request)
+        if not (token and bearer):  # a page elsewhere can make a browser send a cookie, but not this header
+            self._check_origin(request)
+        if not required or request.scope["path"] == SIGN_IN:
+            return token
+        if token is None:
+            detail = "the token is wrong or revoked" if secret else "send a token: `Authorization: Bearer TOKEN`"
+            raise ProblemError(401, detail, headers={"WWW-Authenticate": "Bearer"})
+        if not token.allows(needed := _scope_needed(request)):
+            raise ProblemError(403, f"this needs a token with the {needed} scope; this one has {token.scope}")
+        return token
+
+    def _check_host(self, request: Request) -> None:
+        """A page whose own name was made to resolve to this machine still sends that name."""
+        host = _hostname(f"//{request.headers.get('host', '')}")
+        if not is_loopback(host) and host not in self._hosts:
+            raise ProblemError(
+                403,
+                f"without tokens this service answers only as localhost, not as {host[:80]!r}: "
+                "create a token, or list the name in WARMTUNE_ALLOWED_HOSTS",
+            )
+
+    def _check_origin(self, request: Request) -> None:
+        origin = request.headers.get("origin")
+        if origin is None:
+            foreign = request.method not in ("GET", "HEAD") and request.headers.get("sec-fetch-site") in _OTHER_SITES
+        else:
+            same = origin.partition("://")[2].lower() == request.headers.get("host", "").lower()
+            foreign = not same and _hostname(origin) not in self._hosts
+        if foreign:
+            raise ProblemError(403, "requests from another site's pages are refused")
+
+
+def _hostname(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _scope_needed(request: Request) -> tokens.Scope:
+    path = request.scope["path"]
+    if path.startswith(_ADMIN_PATHS):
+        return "admin"
+    return "read" if request.method in ("GET", "HEAD") or path in _READING_POSTS else "submit"

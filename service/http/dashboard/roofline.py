@@ -1,0 +1,61 @@
+"""How fast a kernel runs, against what its device could do."""
+
+from dataclasses import dataclass
+
+from service.http.dashboard.formats import quantity
+from tuner.workload import Rowwise, Workload
+from warmtune._runtime.device import Device
+
+
+@dataclass(frozen=True)
+class Speed:
+    workload: Workload
+    device: Device
+    latency_us: float
+
+    @property
+    def tflops(self) -> float:
+        """Of the direct algorithm, so Winograd and FFT kernels can pass the ceiling."""
+        return self.workload.flops / self.latency_us / 1e6
+
+    @property
+    def gbps(self) -> float:
+        """With all that it needs moved once."""
+        return self.workload.moved_bytes / self.latency_us / 1e3
+
+    @property
+    def intensity(self) -> float:
+        return self.workload.flops / self.workload.moved_bytes
+
+    @property
+    def peak_tflops(self) -> float:
+        return self.device.peak_tflops(self.workload)
+
+    @property
+    def memory_bound(self) -> bool:
+        if not (self.device.peak_gbps and self.peak_tflops):
+            return isinstance(self.workload, Rowwise)
+        return self.intensity * self.device.peak_gbps < self.peak_tflops * 1e3
+
+    @property
+    def share(self) -> float | None:
+        """Of the ceiling that binds it, if that is known."""
+        peak = self.device.peak_gbps if self.memory_bound else self.peak_tflops
+        return self.device.floor_us(self.workload) / self.latency_us if peak else None
+
+    @property
+    def arithmetic(self) -> str:
+        unit = "OP/s" if self.workload.dtype == "int8" else "FLOP/s"
+        return quantity(self.tflops, f"T{unit}") if self.tflops >= 1 else quantity(self.tflops * 1e3, f"G{unit}")
+
+    @property
+    def traffic(self) -> str:
+        return quantity(self.gbps, "GB/s")
+
+    @property
+    def rate(self) -> str:
+        return self.traffic if self.memory_bound else self.arithmetic
+
+
+def speed(workload: Workload, device: Device, latency_us: float | None) -> Speed | None:
+    return Speed(workload, device, latency_us) if latency_us else None

@@ -1,0 +1,1 @@
+"""The life of a request: submitting it, queueing it, ending it, and looking up its winner."""

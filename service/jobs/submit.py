@@ -1,0 +1,114 @@
+"""Accepting a request: it joins an equal job, is answered from the store, or is queued."""
+
+import hashlib
+from typing import Any
+
+import sqlalchemy as sa
+
+from history_db import workloads
+from history_db.database import Now, lock
+from history_db.devices import StoredDevice
+from history_db.jobs import idempotency, jobs, lifecycle
+from history_db.jobs.jobs import Job
+from history_db.jobs.lifecycle import JobRow
+from history_db.savings import savings
+from history_db.tokens import Token
+from service.context import Service
+from service.jobs import transitions
+from service.jobs.devices import resolve
+from service.jobs.requests import JobRequest
+from service.problems import ProblemError, bad_field
+from tuner.records import Budget
+
+_RETRY = {"Retry-After": "5"}
+
+
+def submit(service: Service, request: JobRequest, token: Token | None = None, key: str | None = None) -> Job:
+    """Admit the request in a transaction of its own. `key` is its `Idempotency-Key`."""
+    owner = token.id if token else ""
+    with service.database.write() as connection:
+        lock(connection, "admit")
+        if key is not None and (earlier := idempotency.recall(connection, owner, key)):
+            digest, job_id = earlier
+            if digest != _digest(request):
+                raise bad_field("Idempotency-Key", "this key was already used for a different request")
+        else:
+            job_id = admit(service, connection, request, token).id
+            if key is not None:
+                idempotency.remember(connection, owner, key, _digest(request), job_id)
+        return jobs.several(connection, [job_id])[0]
+
+
+def admit(service: Service, connection: sa.Connection, request: JobRequest, token: Token | None) -> JobRow:
+    """The job that serves the request, within the caller's transaction, which a `ProblemError` must undo."""
+    target = resolve(connection, request.device)
+    if refusal := target.device.refusal(request.workload):
+        raise bad_field("workload", refusal)
+    if request.compare and not request.history:
+        raise bad_field("compare", "a job without history is itself a control; leave out one of the two")
+    request = request.model_copy(update={"device": target.device.id})
+
+    lock(connection, "admit")
+    if joined := lifecycle.find(connection, open_key=_digest(request)):
+        return joined
+    columns = _columns(connection, request, target, token.pk if token else None)
+    job = _repeat(connection, request, columns) if request.history and not request.force else None
+    if job is None:
+        job = lifecycle.add(connection, **columns, open_key=_digest(request))
+        transitions.enqueue(service, connection, job)
+    if request.compare:
+        # The control waits its turn: run first, it would seed the job with the very answer.
+        control = lifecycle.add(connection, **columns | {"history": False}, held=job.status == "queued")
+        if not control.held:
+            transitions.enqueue(service, connection, control)
+        job = lifecycle.change(connection, job, control_id=control.id)
+    if job.status == "queued" or request.compare:
+        check_room(service, connection, token)
+    return job
+
+
+def _digest(request: JobRequest) -> str:
+    return hashlib.sha256(request.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+
+
+def _columns(
+    connection: sa.Connection, request: JobRequest, target: StoredDevice, token_pk: int | None
+) -> dict[str, object]:
+    return {
+        "workload_pk": workloads.ensure(connection, request.workload),
+        "device_pk": target.pk,
+        "token_pk": token_pk,
+        **request.model_dump(include={"strategy", "history", "seed", "priority"}),
+        **request.budget.model_dump(),
+    }
+
+
+def _repeat(connection: sa.Connection, request: JobRequest, columns: dict[str, Any]) -> JobRow | None:
+    budget = Budget(**request.budget.model_dump())
+    covering = lifecycle.covering(connection, columns["workload_pk"], columns["device_pk"], budget)
+    if covering is None:
+        return None
+    search, schedule_pk = covering
+    job = lifecycle.add(
+        connection,
+        **columns,
+        status="succeeded",
+        stop_reason="reused",
+        repeat_of=search.id,
+        schedule_pk=schedule_pk,
+        curve=[],
+        started_at=Now(),
+        finished_at=Now(),
+    )
+    savings.record_reuse(connection, job, search)
+    return job
+
+
+def check_room(service: Service, connection: sa.Connection, token: Token | None) -> None:
+    limit = service.settings.max_queued_jobs
+    if jobs.count(connection, ["queued"]) > limit:
+        raise ProblemError(
+            429, f"the queue is full: it holds {limit:,} jobs (WARMTUNE_MAX_QUEUED_JOBS)", headers=_RETRY
+        )
+    if token is not None and jobs.count(connection, jobs.OPEN, token_pk=token.pk) > token.quota:
+        raise ProblemError(429, f"this token's quota is {token.quota:,} jobs queued or running", headers=_RETRY)

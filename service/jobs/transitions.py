@@ -1,0 +1,85 @@
+"""Moving jobs on to the queue and off it: queueing, ending, cancelling, and taking over from a dead worker."""
+
+import sqlalchemy as sa
+
+from history_db import workers
+from history_db.jobs import jobs, lifecycle
+from history_db.jobs.jobs import Job, JobStatus
+from history_db.jobs.lifecycle import JobRow
+from history_db.tables import devices
+from history_db.tokens import Token
+from service.context import Service
+from service.jobs import model_scheduler
+from service.logs import log
+from service.problems import ProblemError, not_found
+
+MAX_LOSSES = 3
+"""A job fails once this many workers have died under it."""
+
+
+def enqueue(service: Service, connection: sa.Connection, job: JobRow) -> None:
+    device_id = connection.execute(sa.select(devices.c.id).where(devices.c.pk == job.device_pk)).scalar_one()
+    service.queue.enqueue(connection, device_id, "job", job.id, job.priority, resumed=job.attempts > 0)
+
+
+def end(
+    service: Service,
+    connection: sa.Connection,
+    job: JobRow,
+    status: JobStatus,
+    error: str | None = None,
+    **columns: object,
+) -> JobRow:
+    """End a job whose row is locked. Every job that was ever queued ends here, once."""
+    job = lifecycle.end(connection, job, status, error, **columns)
+    control = lifecycle.find(connection, id=job.control_id, held=True, locked=True) if job.control_id else None
+    if control is not None and status == "succeeded":
+        enqueue(service, connection, lifecycle.change(connection, control, held=False))
+    elif control is not None:
+        end(service, connection, control, "cancelled", stop_reason="cancelled")
+    model_scheduler.job_ended(service, connection, job)
+    return job
+
+
+def cancel(service: Service, job_id: str, token: Token | None = None) -> Job:
+    """End a waiting job now, or ask a running one to stop. A job that has ended stays as it is."""
+    with service.database.write() as connection:
+        job = lifecycle.find(connection, id=job_id, locked=True)
+        if job is None:
+            raise not_found("job", job_id)
+        if token is not None and job.token_pk != token.pk and not token.allows("admin"):
+            raise ProblemError(403, "only the token that submitted a job, or an admin, can cancel it")
+        if job.status == "running" and job.worker_id in workers.alive(connection):
+            lifecycle.change(connection, job, cancelling=True, open_key=None)
+        elif job.status in jobs.OPEN:
+            end(service, connection, job, "cancelled", stop_reason="cancelled")
+        return jobs.several(connection, [job_id])[0]
+
+
+def hand_back(service: Service, worker_id: str) -> None:
+    """Stop a worker that is leaving in good order. Its jobs go on elsewhere, with nothing held against them."""
+    with service.database.write() as connection:
+        for job in lifecycle.running_on(connection, worker_id):
+            _requeue(service, connection, job, job.losses)
+        workers.stop(connection, worker_id)
+
+
+def take_over(service: Service) -> None:
+    """Queue again the jobs of dead workers, or fail those that keep killing them."""
+    with service.database.read() as connection:
+        if not lifecycle.orphans(connection):
+            return
+    with service.database.write() as connection:
+        for job in lifecycle.orphans(connection, skip_locked=True):
+            how = workers.exit_of(connection, job.worker_id) or "stopped sending heartbeats"
+            log.warning("the job's worker %s", how, extra={"job": job.id, "worker": job.worker_id})
+            if job.losses + 1 < MAX_LOSSES:
+                _requeue(service, connection, job, job.losses + 1)
+            else:
+                reason = f"{MAX_LOSSES} workers died while running this job; the last {how}"
+                end(service, connection, job, "failed", reason, losses=MAX_LOSSES)
+
+
+def _requeue(service: Service, connection: sa.Connection, job: JobRow, losses: int) -> None:
+    job = lifecycle.change(connection, job, status="queued", lease=None, worker_id=None, losses=losses)
+    enqueue(service, connection, job)

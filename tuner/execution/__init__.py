@@ -1,0 +1,1 @@
+"""The processes that compile, check and time candidates, and one job's use of them."""

@@ -1,0 +1,73 @@
+"""Child processes that can be killed at any moment, and that end when their parent does."""
+
+import contextlib
+import os
+import signal
+import site
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+
+class Child:
+    """Runs a module in a process group of its own, joined to this process by `connection`."""
+
+    def __init__(self, module: str, environment: Mapping[str, str]) -> None:
+        root = str(Path(__file__).parents[2])
+        # Named in PYTHONPATH, a folder of installed packages would come before the standard library.
+        installed = root in (*site.getsitepackages(), site.getusersitepackages())
+        path = filter(None, [None if installed else root, os.environ.get("PYTHONPATH")])
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(path), "OPENBLAS_NUM_THREADS": "1", **environment},
+            )
+        self.pid = self._process.pid
+        self.connection = Connection(ours.detach())
+
+    def kill(self, grace_s: float = 0.0) -> str:
+        """End the child and whatever it started, and say how it ended."""
+        assert self._process.stdin is not None
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace_s)
+        if self._process.returncode is None:
+            kill_group(self.pid)
+        self._process.stdin.close()
+        code = self._process.wait()
+        return f"exit status {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
+
+
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def skip_idle_imports() -> None:
+    """TVM and XGBoost import these wherever they are installed, which takes seconds and serves no tuning process."""
+    for name in ("torch", "sklearn", "pandas"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+
+
+def connect_to_parent() -> Connection:
+    """A child's first call."""
+    skip_idle_imports()
+    return Connection(int(sys.argv[1]))
+
+
+def end_with_parent() -> None:
+    """Standard input closes however the parent ends, and a thread notices even while a kernel hangs."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        kill_group(os.getpid())
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,141 @@
+"""One job's use of the compile pool, the binary cache and the measuring process."""
+
+import concurrent.futures
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self
+
+from tuner.execution.compiling import cache
+from tuner.execution.compiling.messages import Build, Order
+from tuner.execution.measuring.messages import Case, Kernel, Reply, Request
+from tuner.execution.pools import Workshop
+from tuner.kernels import compiler
+from tuner.kernels.family import Plan
+from tuner.records import Config
+from tuner.search.space import Space
+
+_MOMENT_S = 0.05
+_GRACE_S = {"cuda": 5.0, "cpu": 15.0}
+_SLOWEST_FLOPS = {"cuda": 100e9, "cpu": 0.2e9}
+_SLOWEST_BYTES_PER_S = {"cuda": 2e9, "cpu": 50e6}
+
+
+class LiveRig:
+    """Leaving the context withdraws whatever is still compiling or waiting for the device."""
+
+    def __init__(self, workshop: Workshop, space: Space, binaries: Path | None) -> None:
+        """With no folder of binaries, the job keeps its own, and they go when it ends."""
+        self._workshop, self.space = workshop, space
+        self.overlaps = space.device.kind == "cuda"
+        self.scratch = Path(tempfile.mkdtemp(dir=workshop.scratch))
+        self._folder = binaries or self.scratch
+        self._cases = [Case(space.workload, secrets.randbits(63), thorough) for thorough in (False, True)]
+        self._keys: dict[object, str] = {}
+        self._builds: dict[Future[Build], bool] = {}
+        self._replies: list[Future[Reply]] = []
+        self.waited_s = {"compiling": 0.0, "measuring": 0.0}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end_search()
+        for build in self._builds:
+            self._workshop.pool.withdraw(build)
+        self._workshop.measurer.forget(self._cases[1])
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def end_search(self) -> None:
+        """Give up all but the exact builds."""
+        for reply in self._replies:
+            reply.cancel()
+        for build in [build for build, generic in self._builds.items() if generic]:
+            self._workshop.pool.withdraw(build)
+            del self._builds[build]
+        self._workshop.shares.leave(self)
+        self._workshop.measurer.forget(self._cases[0])
+
+    def clock_s(self) -> float:
+        return time.monotonic()
+
+    def width(self) -> int:
+        return self._workshop.shares.width(self, self.clock_s(), self._workshop.measurer.busy_s)
+
+    def binary(self, config: Config, *, generic: bool = True) -> str:
+        shared: object = config
+        if generic := self._is_generic(config, generic):
+            plan = self._plan(config)
+            shared = (config.family, plan.form, *plan.sizes, bool(plan.packed_bytes))
+        if (key := self._keys.get(shared)) is None:
+            key = self._keys[shared] = compiler.binary_key(
+                self.space.workload, self.space.device, config, generic=generic
+            )
+        return key
+
+    def entry(self, config: Config, *, generic: bool) -> cache.Entry | None:
+        return cache.read(self._path(config, generic))
+
+    def has(self, config: Config) -> bool:
+        return self.entry(config, generic=True) is not None
+
+    def compile(self, config: Config, *, generic: bool = True) -> Future[Build]:
+        future: Future[Build] = Future()
+        if self.entry(config, generic=generic):
+            future.set_result(Build("ok", 0.0))
+            return future
+        order = Order(self.space.workload, config, self._is_generic(config, generic), self._path(config, generic))
+        future = self._workshop.compile(order, urgent=not generic)
+        if future in self._builds:  # a second order of ours for one binary
+            self._workshop.pool.withdraw(future)
+        self._builds[future] = generic and self._builds.get(future, True)
+        return future
+
+    def kernel(self, config: Config, *, generic: bool) -> Kernel:
+        plan = self._plan(config)
+        sizes = tuple(plan.sizes.values()) if self._is_generic(config, generic) else None
+        packed_bytes = compiler.packed_bytes(self.space.workload, plan)
+        return Kernel(self._path(config, generic), sizes, plan.workspace_bytes, packed_bytes)
+
+    def measure(self, config: Config, best_us: float | None) -> Future[Reply]:
+        return self._submit(
+            Request(self._cases[0], (self.kernel(config, generic=True),), self._limit_s(best_us), best_us)
+        )
+
+    def compare(self, kernels: Sequence[Kernel]) -> Future[Reply]:
+        """Check on new inputs, with more samples, and time in turns."""
+        return self._submit(Request(self._cases[1], tuple(kernels), len(kernels) * self._limit_s(None), final=True))
+
+    def wait(self, futures: Collection[Future[Any]]) -> None:
+        start = time.monotonic()
+        phase = "compiling" if all(reply.done() for reply in self._replies) else "measuring"
+        concurrent.futures.wait(futures, _MOMENT_S, concurrent.futures.FIRST_COMPLETED)
+        self.waited_s[phase] += time.monotonic() - start
+
+    def _submit(self, request: Request) -> Future[Reply]:
+        self._replies = [
+            *(reply for reply in self._replies if not reply.done()),
+            self._workshop.measurer.submit(request),
+        ]
+        return self._replies[-1]
+
+    def _limit_s(self, best_us: float | None) -> float:
+        """Long enough for the plainest kernel at this size, or for one hundreds of times slower than the best."""
+        workload, kind = self.space.workload, self.space.device.kind
+        plainest_s = workload.flops / _SLOWEST_FLOPS[kind] + workload.nbytes / _SLOWEST_BYTES_PER_S[kind]
+        return _GRACE_S[kind] + min(plainest_s, 500e-6 * best_us if best_us else plainest_s)
+
+    def _is_generic(self, config: Config, generic: bool) -> bool:
+        return generic and self.space.families[config.family].generic
+
+    def _path(self, config: Config, generic: bool) -> Path:
+        return self._folder / f"{self.binary(config, generic=generic)}.so"
+
+    def _plan(self, config: Config) -> Plan:
+        plan = self.space.plan(config)
+        assert plan is not None
+        return plan

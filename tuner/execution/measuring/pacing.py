@@ -1,0 +1,51 @@
+"""Keeps a CPU's trials comparable while its speed drifts.
+
+Neighbours on a shared host, or heat, change a kernel's time by tens of percent for seconds on end, which is more than
+good candidates differ by. The ratio of two kernels that take turns holds. So each candidate takes turns with a pacer,
+an earlier kernel of the same workload, and its time is scaled to the speed at which the pacer was timed.
+"""
+
+import statistics
+import time
+from typing import Any, NamedTuple
+
+from tuner.execution.measuring.messages import Kernel, Sampler
+from tuner.workload import Workload
+
+_PAIRS = 3
+_SLOWEST_US = 30e3
+"""For longer kernels, taking turns would cost more than compiling."""
+_OUTPACED = 0.8
+"""A pacer is replaced seldom, since each change adds its own error to the scale."""
+_IDLE_S = 60.0
+"""It outlives its job by this long, so that a job and its control share a scale."""
+
+
+class Pacer(NamedTuple):
+    module: Any
+    kernel: Kernel
+    latency_us: float
+
+
+class Pacers:
+    def __init__(self) -> None:
+        self._kept: dict[Workload, tuple[Pacer, float]] = {}
+
+    def of(self, workload: Workload) -> Pacer | None:
+        self._kept = {key: kept for key, kept in self._kept.items() if time.monotonic() - kept[1] < _IDLE_S}
+        return self._kept[workload][0] if workload in self._kept else None
+
+    def offer(self, workload: Workload, timed: Pacer) -> None:
+        """Tell of a kernel that has passed its checks."""
+        pacer = self.of(workload)
+        if pacer is None or timed.latency_us < _OUTPACED * pacer.latency_us:
+            pacer = timed
+        if pacer.latency_us < _SLOWEST_US:
+            self._kept[workload] = (pacer, time.monotonic())
+
+
+def paced(sample: Sampler, pace: Sampler, pacer_us: float) -> Sampler:
+    def one() -> float:
+        return pacer_us * statistics.median(sample(1)[0] / pace(1)[0] for _ in range(_PAIRS))
+
+    return lambda count: [one() for _ in range(count)]

@@ -1,0 +1,1 @@
+"""The CUDA families for particular kinds of convolution."""

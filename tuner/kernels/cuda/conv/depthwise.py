@@ -1,0 +1,215 @@
+"""Depthwise convolution in NHWC, from global memory straight to registers.
+
+A thread owns a vector of channels and a small tile of outputs, and keeps those channels' filters in registers. It walks
+down the input rows of its tile, a few loads ahead, and adds each row to every output that it touches.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tuner.kernels.cuda.conv.images import Images, image_sizes
+from tuner.kernels.cuda.lib import ptx
+from tuner.kernels.cuda.lib.divisor import Divisor
+from tuner.kernels.cuda.lib.epilogue import Epilogue
+from tuner.kernels.cuda.lib.launch import Position, admit_next_kernel, await_previous_kernel, launch
+from tuner.kernels.cuda.lib.vectors import Pointer, Vectors, fetch_bias, store_run, widest_vector, words_in
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div, oversized, round_up
+from tuner.kernels.program import Array, Expr, Program, every, minimum, select, within
+from tuner.workload import ITEM_BYTES, Conv2d, Workload
+from warmtune._runtime.device import Device
+
+_KNOBS = {
+    "vector": (1, 2, 4),
+    "thread_h": (1, 2, 4, 7),
+    "thread_w": (1, 2, 4, 7),
+    "stages": (2, 4),
+    "shared_weights": (0, 1),
+}
+_THREADS = 128
+_MAX_UNROLLED_PRODUCTS = 2800
+_MAX_REGISTERS = 240
+_FEWEST_STAGED_TAPS = 16
+_MIDDLING_TILE = 8
+
+
+class Form(NamedTuple):
+    dtype: str
+    out_dtype: str
+    epilogue: tuple[str, ...]
+    kernel: tuple[int, int]
+    stride: tuple[int, int]
+    dilation: tuple[int, int]
+    vector: int
+    tile: tuple[int, int]
+    stages: int
+    """Input rows in flight."""
+    staged: int
+    """How many threads' filters pass through shared memory; 0 if each thread reads its own."""
+
+    @property
+    def taps(self) -> int:
+        return self.kernel[0] * self.kernel[1]
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.vector * ITEM_BYTES[self.dtype]
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.staged * self.taps * self.vector_bytes
+
+    def reach(self, axis: int) -> list[int]:
+        """The input rows or columns that a tile reads, counted from its first."""
+        outputs, taps = range(self.tile[axis]), range(self.kernel[axis])
+        return sorted({out * self.stride[axis] + tap * self.dilation[axis] for out in outputs for tap in taps})
+
+    @property
+    def registers(self) -> int:
+        open_rows = min(self.tile[0], (self.kernel[0] - 1) * self.dilation[0] // self.stride[0] + 1)
+        columns = len(self.reach(1))
+        widened = self.taps + open_rows * self.tile[1] + 3
+        return 16 + widened * self.vector + self.stages * columns * words_in(self.vector, self.dtype)
+
+
+def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
+    if not isinstance(workload, Conv2d) or workload.layout != "NHWC" or not 1 < workload.groups == workload.in_channels:
+        return None
+    conv, item, taps = workload, ITEM_BYTES[workload.dtype], workload.gemm.k
+    widest = widest_vector(conv.groups, conv.dtype) if conv.gemm.n == 1 else 1
+    vectors = [v for v in _KNOBS["vector"] if v <= widest and (v == 1 or v * item >= 4) and v * taps <= 170]
+    vectors = [v for v in vectors if v * item >= 4] or vectors
+    extents = {"thread_h": conv.out_height, "thread_w": conv.out_width}
+    sizes = image_sizes(conv) | {"multiplier": conv.gemm.n}
+
+    def plan(knobs: Knobs) -> Plan | None:
+        vector, tile = knobs["vector"], (knobs["thread_h"], knobs["thread_w"])
+        if vector not in vectors or tile[0] * tile[1] * vector * taps > _MAX_UNROLLED_PRODUCTS:
+            return None
+        if any(oversized(knobs[name], extent, _KNOBS[name]) for name, extent in extents.items()):
+            return None
+        window = conv.kernel, conv.stride, conv.dilation
+        staged = knobs["shared_weights"] * min(_THREADS, round_up(conv.out_channels // vector, _THREADS // 2))
+        form = Form(conv.dtype, conv.out_dtype, conv.epilogue, *window, vector, tile, knobs["stages"], staged)
+        if form.registers > _MAX_REGISTERS or form.shared_bytes > device.shared_bytes // 2:
+            return None
+        if staged and (taps < _FEWEST_STAGED_TAPS or form.vector_bytes < 4 or device.sm < 80):
+            return None
+        tiles = conv.batch * ceil_div(conv.out_height, tile[0]) * ceil_div(conv.out_width, tile[1])
+        blocks, outputs = ceil_div(tiles * conv.out_channels // vector, _THREADS), tile[0] * tile[1]
+        # Small tiles reload too much once the device is full, and large ones leave it empty.
+        if blocks > 16 * device.cores and outputs < min(_MIDDLING_TILE, conv.out_height * conv.out_width):
+            return None
+        if blocks < device.cores // 2 and outputs > _MIDDLING_TILE:
+            return None
+        pixels = len(form.reach(0)) * len(form.reach(1))
+        footprint = Footprint(
+            blocks=blocks,
+            threads=_THREADS,
+            registers=form.registers,
+            shared_bytes=form.shared_bytes,
+            steps=len(form.reach(0)),
+            flops=2.0 * tiles * tile[0] * tile[1] * conv.out_channels * taps,
+            loaded_bytes=tiles * conv.out_channels * (pixels + taps) * item,
+            peak_share=device.peak_float32_tflops / (device.peak_tflops(conv) or 1),
+            duplication=max(1, tiles * pixels / (conv.batch * conv.height * conv.width)),
+        )
+        return Plan(form, sizes, footprint)
+
+    return plan if vectors else None
+
+
+def _add_row(p: Program, form: Form, sums: Array, pixels: Array, weights: Array, tap_y: int) -> None:
+    """Add one input row, under one row of the filter, to a row of sums."""
+    (kernel_h, kernel_w), places = form.kernel, {column: at for at, column in enumerate(form.reach(1))}
+
+    def add(x: Expr, tap_x: Expr, place: Expr) -> None:
+        with p.unrolled(form.vector) as lane:
+            weight = weights[(lane * kernel_h + tap_y) * kernel_w + tap_x]
+            sums[x * form.vector + lane] = sums[x * form.vector + lane] + pixels[place * form.vector + lane] * weight
+
+    if max(places) < len(places):  # no column is skipped, so loops will do, and they are quicker to write
+        with p.unrolled(kernel_w) as tap_x, p.unrolled(form.tile[1]) as x:
+            add(x, tap_x, x * form.stride[1] + tap_x * form.dilation[1])
+        return
+    for tap_x in range(kernel_w):
+        for x in range(form.tile[1]):
+            add(x, tap_x, places[x * form.stride[1] + tap_x * form.dilation[1]])
+
+
+def _fetch_filters(p: Program, form: Form, filters: Array, at: Position, place: Expr, places: Divisor) -> Vectors:
+    """A thread's filters lie one after another, so a warp that reads them directly touches a line for each lane."""
+    packed = Vectors(p, form.dtype, form.vector, form.taps, "filters")
+    if not form.staged:
+        source = Pointer(p, filters, place * form.vector * form.taps)
+        with p.unrolled(form.taps) as slot:
+            packed.load(slot, source + slot * form.vector)
+        return packed
+    _, first = places.divmod(at.block * _THREADS)
+    count, total = p.let(minimum(places.size, _THREADS) * form.taps), places.size * form.taps
+    with p.loop((count + _THREADS - 1) // _THREADS, rolled=False) as turn:
+        slot = p.let(turn * _THREADS + at.thread, "slot")
+        index = p.let(first * form.taps + slot)
+        with p.when(slot < count):
+            address = filters.address(select(index < total, index, index - total) * form.vector)
+            ptx.copy_async(p, at.shared + slot * form.vector_bytes, address, form.vector_bytes)
+    ptx.commit_copies(p)
+    ptx.await_copies(p, 0)
+    ptx.sync_block(p)
+    own = p.let(at.shared + (place - first + select(place < first, places.size, 0)) * form.taps * form.vector_bytes)
+    with p.unrolled(form.taps) as slot:
+        packed.load_shared(slot, own + slot * form.vector_bytes)
+    return packed
+
+
+def _emit(p: Program, form: Form, s: Any) -> None:
+    data, filters, epilogue = p.tensor("a"), p.tensor("b"), Epilogue(p, form.epilogue, form.out_dtype)
+    inputs, outputs = Images.inputs("NHWC", s), Images.outputs("NHWC", s)
+    vector, (tile_h, tile_w), rows, columns = form.vector, form.tile, form.reach(0), form.reach(1)
+    places, by_multiplier = Divisor(p, s.out_channels // vector), Divisor(p, s.multiplier if vector == 1 else 1)
+    across, down = Divisor(p, ceil_div(s.out_width, tile_w)), Divisor(p, ceil_div(s.out_height, tile_h))
+    count = p.let(s.images * down.size * across.size * places.size, "count")
+    resident = min(1024, 65536 // form.registers) // _THREADS
+    with launch(
+        p, ceil_div(count, _THREADS), _THREADS, form.shared_bytes, resident=resident, await_previous=False
+    ) as at:
+        task = p.let(at.block * _THREADS + at.thread, "task")
+        tile, place = places.divmod(minimum(task, count - 1))
+        tile, tile_x = across.divmod(tile)
+        image, tile_y = down.divmod(tile)
+        channel, out_y, out_x = p.let(place * vector, "channel"), tile_y * tile_h, tile_x * tile_w
+        top, left = p.let(out_y * form.stride[0] - s.pad_top), p.let(out_x * form.stride[1] - s.pad_left)
+        source = Pointer(p, data, inputs.index(image, by_multiplier.divmod(channel)[0], top, left))
+        target = p.let(outputs.index(image, channel, out_y, out_x), "target")
+        inside = [p.let(within(left + column, s.width), "inside") for column in columns]
+
+        def fetch(row: int) -> Vectors:
+            pixels = Vectors(p, form.dtype, vector, len(columns), "pixels")
+            exists, start = p.let(within(top + row, s.height), "exists"), source + row * inputs.row_step
+            for slot, column in enumerate(columns):
+                pixels.load(slot, start + column * inputs.pixel_step, every(exists, inside[slot]))
+            return pixels
+
+        def store(y: int, sums: Array) -> None:
+            with p.unrolled(tile_w) as x:
+                exists = every(task < count, out_y + y < s.out_height, out_x + x < s.out_width)
+                offset = y * outputs.row_step + x * outputs.pixel_step
+                store_run(p, epilogue, sums.run(x * vector, vector), target, offset, bias, exists)
+
+        await_previous_kernel(p)
+        admit_next_kernel(p)
+        flying = [fetch(row) for row in rows[: form.stages]]
+        bias = fetch_bias(p, epilogue, channel, vector)
+        weights = _fetch_filters(p, form, filters, at, place, places).widened()
+        sums = [p.filled(ptx.sum_dtype(form.dtype), tile_w * vector, "sums") for _ in range(tile_h)]
+        for turn, row in enumerate(rows):
+            pixels = flying.pop(0).widened()
+            for y in range(tile_h):
+                tap_y, between = divmod(row - y * form.stride[0], form.dilation[0])
+                if 0 <= tap_y < form.kernel[0] and not between:
+                    _add_row(p, form, sums[y], pixels, weights, tap_y)
+                    if tap_y == form.kernel[0] - 1:
+                        store(y, sums[y])
+            flying += map(fetch, rows[turn + form.stages : turn + form.stages + 1])
+
+
+FAMILY = Family("depthwise", 1, _KNOBS, _planner, _emit)

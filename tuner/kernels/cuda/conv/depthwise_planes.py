@@ -1,0 +1,196 @@
+"""Depthwise convolution plane by plane: for NCHW, and for filters too large for a thread's registers.
+
+A block widens a tile of a few planes, with its halo, into shared memory beside their filters. A thread owns four
+columns of a few output rows, and adds each input row that it reads to all of those rows that it touches.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tuner.kernels.cuda.conv.images import Grid, Images, balanced, image_sizes
+from tuner.kernels.cuda.lib import ptx
+from tuner.kernels.cuda.lib.divisor import Divisor
+from tuner.kernels.cuda.lib.epilogue import Epilogue
+from tuner.kernels.cuda.lib.launch import Position, launch
+from tuner.kernels.cuda.lib.vectors import Pointer, Vectors, fetch_bias, store_run
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div, oversized, round_up
+from tuner.kernels.program import Array, Expr, Program, every, minimum, select, within
+from tuner.workload import ITEM_BYTES, Conv2d, Workload
+from warmtune._runtime.device import Device
+
+_KNOBS = {"thread_h": (1, 2, 4, 7), "tile_w": (32, 64, 128), "threads": (64, 128, 256)}
+_RUN = 4
+_LOADS_IN_FLIGHT = 8
+_MAX_ROW_REGISTERS = 160
+_MAX_UNROLLED_PRODUCTS = 1000
+_FEWEST_NHWC_TAPS = 64
+_SHARED_GRANULE = 4096
+
+
+class Form(NamedTuple):
+    dtype: str
+    out_dtype: str
+    layout: str
+    epilogue: tuple[str, ...]
+    kernel: tuple[int, int]
+    stride: tuple[int, int]
+    dilation: tuple[int, int]
+    vector: int
+    """Outputs in one store."""
+    direct: bool
+    """Elements need no widening, and are copied to shared memory asynchronously."""
+    thread_h: int = 1
+    threads: int = 0
+    shared_bytes: int = 0
+
+    def halo(self, axis: int, outputs: Expr) -> Expr:
+        """The inputs under this many outputs; along a row, in whole 16-byte reads."""
+        extent = (outputs - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
+        return round_up(extent, 4) if axis else extent
+
+    @property
+    def filter_pitch(self) -> int:
+        return round_up(self.kernel[1], 4)
+
+
+def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
+    if not isinstance(workload, Conv2d) or not 1 < workload.groups == workload.in_channels:
+        return None
+    conv, vector = workload, math.gcd(workload.out_width, _RUN) if workload.layout == "NCHW" else 1
+    window, direct = (conv.kernel, conv.stride, conv.dilation), conv.dtype == "float32" and device.sm >= 80
+    bare = Form(conv.dtype, conv.out_dtype, conv.layout, conv.epilogue, *window, vector, direct)
+    row_registers = bare.halo(1, _RUN) + bare.filter_pitch
+    if row_registers > _MAX_ROW_REGISTERS or (conv.layout == "NHWC" and conv.gemm.k < _FEWEST_NHWC_TAPS):
+        return None
+    all_planes = conv.batch * conv.out_channels
+
+    def plan(knobs: Knobs) -> Plan | None:
+        if oversized(knobs["thread_h"], conv.out_height, _KNOBS["thread_h"]):
+            return None
+        if oversized(knobs["tile_w"], conv.out_width, _KNOBS["tile_w"]):
+            return None
+        thread_h, threads = knobs["thread_h"], knobs["threads"]
+        across = balanced(ceil_div(conv.out_width, _RUN), knobs["tile_w"] // _RUN)
+        down = balanced(ceil_div(conv.out_height, thread_h), threads // across)
+        planes = min(threads // (across * down), all_planes)
+        halo = bare.halo(0, down * thread_h) * bare.halo(1, across * _RUN)
+        loaded = planes * (halo + conv.kernel[0] * bare.filter_pitch)
+        form = bare._replace(thread_h=thread_h, threads=threads, shared_bytes=round_up(4 * loaded, _SHARED_GRANULE))
+        if form.shared_bytes > device.shared_bytes // 2:
+            return None
+        tiles = ceil_div(conv.out_height, down * thread_h) * ceil_div(conv.out_width, across * _RUN)
+        blocks = tiles * ceil_div(all_planes, planes)
+        footprint = Footprint(
+            blocks=blocks,
+            threads=threads,
+            registers=32 + row_registers + _RUN * thread_h,
+            shared_bytes=form.shared_bytes,
+            steps=form.halo(0, thread_h),
+            flops=2.0 * blocks * threads * thread_h * _RUN * conv.gemm.k,
+            loaded_bytes=blocks * loaded * ITEM_BYTES[conv.dtype],
+            peak_share=device.peak_float32_tflops / (device.peak_tflops(conv) or 1),
+            duplication=max(1, tiles * halo / (conv.height * conv.width)),
+        )
+        sizes = {"multiplier": conv.gemm.n, "across": across, "down": down, "planes": planes}
+        return Plan(form, image_sizes(conv) | sizes, footprint)
+
+    return plan
+
+
+def _stage(
+    p: Program, form: Form, at: Position, tensor: Array, shared: Expr, count: Expr, locate: Callable[[Expr], Any]
+) -> None:
+    """Fill `count` words of shared memory. `locate` gives whether a word has an element, and its index."""
+    batch = _LOADS_IN_FLIGHT * form.threads
+    with p.loop(ceil_div(count, batch), "turn") as turn:
+        first = p.let(turn * batch + at.thread, "first")
+        elements = Vectors(p, form.dtype, 1, _LOADS_IN_FLIGHT, "elements")
+        with p.unrolled(_LOADS_IN_FLIGHT) as slot, p.when(first + slot * form.threads < count):
+            word = first + slot * form.threads
+            exists, index = locate(word)
+            if form.direct:
+                ptx.copy_async(p, shared + 4 * word, tensor.address(select(exists, index, 0)), 4, exists)
+            else:
+                elements.load(slot, Pointer(p, tensor, index), exists)
+        if not form.direct:
+            values = elements.widened()
+            with p.unrolled(_LOADS_IN_FLIGHT) as slot:
+                word = first + slot * form.threads
+                ptx.store_shared(p, shared + 4 * word, [values[slot]], word < count)
+    if form.direct:
+        ptx.commit_copies(p)
+
+
+def _convolve(p: Program, form: Form, window: Expr, pitch: Expr, weights: Expr) -> Array:
+    """The thread's sums, given the shared addresses of its first input and of its filter."""
+
+    def read(address: Expr, count: int) -> Array:
+        values = p.array(sums.dtype, count, "row")
+        with p.unrolled(count // 4) as quad:
+            ptx.load_shared(p, values.run(4 * quad, 4), address + 16 * quad)
+        return values
+
+    sums = p.filled(ptx.sum_dtype(form.dtype), form.thread_h * _RUN, "sums")
+    small = form.thread_h * _RUN * form.kernel[0] * form.kernel[1] <= _MAX_UNROLLED_PRODUCTS
+    with (p.unrolled if small else p.loop)(form.halo(0, form.thread_h)) as row:
+        pixels = read(window + row * pitch * 4, form.halo(1, _RUN))
+        with p.unrolled(form.thread_h) as y:
+            below = p.let(row - y * form.stride[0], "below")
+            with p.when(every(within(below, form.halo(0, 1)), below % form.dilation[0] == 0)):
+                taps = read(weights + below // form.dilation[0] * form.filter_pitch * 4, form.filter_pitch)
+                with p.unrolled(form.kernel[1]) as tap, p.unrolled(_RUN) as x:
+                    pixel = pixels[x * form.stride[1] + tap * form.dilation[1]]
+                    sums[y * _RUN + x] = sums[y * _RUN + x] + pixel * taps[tap]
+    return sums
+
+
+def _emit(p: Program, form: Form, s: Any) -> None:
+    data, filters, epilogue = p.tensor("a"), p.tensor("b"), Epilogue(p, form.epilogue, form.out_dtype)
+    inputs, outputs = Images.inputs(form.layout, s), Images.outputs(form.layout, s)
+    all_planes, tile_h, tile_w = s.images * s.out_channels, s.down * form.thread_h, s.across * _RUN
+    grid, by_channels, by_multiplier = Grid(p, s, tile_h, tile_w), Divisor(p, s.out_channels), Divisor(p, s.multiplier)
+    rows, pitch = Divisor(p, form.halo(0, tile_h)), Divisor(p, form.halo(1, tile_w))
+    across, down, filter_words = Divisor(p, s.across), Divisor(p, s.down), form.kernel[0] * form.filter_pitch
+    with launch(p, ceil_div(all_planes, s.planes) * grid.per_image, form.threads, form.shared_bytes) as at:
+        stack, out_y, out_x = grid.locate(at.block)
+        first = p.let(stack * s.planes, "first")
+        planes = p.let(minimum(s.planes, all_planes - first), "planes")
+        top, left = p.let(out_y * form.stride[0] - s.pad_top), p.let(out_x * form.stride[1] - s.pad_left)
+
+        def locate_pixel(word: Expr) -> tuple[Expr, Expr]:
+            line, x = pitch.divmod(word)
+            plane, y = rows.divmod(line)
+            source = by_multiplier.divmod(first + plane)[0]
+            image, channel = (0, source) if form.layout == "NCHW" else p.divmod(source, s.in_channels)
+            exists = every(within(top + y, s.height), within(left + x, s.width))
+            return p.let(exists, "exists"), inputs.index(image, channel, top + y, left + x)
+
+        def locate_tap(word: Expr) -> tuple[Expr, Expr]:
+            line, x = p.divmod(word, form.filter_pitch)
+            plane, y = p.divmod(line, form.kernel[0])
+            return x < form.kernel[1], (by_channels.divmod(first + plane)[1] * form.kernel[0] + y) * form.kernel[1] + x
+
+        pixels = p.let(at.shared + 4 * s.planes * filter_words, "pixels")
+        _stage(p, form, at, data, pixels, planes * rows.size * pitch.size, locate_pixel)
+        _stage(p, form, at, filters, at.shared, planes * filter_words, locate_tap)
+        line, column = across.divmod(at.thread)
+        plane, row = down.divmod(line)
+        image, channel = by_channels.divmod(first + plane)
+        bias = fetch_bias(p, epilogue, channel)
+        if form.direct:
+            ptx.await_copies(p, 0)
+        ptx.sync_block(p)
+        with p.when(plane < planes):
+            y, x = p.let(row * form.thread_h, "y"), p.let(column * _RUN, "x")
+            window = p.let(pixels + 4 * ((plane * rows.size + y * form.stride[0]) * pitch.size + x * form.stride[1]))
+            sums = _convolve(p, form, window, pitch.size, p.let(at.shared + 4 * plane * filter_words))
+            target = p.let(outputs.index(image, channel, out_y + y, out_x + x), "target")
+            with p.unrolled(form.thread_h) as i, p.unrolled(_RUN // form.vector) as run:
+                j = run * form.vector
+                exists = every(out_y + y + i < s.out_height, out_x + x + j < s.out_width)
+                offset = i * outputs.row_step + j * outputs.pixel_step
+                store_run(p, epilogue, sums.run(i * _RUN + j, form.vector), target, offset, bias, exists)
+
+
+FAMILY = Family("depthwise_planes", 1, _KNOBS, _planner, _emit)

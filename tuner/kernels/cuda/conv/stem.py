@@ -1,0 +1,229 @@
+"""NHWC convolution over at most four channels, such as a network's first layer, on tensor cores.
+
+Such pixels are too narrow for wide loads, so a persistent block copies each patch of the image to shared memory once,
+widening its pixels to four channels. One `mma` step then covers four filter taps: a lane's fragment is one whole pixel.
+The weights stay in shared memory in the order of their fragments, with channels permuted so that each thread ends up
+with neighbouring ones and stores them without a detour.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tuner.kernels.cuda.lib import ptx
+from tuner.kernels.cuda.lib.divisor import Divisor
+from tuner.kernels.cuda.lib.epilogue import Epilogue
+from tuner.kernels.cuda.lib.launch import Position, launch
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div, oversized
+from tuner.kernels.program import Array, Expr, Program, every, minimum, within
+from tuner.workload import Conv2d, Workload
+from warmtune._runtime.device import Device
+
+_KNOBS = {"tile_m": (64, 128, 256, 512), "tile_n": (16, 32, 64), "warps": (4, 8), "resident": (1, 2, 3, 4)}
+_TILE_WIDTH = 16
+_PIXEL_BYTES = 8
+_MAX_TAPS = 128
+_LOADS_IN_FLIGHT = 8
+
+
+class Form(NamedTuple):
+    dtype: str
+    epilogue: tuple[str, ...]
+    channels: int
+    kernel: tuple[int, int]
+    stride: tuple[int, int]
+    dilation: tuple[int, int]
+    tile_m: int
+    tile_n: int
+    warps: int
+    resident: int
+
+    @property
+    def taps(self) -> int:
+        return self.kernel[0] * self.kernel[1]
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.taps, 4)
+
+    @property
+    def patch(self) -> tuple[int, int]:
+        sides = zip((self.tile_m // _TILE_WIDTH, _TILE_WIDTH), self.stride, self.kernel, self.dilation, strict=True)
+        height, width = ((side - 1) * stride + (taps - 1) * gap + 1 for side, stride, taps, gap in sides)
+        return height, width
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.tile_n * self.steps * 4 * _PIXEL_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.weight_bytes + self.patch[0] * self.patch[1] * _PIXEL_BYTES
+
+
+def _planner(conv: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
+    if device.sm < 80 or not isinstance(conv, Conv2d) or conv.layout != "NHWC" or "16" not in conv.dtype:
+        return None
+    if conv.in_channels > 4 or conv.groups > 1 or conv.out_channels % 8 or conv.kernel[0] * conv.kernel[1] > _MAX_TAPS:
+        return None
+    fixed = (conv.dtype, conv.epilogue, conv.in_channels, conv.kernel, conv.stride, conv.dilation)
+    sizes = {name: getattr(conv, name) for name in ("height", "width", "out_height", "out_width", "out_channels")}
+    sizes |= {"pad_h": conv.padding[0], "pad_w": conv.padding[1]}
+
+    def plan(knobs: Knobs) -> Plan | None:
+        form = Form(*fixed, knobs["tile_m"], knobs["tile_n"], knobs["warps"], knobs["resident"])
+        threads = 32 * form.warps
+        registers = form.tile_m * form.tile_n // threads + 56
+        if not 16 <= form.tile_m // form.warps <= 64 or oversized(form.tile_n, conv.out_channels, _KNOBS["tile_n"]):
+            return None
+        if form.resident * threads * registers > 65536 or form.resident * form.shared_bytes > device.shared_bytes:
+            return None
+        tiles = (
+            conv.batch * ceil_div(conv.out_height, form.tile_m // _TILE_WIDTH) * ceil_div(conv.out_width, _TILE_WIDTH)
+        )
+        columns = ceil_div(conv.out_channels, form.tile_n)
+        walkers = min(tiles, max(1, device.cores * form.resident // columns))
+        footprint = Footprint(
+            blocks=tiles * columns,
+            threads=threads,
+            registers=registers,
+            shared_bytes=form.shared_bytes,
+            steps=form.steps,
+            flops=32.0 * tiles * columns * form.tile_m * form.tile_n * form.steps,
+            loaded_bytes=columns * (tiles * (form.shared_bytes - form.weight_bytes) + walkers * form.weight_bytes),
+            peak_share=ptx.mma_peak_share(device.sm),
+        )
+        return Plan(form, sizes | {"tiles": tiles, "walkers": walkers}, footprint)
+
+    return plan
+
+
+class _Kernel:
+    def __init__(self, p: Program, form: Form, s: Any) -> None:
+        self._p, self._form, self._s = p, form, s
+        self._image, self._weights = p.tensor("a"), p.tensor("b")
+        self._epilogue = Epilogue(p, form.epilogue, form.dtype)
+        self._groups = form.tile_m // form.warps // 8  # of eight pixels, in a warp
+        self._run = form.tile_n // 8  # neighbouring channels of one thread
+
+    def write(self) -> None:
+        p, form, s = self._p, self._form, self._s
+        tile_height = form.tile_m // _TILE_WIDTH
+        by_walkers = Divisor(p, s.walkers)
+        by_across = Divisor(p, (s.out_width + _TILE_WIDTH - 1) // _TILE_WIDTH)
+        by_down = Divisor(p, (s.out_height + tile_height - 1) // tile_height)
+        blocks = s.walkers * ((s.out_channels + form.tile_n - 1) // form.tile_n)
+        with launch(p, blocks, 32 * form.warps, form.shared_bytes, resident=form.resident) as at:
+            column, first_tile = by_walkers.divmod(at.block)
+            self._load_weights(at, column * form.tile_n)
+            with p.loop(by_walkers.divmod(s.tiles - first_tile + s.walkers - 1)[0], "turn") as turn:
+                rest, across = by_across.divmod(first_tile + turn * s.walkers)
+                image, down = by_down.divmod(rest)
+                top, left = p.let(down * tile_height, "top"), p.let(across * _TILE_WIDTH, "left")
+                self._load_patch(at, image, top * form.stride[0] - s.pad_h, left * form.stride[1] - s.pad_w)
+                ptx.sync_block(p)
+                sums = self._multiply(at)
+                ptx.sync_block(p)
+                self._store(at, sums, image, top, left, column * form.tile_n)
+
+    def _copy_pixels(
+        self,
+        thread: Expr,
+        tensor: Array,
+        count: int,
+        source: Callable[[Expr], tuple[Expr, Expr]],
+        put: Callable[..., None],
+    ) -> None:
+        """Read `count` pixels, several at a time, and hand each to `put` as two words."""
+        p, form = self._p, self._form
+        threads = 32 * form.warps
+        turns = ceil_div(count, threads * _LOADS_IN_FLIGHT)
+        batch = ceil_div(count, threads * turns)
+        with p.loop(turns) as turn:
+            held = p.filled("uint32", batch * 4, "held")
+            with p.unrolled(batch) as at:
+                pixel = p.let((turn * batch + at) * threads + thread, "pixel")
+                exists, index = source(pixel)
+                with p.when(every(pixel < count, exists)), p.unrolled(form.channels) as channel:
+                    held[at * 4 + channel] = ptx.u32(tensor[index * form.channels + channel])
+            with p.unrolled(batch) as at:
+                pixel = p.let((turn * batch + at) * threads + thread, "pixel")
+                with p.when(pixel < count):
+                    put(pixel, [held[at * 4 + low] | held[at * 4 + low + 1] << 16 for low in (0, 2)])
+
+    def _load_weights(self, at: Position, first_channel: Expr) -> None:
+        p, form = self._p, self._form
+
+        def source(pixel: Expr) -> tuple[Expr, Expr]:
+            channel, tap = p.divmod(pixel, 4 * form.steps)
+            channel += first_channel
+            return every(tap < form.taps, channel < self._s.out_channels), channel * form.taps + tap
+
+        def put(pixel: Expr, words: list[Expr]) -> None:
+            channel, tap = p.divmod(pixel, 4 * form.steps)
+            owner, place = p.divmod(channel, self._run)
+            fragment = (tap // 4 * (self._run // 2) + place // 2) * 32 + owner * 4 + tap % 4
+            for half, word in enumerate(words):
+                ptx.store_shared(p, at.shared + fragment * 16 + place % 2 * 4 + half * 8, [word])
+
+        self._copy_pixels(at.thread, self._weights, form.tile_n * 4 * form.steps, source, put)
+
+    def _load_patch(self, at: Position, image: Expr, top: Expr, left: Expr) -> None:
+        p, form, s = self._p, self._form, self._s
+
+        def source(pixel: Expr) -> tuple[Expr, Expr]:
+            y, x = p.divmod(pixel, form.patch[1])
+            y, x = y + top, x + left
+            return every(within(y, s.height), within(x, s.width)), (image * s.height + y) * s.width + x
+
+        def put(pixel: Expr, words: list[Expr]) -> None:
+            ptx.store_shared(p, at.shared + form.weight_bytes + pixel * _PIXEL_BYTES, words)
+
+        self._copy_pixels(at.thread, self._image, form.patch[0] * form.patch[1], source, put)
+
+    def _place(self, thread: Expr, group: Expr, pixel: Expr) -> tuple[Expr, Expr]:
+        """The y and x in the tile of one of a group's pixels."""
+        return thread // 32 * (self._groups // 2) + group // 2, group % 2 * 8 + pixel
+
+    def _multiply(self, at: Position) -> Array:
+        p, form, lane, blocks = self._p, self._form, at.thread % 32, self._run // 2
+        sums = p.filled("float32", self._groups * blocks * 4, "sums")
+        weights, pixels = p.array("uint32", blocks * 4, "weights"), p.array("uint32", 2, "pixels")
+        with p.unrolled(form.steps) as step:
+            tap_y, tap_x = p.divmod(minimum(step * 4 + lane % 4, form.taps - 1), form.kernel[1])
+            with p.unrolled(blocks) as block:
+                ptx.load_shared(p, weights.run(block * 4, 4), at.shared + ((step * blocks + block) * 32 + lane) * 16)
+            with p.unrolled(self._groups) as group:
+                y, x = self._place(at.thread, group, lane // 4)
+                y, x = y * form.stride[0] + tap_y * form.dilation[0], x * form.stride[1] + tap_x * form.dilation[1]
+                ptx.load_shared(
+                    p, pixels.run(0, 2), at.shared + form.weight_bytes + (y * form.patch[1] + x) * _PIXEL_BYTES
+                )
+                with p.unrolled(blocks) as block:
+                    ptx.mma(
+                        p,
+                        form.dtype,
+                        sums.run((group * blocks + block) * 4, 4),
+                        weights.run(block * 4, 4),
+                        pixels.run(0, 2),
+                    )
+        return sums
+
+    def _store(self, at: Position, sums: Array, image: Expr, top: Expr, left: Expr, first_channel: Expr) -> None:
+        p, s, run = self._p, self._s, self._run
+        channel = p.let(first_channel + at.thread % 32 // 4 * run, "channel")
+        with p.unrolled(self._groups) as group, p.unrolled(2) as side:
+            y, x = self._place(at.thread, group, at.thread % 4 * 2 + side)
+            y, x = p.let(top + y, "y"), p.let(left + x, "x")
+            with p.when(every(y < s.out_height, x < s.out_width, channel < s.out_channels)):
+                values = p.array("float32", run, "values")
+                with p.unrolled(run) as place:
+                    values[place] = sums[(group * run + place) * 2 + side]
+                index = ((image * s.out_height + y) * s.out_width + x) * s.out_channels + channel
+                self._epilogue.store(values, run, index, channel)
+
+
+def _emit(p: Program, form: Form, s: Any) -> None:
+    _Kernel(p, form, s).write()
+
+
+FAMILY = Family("stem", 1, _KNOBS, _planner, _emit)

@@ -1,0 +1,1 @@
+"""The CUDA families that compute a matmul, or a convolution as an implicit one."""

@@ -1,0 +1,149 @@
+"""Takes a tile of sums from shared memory to the output, adding up the blocks that split its reduction.
+
+Up to eight blocks form a cluster and read each other's shared memory. More, or any number before sm_90, leave their
+sums in the workspace for a second kernel. Either way they are added in a fixed order, so every run gives the same bits.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from tuner.kernels.cuda.lib import hopper, ptx
+from tuner.kernels.cuda.lib.divisor import Divisor
+from tuner.kernels.cuda.lib.epilogue import Epilogue
+from tuner.kernels.cuda.lib.launch import launch
+from tuner.kernels.family import ceil_div
+from tuner.kernels.program import Array, Expr, Program, every, minimum
+from tuner.workload import Conv2d, Matmul
+from warmtune._runtime.device import Device
+
+MAX_CLUSTER = 8
+_MAX_WORKSPACE_BYTES = 2**28
+_ROW_PADDING = 8
+_SUM_THREADS = 128
+
+Locate = Callable[[Expr, Expr], tuple[Expr, Expr, Expr]]
+"""From a row and column of the tile to whether that output exists, its index, and its channel."""
+
+
+class Output(NamedTuple):
+    """The part of a form that describes the output."""
+
+    dtype: str
+    epilogue: tuple[str, ...]
+    vector: int
+    channels_first: bool
+    """A tile's rows are channels and its columns pixels."""
+    split: Literal["none", "cluster", "workspace"] = "none"
+
+    @property
+    def sum_dtype(self) -> str:
+        return ptx.sum_dtype(self.dtype)
+
+
+def describe_output(workload: Matmul | Conv2d) -> tuple[Output, dict[str, int]]:
+    channels_first = isinstance(workload, Conv2d) and workload.layout == "NCHW"
+    out = workload.tensors[-1]
+    plane = math.prod(out.shape[2:]) if channels_first else 1
+    vector = math.gcd(plane if channels_first else workload.gemm.n, 4)
+    sizes = {"outputs": out.size, "out_channels": out.shape[1 if channels_first else -1], "plane": plane}
+    return Output(workload.out_dtype, workload.epilogue, vector, channels_first), sizes
+
+
+def with_split(output: Output, outputs: int, split: int, device: Device) -> tuple[Output, int] | None:
+    """The output's form and the workspace's bytes for this many blocks a tile, or None if that is too much."""
+    if device.sm >= 90 and split <= MAX_CLUSTER:
+        return output._replace(split="cluster"), 64  # a cluster of one too, so that all share a generic binary
+    if split == 1:
+        return output, 64
+    nbytes = 4 * split * outputs
+    return (output._replace(split="workspace"), nbytes) if nbytes <= _MAX_WORKSPACE_BYTES else None
+
+
+def staged_pitch(columns: int) -> int:
+    """Bytes from one row of sums to the next. The padding keeps a warp's fragments in different banks."""
+    return 4 * (columns + _ROW_PADDING)
+
+
+class Finish:
+    """Create it outside the launch, give the launch its `cluster`, and call `add_partial_sums` after the launch."""
+
+    def __init__(self, p: Program, output: Output, s: Any, columns: int, threads: int) -> None:
+        self._p, self._output, self._s, self._columns, self._threads = p, output, s, columns, threads
+        self._epilogue = Epilogue(p, output.epilogue, output.dtype)
+        self.cluster = s.split_k if output.split == "cluster" else 1
+        self._by_cluster = Divisor(p, self.cluster)
+        if output.split == "workspace":
+            self._partial = p.tensor("workspace", output.sum_dtype)
+
+    def prefetch(self, thread: Expr, threads: int, rows: Expr, locate: Locate) -> None:
+        """Start the bias and the residual towards L2, since the end of the kernel would wait for them."""
+        p, tensors = self._p, self._epilogue.tensors
+        if self._output.split == "workspace" or tensors.keys() == {"out"}:
+            return
+        lines = ceil_div(self._columns, 32)
+        with p.loop((rows * lines + threads - 1) // threads) as turn:
+            row, line = p.divmod(turn * threads + thread, lines)
+            exists, index, channel = locate(row, line * 32)
+            with p.when(every(row < rows, exists)):
+                for name, offset in (("bias", channel), ("residual", index)):
+                    if name in tensors:
+                        ptx.ptx(p, "prefetch.global.L2", tensors[name].address(offset))
+
+    def store(self, thread: Expr, staged: Expr, rows: Expr, locate: Locate, part: Expr) -> None:
+        """Every thread calls this after writing its sums at `staged`. `part` is the block's place in the split."""
+        p, vector = self._p, self._output.vector
+        clustered = self.cluster > 1
+        with p.when(clustered):
+            hopper.arrive_cluster(p)
+            hopper.await_cluster(p)
+        with p.when(self.cluster <= 1):
+            ptx.sync_block(p)
+        runs = rows * (self._columns // vector)
+        share, _ = self._by_cluster.divmod(runs + self.cluster - 1, "share")
+        first = share * part if self._output.split == "cluster" else 0
+        end = p.let(minimum(first + share, runs), "end")
+        with p.loop((share + self._threads - 1) // self._threads, rolled=False) as turn:
+            run = p.let(first + turn * self._threads + thread, "run")
+            row, column = p.divmod(run, self._columns // vector)
+            exists, index, channel = locate(row, column * vector)
+            with p.when(every(run < end, exists)):
+                sums = self._gather(p.let(staged + row * staged_pitch(self._columns) + column * (4 * vector)))
+                if self._output.split == "workspace":
+                    place = part * self._s.outputs + index
+                    ptx.store_values(p, self._partial, place, sums, vector, self._output.sum_dtype)
+                else:
+                    self._epilogue.store(sums, vector, index, channel, along_channels=not self._output.channels_first)
+        with p.when(clustered):  # shared memory has to outlive its readers
+            hopper.arrive_cluster(p, publish=False)
+            hopper.await_cluster(p)
+
+    def _gather(self, address: Expr) -> Array:
+        p, vector = self._p, self._output.vector
+        most = self.cluster if isinstance(self.cluster, int) else MAX_CLUSTER
+        sums = p.filled(self._output.sum_dtype, vector * most, "sums")
+        with p.when(self.cluster <= 1):
+            ptx.load_shared(p, sums.run(0, vector), address)
+        if most > 1:
+            with p.when(self.cluster > 1):
+                with p.unrolled(most) as rank, p.when(rank < self.cluster):
+                    hopper.load_remote(p, sums.run(rank * vector, vector), address, rank)
+                with p.unrolled(most - 1) as rank, p.unrolled(vector) as at:
+                    sums[at] = sums[at] + sums[(rank + 1) * vector + at]
+        return sums
+
+    def add_partial_sums(self) -> None:
+        if self._output.split != "workspace":
+            return
+        p, s, output = self._p, self._s, self._output
+        span = _SUM_THREADS * output.vector
+        with launch(p, (s.outputs + span - 1) // span, _SUM_THREADS) as at:
+            index = p.let(at.block * span + at.thread * output.vector, "index")
+            with p.when(index < s.outputs):
+                sums = p.filled(output.sum_dtype, output.vector, "sums")
+                with p.loop(s.split_k, rolled=False) as part:
+                    addends = ptx.load_values(p, self._partial, part * s.outputs + index, output.vector, sums.dtype)
+                    with p.unrolled(output.vector) as lane:
+                        sums[lane] = sums[lane] + addends[lane]
+                _, channel = p.divmod(p.divmod(index, s.plane)[0], s.out_channels)
+                self._epilogue.store(sums, output.vector, index, channel, along_channels=not output.channels_first)

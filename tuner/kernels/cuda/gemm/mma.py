@@ -1,0 +1,123 @@
+"""Matmul and implicit-GEMM convolution on tensor cores, through `mma.sync`: sm_80 and up, any layout and alignment.
+
+Tiles reach shared memory through the ring in `tiled`. Each warp owns a part of the output tile, and reads its fragments
+with `ldmatrix`, which also transposes 16-bit operands whose rows are contiguous.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from tuner.kernels.cuda.gemm.tile_loader import Tile
+from tuner.kernels.cuda.gemm.tiled import Form, Planner, emit_tiled
+from tuner.kernels.cuda.lib import ptx
+from tuner.kernels.family import Family, Knobs, Plan, oversized
+from tuner.kernels.program import Expr, Program
+from tuner.workload import ITEM_BYTES, Conv2d, Matmul, Rowwise, Workload
+from warmtune._runtime.device import Device
+
+_KNOBS = {
+    "tile_m": (16, 32, 64, 128, 256),
+    "tile_n": (16, 32, 64, 128, 256),
+    "k_bytes": (64, 128, 256),
+    "warps": (1, 2, 4, 8),
+    "stages": (2, 3, 4, 6),
+    "split_k": (1, 2, 4, 8, 16, 32, 64),
+}
+_HALF_OF_TF32_ULP = 0x1000
+
+
+def _warp_tile(rows: int, columns: int, warps: int) -> tuple[int, int] | None:
+    """Halve the longer side once for each doubling of the warps. Few warps serve only tiles too small for more."""
+    if warps < 4 and rows * columns > 256 * warps:
+        return None
+    for _ in range(warps.bit_length() - 1):
+        rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
+    return (rows, columns) if min(rows, columns) >= 16 and rows * columns <= 64 * 64 else None
+
+
+def _wgmma_reads_in_place(workload: Matmul | Conv2d, common: Planner) -> bool:
+    if isinstance(workload, Conv2d) and (workload.groups > 1 or workload.layout == "NCHW"):
+        return False
+    item = ITEM_BYTES[workload.dtype]
+    return all(operand.vector * item == 16 and (operand.k_major or item == 2) for operand in common.operands)
+
+
+def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
+    if device.sm < 80 or isinstance(workload, Rowwise) or (workload.dtype == "float32" and not workload.allow_tf32):
+        return None
+    common, item = Planner(workload, device), ITEM_BYTES[workload.dtype]
+    extents = {"tile_m": common.sizes["m"], "tile_n": common.sizes["n"], "k_bytes": item * common.sizes["k"]}
+    useful = {
+        name: {v for v in _KNOBS[name] if not oversized(v, extent, _KNOBS[name])} for name, extent in extents.items()
+    }
+    if device.sm == 90 and _wgmma_reads_in_place(workload, common):
+        useful["tile_m"] &= {16, 32}  # from 64 rows on, wgmma is 1.3 to 2.7 times as fast
+
+    def plan(knobs: Knobs) -> Plan | None:
+        if any(knobs[name] not in values for name, values in useful.items()):
+            return None
+        rows = knobs["tile_m"], knobs["tile_n"]
+        piece = _warp_tile(*rows, knobs["warps"])
+        if piece is None:
+            return None
+        a, b = (
+            Tile.of(
+                operand, count, knobs["k_bytes"] // item, workload.dtype, item, operand.k_major or item != 2, device.sm
+            )
+            for operand, count in zip(common.operands, rows, strict=True)
+        )
+        peak_share = ptx.mma_peak_share(device.sm)
+        return common.plan((a, b), 32 * knobs["warps"], piece, knobs["stages"], knobs["split_k"], peak_share)
+
+    return plan
+
+
+class _Multiplier:
+    def __init__(self, p: Program, form: Form, thread: Expr) -> None:
+        self._p, self._form = p, form
+        warp, self._lane = p.divmod(thread, 32)
+        places = p.divmod(warp, form.tiles[1].rows // form.piece[1])
+        self._corner = [p.let(place * size, "corner") for place, size in zip(places, form.piece, strict=True)]
+        self._sums = p.filled(ptx.fragment_dtype(form.dtype), form.piece[0] * form.piece[1] // 32, "sums")
+        self._offsets = [p.let(self._lane_offset(side), "fragment") for side in (0, 1)]
+        self._fragments = [[p.array("uint32", size // 4, "fragments") for size in form.piece] for _ in range(2)]
+        self.slices = form.tiles[0].depth * form.tiles[0].item_bytes // 32
+
+    def _lane_offset(self, side: int) -> Expr:
+        """One `ldmatrix` takes 16 rows by 32 bytes in quarters, which `mma` wants in another order for each side."""
+        tile, lane = self._form.tiles[side], self._lane
+        lower, deeper = (lane // 8 % 2, lane // 16) if side == 0 else (lane // 16, lane // 8 % 2)
+        row, k = self._corner[side] + lower * 8, deeper * (16 // tile.item_bytes)
+        return tile.offset(row + lane % 8, k) if tile.k_major else tile.offset(row, k + lane % 8)
+
+    def read(self, a: Expr, b: Expr, index: int) -> None:
+        p, form = self._p, self._form
+        for side, (shared, tile, words) in enumerate(zip((a, b), form.tiles, self._fragments[index % 2], strict=True)):
+            with p.unrolled(form.piece[side] // 16) as at:
+                address = shared + self._offsets[side] + tile.offset(at * 16, index * 32 // tile.item_bytes)
+                ptx.load_matrices(p, words.run(at * 4, 4), address, transpose=not tile.k_major)
+            if form.dtype == "float32":  # tensor cores drop the low bits, so this rounds to nearest
+                with p.unrolled(form.piece[side] // 4) as at:
+                    words[at] = words[at] + ptx.u32(_HALF_OF_TF32_ULP)
+
+    def multiply(self, index: int) -> None:
+        p, (rows, columns), (left, right) = self._p, self._form.piece, self._fragments[index % 2]
+        with p.unrolled(rows // 16) as i, p.unrolled(columns // 8) as j:
+            sums = self._sums.run((i * (columns // 8) + j) * 4, 4)
+            ptx.mma(p, self._form.dtype, sums, left.run(i * 4, 4), right.run(j * 2, 2))
+
+    def stage(self, staged: Expr, pitch: int) -> None:
+        p, (rows, columns) = self._p, self._form.piece
+        corner = p.let(
+            staged + (self._corner[0] + self._lane // 4) * pitch + (self._corner[1] + self._lane % 4 * 2) * 4
+        )
+        with p.unrolled(rows // 16) as i, p.unrolled(columns // 8) as j, p.unrolled(2) as half:
+            pair = self._sums.run((i * (columns // 8) + j) * 4 + half * 2, 2)
+            ptx.store_shared(p, corner + (i * 16 + half * 8) * pitch + j * 32, pair)
+
+
+def _emit(p: Program, form: Form, s: Any) -> None:
+    emit_tiled(p, form, s, _Multiplier)
+
+
+FAMILY = Family("mma", 1, _KNOBS, _planner, _emit)

@@ -1,0 +1,179 @@
+"""The pipeline that the `simt` and `mma` families share. They differ only in how they multiply two tiles.
+
+A block owns one tile of the output and one part of k. Tiles of both operands go round a ring of stages in shared
+memory, loaded `stages - 1` steps ahead of their use. At the end the ring's memory holds the sums on their way out.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from tuner.kernels.cuda.gemm.finish import Finish, Output, describe_output, staged_pitch, with_split
+from tuner.kernels.cuda.gemm.operands import Addresses, describe_operands, lowered_duplication
+from tuner.kernels.cuda.gemm.tile_loader import Tile, TileLoader
+from tuner.kernels.cuda.lib import ptx
+from tuner.kernels.cuda.lib.divisor import Divisor, Raster
+from tuner.kernels.cuda.lib.launch import launch
+from tuner.kernels.family import Footprint, Plan, ceil_div, splits_evenly
+from tuner.kernels.program import Expr, Program, every, minimum, select
+from tuner.workload import ITEM_BYTES, Conv2d, Matmul
+from warmtune._runtime.device import Device
+
+_BAND = 8
+_MAX_LOADS = 32
+_MAX_REGISTERS = 255
+
+
+class Form(NamedTuple):
+    dtype: str
+    tiles: tuple[Tile, Tile]
+    output: Output
+    stages: int
+    threads: int
+    piece: tuple[int, int]
+    """The rows and columns of the output tile that belong to one thread (`simt`) or one warp (`mma`)."""
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.tiles[0].nbytes + self.tiles[1].nbytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self.stages * self.stage_bytes, self.tiles[0].rows * staged_pitch(self.tiles[1].rows))
+
+
+class Multiplier(Protocol):
+    """Multiplies two tiles slice by slice of k, from two sets of registers in turn."""
+
+    slices: int
+
+    def read(self, a: Expr, b: Expr, index: int) -> None:
+        """Load a slice of the tiles at these addresses."""
+
+    def multiply(self, index: int) -> None:
+        """Add the slice's product to the sums."""
+
+    def stage(self, staged: Expr, pitch: int) -> None:
+        """Write the sums to shared memory, row by row."""
+
+
+class Planner:
+    """The rules of fit that both families have."""
+
+    def __init__(self, workload: Matmul | Conv2d, device: Device) -> None:
+        self._workload, self._device = workload, device
+        *self.operands, sizes = describe_operands(workload)
+        self._output, output_sizes = describe_output(workload)
+        self.sizes = sizes | output_sizes
+        self._duplication = lowered_duplication(workload)
+
+    def plan(
+        self, tiles: tuple[Tile, Tile], threads: int, piece: tuple[int, int], stages: int, split: int, peak_share: float
+    ) -> Plan | None:
+        (a, b), sizes, device = tiles, self.sizes, self._device
+        count = sizes["batch"] * ceil_div(sizes["m"], a.rows) * ceil_div(sizes["n"], b.rows)
+        all_steps = ceil_div(sizes["k"], a.depth)
+        steps = ceil_div(all_steps, split)
+        if not splits_evenly(all_steps, split) or (split > 1 and count * split > 6 * device.cores):
+            return None
+        if stages > (steps + 1 if a.asynchronous or b.asynchronous else 2):
+            return None
+        loads = [tile.loads(threads) for tile in tiles]
+        if max(a.across, b.across) > threads or max(loads) > _MAX_LOADS:
+            return None
+        registers = 48 + a.rows * b.rows * 3 // (2 * threads) + 2 * sum(loads)
+        output = with_split(self._output, sizes["outputs"], split, device)
+        if output is None or registers > _MAX_REGISTERS + 32:
+            return None
+        form = Form(self._workload.dtype, tiles, output[0], stages, threads, piece)
+        if form.shared_bytes > device.shared_bytes:
+            return None
+        depth = count * split * steps * a.depth
+        footprint = Footprint(
+            blocks=count * split,
+            threads=threads,
+            registers=min(registers, _MAX_REGISTERS),
+            shared_bytes=form.shared_bytes,
+            steps=steps,
+            flops=2.0 * depth * a.rows * b.rows,
+            loaded_bytes=depth * (a.rows + b.rows) * ITEM_BYTES[form.dtype],
+            peak_share=peak_share,
+            duplication=self._duplication,
+            launches=1 + (output[0].split == "workspace"),
+        )
+        return Plan(form, sizes | {"split_k": split, "steps": steps}, footprint, output[1])
+
+
+def emit_tiled(p: Program, form: Form, s: Any, multiplier: Callable[[Program, Form, Expr], Multiplier]) -> None:
+    a, b = form.tiles
+    addresses = [Addresses(p, tile.operand, s) for tile in form.tiles]
+    finish = Finish(p, form.output, s, b.rows, form.threads)
+    rows, columns = (s.m + a.rows - 1) // a.rows, (s.n + b.rows - 1) // b.rows
+    raster, by_split, by_plane = (
+        Raster(p, rows, columns, minimum(rows, _BAND)),
+        Divisor(p, s.split_k),
+        Divisor(p, s.plane),
+    )
+    blocks = s.batch * rows * columns * s.split_k
+    with launch(p, blocks, form.threads, form.shared_bytes, cluster=finish.cluster) as at:
+        tile, part = by_split.divmod(at.block)
+        batch, tile_row, tile_column = raster.locate(tile)
+        first_row, first_column = p.let(tile_row * a.rows, "first_row"), p.let(tile_column * b.rows, "first_column")
+        first_k = p.let(part * s.steps * a.depth, "first_k")
+        end_k = p.let(minimum(first_k + s.steps * a.depth, s.k), "end_k")
+        loaders = [
+            TileLoader(p, *pair, form.dtype, at.thread, form.threads)
+            for pair in zip(form.tiles, addresses, strict=True)
+        ]
+        loaders[0].aim(batch, first_row, s.m)
+        loaders[1].aim(batch, first_column, s.n)
+
+        def start(stage: Expr, step: Expr, part: int = 0, parts: int = 1) -> None:
+            for loader, offset in zip(loaders, (0, a.nbytes), strict=True):
+                loader.start(stage + offset, first_k + step * a.depth, end_k, part, parts)
+
+        def land(stage: Expr) -> None:
+            if a.asynchronous or b.asynchronous:
+                ptx.commit_copies(p)
+            loaders[0].land(stage)
+            loaders[1].land(stage + a.nbytes)
+
+        def synchronise(pending: int) -> None:
+            if a.asynchronous or b.asynchronous:
+                ptx.await_copies(p, pending)
+            ptx.sync_block(p)
+
+        def locate(row: Expr, column: Expr) -> tuple[Expr, Expr, Expr]:
+            row, column = p.let(first_row + row, "row"), p.let(first_column + column, "column")
+            index, channel = batch * s.out_batch_stride + row * s.out_pitch, column
+            if form.output.channels_first:
+                image, pixel = by_plane.divmod(column)
+                index, channel = index + image * s.out_channels * s.plane + pixel, batch * s.m + row
+            else:  # the batch of a convolution is its groups, which lie side by side in a row
+                index, channel = index + column, select(s.out_pitch > s.n, batch * s.n, 0) + column
+            return every(row < s.m, column < s.n), p.let(index, "index"), channel
+
+        with p.loop(form.stages - 1, "step") as step:
+            start(at.shared + step * form.stage_bytes, step)
+            land(at.shared + step * form.stage_bytes)
+        finish.prefetch(at.thread, form.threads, a.rows, locate)
+        sums = multiplier(p, form, at.thread)
+        last = at.shared + (form.stages - 1) * form.stage_bytes
+        reading, writing = p.variable(at.shared, "reading"), p.variable(last, "writing")
+        synchronise(form.stages - 2)
+        sums.read(at.shared, at.shared + a.nbytes, 0)
+        with p.loop(s.steps, "step") as step:
+            # Each slice is read while the one before is multiplied, and the loads are spread among the slices.
+            for index in range(sums.slices - 1):
+                sums.read(reading[0], reading[0] + a.nbytes, index + 1)
+                start(writing[0], step + form.stages - 1, index, sums.slices - 1)
+                sums.multiply(index)
+            land(writing[0])
+            synchronise(form.stages - 2)
+            writing[0] = reading[0]
+            reading[0] = select(reading[0] == last, at.shared, reading[0] + form.stage_bytes)
+            sums.read(reading[0], reading[0] + a.nbytes, 0)
+            sums.multiply(sums.slices - 1)
+        synchronise(0)
+        sums.stage(at.shared, staged_pitch(b.rows))
+        finish.store(at.thread, at.shared, a.rows, locate, part)
+    finish.add_partial_sums()

@@ -1,0 +1,101 @@
+"""What is compiled into a `wgmma` kernel, and the layout of shared memory that follows from it."""
+
+import math
+from typing import NamedTuple
+
+from tuner.kernels.cuda.gemm.finish import Output
+from tuner.kernels.cuda.gemm.wgmma.repack import Repack
+from tuner.kernels.family import round_up
+from tuner.workload import ITEM_BYTES
+
+MAX_STAGES = 32
+BARRIER_BYTES = 1024
+SWIZZLE_PERIOD = 1024
+
+
+class Form(NamedTuple):
+    dtype: str
+    output: Output
+    windowed: bool
+    """False for a matmul or a pointwise convolution."""
+    halo: bool
+    k_major: tuple[bool, bool]
+    repacks: tuple[Repack | None, Repack | None]
+    tile_m: int
+    tile_n: int
+    k_bytes: int
+    warpgroups: int
+    pingpong: bool
+    cluster: tuple[int, int]
+    slots: int
+    """Chunks of an output tile that can wait in shared memory for the copy engine; 0 if threads store the tile."""
+    resident: int
+    shared_bytes: int
+
+    @property
+    def depth(self) -> int:
+        return self.k_bytes // ITEM_BYTES[self.dtype]
+
+    @property
+    def teams(self) -> int:
+        """A team is the warpgroups that share a tile."""
+        return 2 if self.pingpong else 1
+
+    @property
+    def team_threads(self) -> int:
+        return 128 * self.warpgroups // self.teams
+
+    @property
+    def bands(self) -> int:
+        """How many 64-row bands of the tile a warpgroup multiplies."""
+        return self.tile_m * 2 // self.team_threads
+
+    @property
+    def sums(self) -> int:
+        return self.bands * self.tile_n // 2
+
+    @property
+    def trades_registers(self) -> bool:
+        """The producer can give up its registers only as a whole warpgroup."""
+        return self.warpgroups == 2 and self.sums > 96 and self.slots > 0
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.warpgroups + (128 if self.trades_registers else 32)
+
+    @property
+    def cluster_blocks(self) -> int:
+        return self.cluster[0] * self.cluster[1]
+
+    @property
+    def panel_n(self) -> int:
+        """Where b is contiguous along n, it is loaded in panels this wide."""
+        return math.gcd(self.tile_n, 64)
+
+    @property
+    def chunk_n(self) -> int:
+        """The copy engine stores a tile in chunks this wide."""
+        return math.gcd(self.tile_n, 128 // ITEM_BYTES[self.output.dtype])
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.tile_m * self.chunk_n * ITEM_BYTES[self.output.dtype]
+
+    @property
+    def staged(self) -> tuple[int, int]:
+        """The rows and columns of a tile that threads store. Its columns are neighbours in the output."""
+        return (self.tile_n, self.tile_m) if self.output.channels_first else (self.tile_m, self.tile_n)
+
+    @property
+    def b_bytes(self) -> int:
+        return self.tile_n * self.k_bytes
+
+    @property
+    def slots_offset(self) -> int:
+        """Shared memory holds the barriers, the bias, the output's slots, a's ring and b's ring, in that order."""
+        bias_bytes = 4 * self.teams * self.tile_n if self.slots and "bias" in self.output.epilogue else 0
+        return BARRIER_BYTES + round_up(bias_bytes, SWIZZLE_PERIOD)
+
+    @property
+    def ring_offset(self) -> int:
+        return self.slots_offset + self.teams * self.slots * self.chunk_bytes

@@ -1,0 +1,1 @@
+"""The pieces that CUDA families share: instructions, launches, vectors and epilogues."""

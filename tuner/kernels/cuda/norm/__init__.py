@@ -1,0 +1,1 @@
+"""The CUDA family for softmax and the norms."""

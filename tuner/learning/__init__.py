@@ -1,0 +1,1 @@
+"""What the search learns from past trials: features, the cost model and the starter history."""

@@ -1,0 +1,81 @@
+"""What the ranker knows of a config: arithmetic on its footprint, so that a whole space is described in a moment."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tuner.kernels import families
+from tuner.kernels.family import Footprint
+from tuner.records import Config
+from tuner.reference import Array
+from tuner.search.space import Space
+from tuner.workload import ITEM_BYTES
+
+ESTIMATE = 0
+"""The column with the log of a first-principles latency over the roofline's."""
+
+_REGISTERS_PER_CORE = 2**16
+_THREADS_PER_CORE = 2048
+_LOADED_BYTES_PER_US = {"cuda": 40e3, "cpu": 25e3}
+"""By one core, from L2."""
+_STEP_US = {"cuda": 0.1, "cpu": 0.0}
+_LAUNCH_US = 1.5
+
+
+def features(space: Space, configs: Sequence[Config]) -> Array:
+    """A row for each config. The columns are the same for every workload on one kind of device."""
+    workload, device = space.workload, space.device
+    plans = [plan for config in configs if (plan := space.plan(config))]
+    f = Footprint(*np.array([plan.footprint for plan in plans], np.float64).reshape(-1, len(Footprint._fields)).T)
+    blocks = np.maximum(f.blocks, 1)
+    resident = np.ones(len(plans))
+    if device.kind == "cuda":
+        limits = (
+            device.shared_bytes / np.maximum(f.shared_bytes, 1),
+            _REGISTERS_PER_CORE / np.maximum(f.registers * f.threads, 1),
+            _THREADS_PER_CORE / np.maximum(f.threads, 64),
+        )
+        resident = np.maximum(np.floor(np.minimum.reduce(limits)), 1)
+    busiest = np.ceil(blocks / device.cores)
+    waves = blocks / (device.cores * resident)
+    core_flops_per_us = (device.peak_tflops(workload) or 0.05 * device.cores) * 1e6 / device.cores
+    arithmetic_us = f.flops / blocks * busiest / (core_flops_per_us * f.peak_share)
+    loading_us = f.loaded_bytes / blocks * busiest / _LOADED_BYTES_PER_US[device.kind]
+    waiting_us = np.ceil(waves) * f.steps * _STEP_US[device.kind]
+    floor_us = max(device.floor_us(workload), 1e-3) + _LAUNCH_US
+    estimate_us = np.hypot(np.hypot(arithmetic_us, loading_us), waiting_us).clip(floor_us - _LAUNCH_US)
+    times = (estimate_us + f.launches * _LAUNCH_US, arithmetic_us, loading_us, waiting_us)
+    gemm = workload.gemm
+    columns = (
+        *(np.log(time_us / floor_us + 1e-6) for time_us in times),
+        *(blocks / device.cores, blocks / (busiest * device.cores), waves, waves / np.ceil(waves)),
+        *(resident, np.minimum(resident, busiest) * f.threads, f.threads, f.registers, f.shared_bytes, f.steps),
+        *(f.flops / workload.flops, f.loaded_bytes / workload.nbytes, f.flops / np.maximum(f.loaded_bytes, 1)),
+        *(f.flops / blocks / np.maximum(f.steps * f.threads, 1), f.peak_share, f.duplication, f.launches),
+        np.array([plan.workspace_bytes for plan in plans]) / workload.nbytes,
+        *(floor_us, workload.flops / workload.nbytes, gemm.batch * gemm.m * gemm.n, gemm.m, gemm.n, gemm.k),
+        *(ITEM_BYTES[workload.dtype], math.prod(getattr(workload, "kernel", ()))),
+    )
+    return np.column_stack([*np.broadcast_arrays(*columns), _knobs(device.kind, configs)]).astype(np.float32)
+
+
+def _knobs(kind: str, configs: Sequence[Config]) -> Array:
+    """A column for each family and each knob name; 0 where a family lacks the knob."""
+    width, places = _layout(kind)
+    table = np.zeros((len(configs), width))
+    for name in {config.family for config in configs}:
+        rows = [row for row, config in enumerate(configs) if config.family == name]
+        table[np.ix_(rows, places[name])] = [(1, *(value for _, value in configs[row].settings)) for row in rows]
+    return table
+
+
+@functools.cache
+def _layout(kind: str) -> tuple[int, dict[str, list[int]]]:
+    every = families(kind)
+    knobs = sorted({knob for family in every.values() for knob in family.knobs})
+    return len(knobs) + len(every), {
+        name: [len(knobs) + index, *map(knobs.index, sorted(family.knobs))]
+        for index, (name, family) in enumerate(sorted(every.items()))
+    }

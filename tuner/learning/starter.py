@@ -1,0 +1,43 @@
+"""The history that ships in the package, so that a new install's first job is seeded. It never gives an answer."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from tuner import transfer
+from tuner.learning.tables import Table, read_tables
+from tuner.records import Neighbour
+from tuner.workload import Workload
+from warmtune._runtime.device import Device
+
+PATH = Path(__file__).with_name("starter.jsonl.xz")
+NEIGHBOURS = 12
+_FASTEST = 64
+_OTHERS = 192
+
+
+class Starter:
+    def __init__(self, records: Sequence[Neighbour]) -> None:
+        self.records = records
+
+    @classmethod
+    def packaged(cls, kind: str) -> Self:
+        return cls([table.as_neighbour() for table in read_tables(PATH) if table.device.kind == kind])
+
+    def nearest(self, workload: Workload, device: Device, count: int = NEIGHBOURS) -> list[Neighbour]:
+        distances = [
+            transfer.distance(workload, record.workload) + transfer.device_distance(device, record.device)
+            for record in self.records
+        ]
+        order = sorted(range(len(distances)), key=distances.__getitem__)[:count]
+        return [dataclasses.replace(self.records[i], distance=distances[i]) for i in order if distances[i] < math.inf]
+
+
+def digest(table: Table) -> Table:
+    """The fastest rows, for seeds, and an even sample of the rest with its failures, for the ranker."""
+    rows = sorted(table.rows.items(), key=lambda item: item[1].latency_us or math.inf)
+    step = math.ceil(len(rows) / _OTHERS)
+    kept = rows[:_FASTEST] + rows[_FASTEST::step]
+    return table._replace(rows={config: row._replace(measure_s=0, binary="", compile_s=0) for config, row in kept})

@@ -1,0 +1,1 @@
+"""Builds a Relax module with its winners in place, and profiles the result."""

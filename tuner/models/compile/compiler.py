@@ -1,0 +1,87 @@
+"""Compiles a network with its winners in place, and writes it as a folder."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tvm import relax
+
+from tuner.models import ModelError, first_line
+from tuner.models.bundle import MANIFEST, WEIGHTS, Manifest, check_destination
+from tuner.models.compile import defaults
+from tuner.models.compile.linking import Kernel, digest, link
+from tuner.models.network import Network, product_flops, without_repeats
+from tuner.models.passes import precision
+from tuner.models.passes.graph import Expr, array_of, dtype_of, is_constant, rewrite, shape_of
+from tuner.workload import Tensor, Workload
+from warmtune._runtime.detect import LocalDevice
+
+_LARGEST_BUILT_IN = 1024
+"""Larger constants go to the weights file: a library cannot hold 2 GiB, and every pass would hash them."""
+
+
+def compile_network(network: Network, kernels: Mapping[Workload, Kernel], local: LocalDevice, out: Path) -> Manifest:
+    """`out` appears whole or not at all."""
+    check_destination(out)
+    out = out.resolve()
+    module, used = link(network.module, kernels.get, local)
+    untuned_flops = product_flops(module)
+    module = rewrite(module, precision.widen_untuned)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
+        folder = Path(scratch, "new")
+        folder.mkdir()
+        with (folder / WEIGHTS).open("wb") as file:
+            module, weights = _lift_weights(module, file)
+        try:
+            defaults.build(without_repeats(module), local.device).export_library(Path(scratch, "program.so"))
+        except Exception as error:
+            cause = first_line(error)
+            raise ModelError(f"TVM could not compile the operators that have no tuned kernel: {cause}") from error
+
+        def keep(library: Path) -> str:
+            return Path(shutil.copyfile(library, folder / f"{digest(library)}.so")).name
+
+        manifest = Manifest(
+            device=local.device,
+            inputs=list(network.file.inputs),
+            outputs=network.file.output_names,
+            weights=weights,
+            program=keep(Path(scratch, "program.so")),
+            kernels={keep(kernels[workload].library): workload.label for workload in used.values()},
+            tuned_flops=product_flops(network.module) - untuned_flops,
+            untuned_flops=untuned_flops,
+        )
+        (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
+        if out.exists():
+            out.rename(Path(scratch, "old"))
+        folder.rename(out)
+    return manifest
+
+
+def _lift_weights(module: Any, file: BinaryIO) -> tuple[Any, list[Tensor]]:
+    """Make large constants parameters of `main`, and write their values."""
+    parameters: dict[Expr, Expr] = {}
+
+    @relax.expr_functor.mutator
+    class Lift(relax.PyExprMutator):  # type: ignore[misc]
+        def visit_call_(self, call: Expr) -> Expr:
+            call = self.visit_expr_post_order(call)
+            return relax.Call(call.op, [lifted(arg) for arg in call.args], call.attrs, call.ty_args)
+
+    def lifted(expr: Expr) -> Expr:
+        if isinstance(expr, relax.Tuple):
+            return relax.Tuple([lifted(field) for field in expr.fields])
+        if not is_constant(expr) or math.prod(shape_of(expr)) <= _LARGEST_BUILT_IN:
+            return expr
+        if expr not in parameters:
+            parameters[expr] = relax.Var(f"weight{len(parameters)}", expr.ty)
+            file.write(array_of(expr).reshape(-1).view("uint8").data)
+        return parameters[expr]
+
+    main = Lift(module).visit_expr(module["main"])
+    module = module.clone()
+    module["main"] = relax.Function([*main.params, *parameters.values()], main.body, main.ret_ty, attrs=main.attrs)
+    return module, [Tensor(var.name, shape_of(var), dtype_of(var)) for var in parameters.values()]

@@ -1,0 +1,64 @@
+"""Where a compiled model's time goes."""
+
+import functools
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tuner.models.runtime import CompiledModel, Step, run_steps
+
+_SAMPLES = 7
+_REPEATS = 16
+"""Of what is timed on a GPU, so that the wait for the host is a small part."""
+
+
+class Row(NamedTuple):
+    """The layers that share a kernel."""
+
+    label: str
+    tuned: bool
+    layers: int
+    total_us: float
+
+
+def latency_us(model: CompiledModel) -> float:
+    """The median for the whole model, with its inputs already on the device."""
+    return _median_us(model, model.launch, _REPEATS if model.manifest.device.kind == "cuda" else 1)
+
+
+def profile(model: CompiledModel) -> list[Row]:
+    """In the order in which the kernels first run."""
+    groups: dict[tuple[str, bool], list[int]] = defaultdict(list)
+    for place, step in enumerate(model.steps):
+        groups[step.label, step.tuned].append(place)
+    if model.manifest.device.kind == "cuda":
+        totals = [_on_gpu(model, [model.steps[place] for place in places]) for places in groups.values()]
+    else:
+        runs = [[_elapsed_us(functools.partial(run_steps, [step])) for step in model.steps] for _ in range(_SAMPLES)]
+        totals = [sum(statistics.median(run[place] for run in runs) for place in places) for places in groups.values()]
+    return [Row(*key, len(places), us) for (key, places), us in zip(groups.items(), totals, strict=True)]
+
+
+def _on_gpu(model: CompiledModel, steps: list[Step]) -> float:
+    """A graph has no clock between its kernels, so each group is replayed by itself."""
+    from warmtune._runtime.cuda_graph import CudaGraph
+
+    return _median_us(model, CudaGraph(lambda: run_steps(steps * _REPEATS), model.device), 4) / _REPEATS
+
+
+def _median_us(model: CompiledModel, launch: Callable[[], None], repeats: int) -> float:
+    def sample() -> None:
+        for _ in range(repeats):
+            launch()
+        model.device.sync()
+
+    sample()
+    return statistics.median(_elapsed_us(sample) for _ in range(_SAMPLES)) / repeats
+
+
+def _elapsed_us(work: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    work()
+    return (time.perf_counter() - start) * 1e6

@@ -1,0 +1,1 @@
+"""Reads ONNX files into Relax, and checks a compiled model against ONNX Runtime."""

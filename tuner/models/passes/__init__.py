@@ -1,0 +1,1 @@
+"""Rewrites of a Relax module that expose its workloads and remove work around them."""

@@ -1,0 +1,123 @@
+"""Moves work from run time to compile time: scales and shifts into weights, and rearrangements into each other."""
+
+import numpy as np
+from tvm import relax
+
+from tuner.models.passes.graph import (
+    Array,
+    Emit,
+    Expr,
+    Graph,
+    array_of,
+    axes_of,
+    both_ways,
+    constant,
+    dtype_of,
+    is_constant,
+    name_of,
+    reshaped,
+    scalar_of,
+    shape_of,
+)
+
+RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten")
+_ELEMENTWISE = ("add", "multiply", "clip", "nn.relu", "nn.gelu", "nn.silu")
+
+
+def rearrangements(graph: Graph, var: Expr, _emit: Emit) -> Expr:
+    call = graph.calls[var]
+    if name_of(call) in RESHAPES:
+        source, inner = call.args[0], graph.call(call.args[0], *RESHAPES)
+        if inner is not None or is_constant(source) or name_of(call) != "reshape" or shape_of(source) == shape_of(var):
+            return reshaped(source if inner is None else inner.args[0], shape_of(var))
+    elif name_of(call) == "permute_dims":
+        source, axes = call.args[0], axes_of(call)
+        moved = [axis for axis in axes if shape_of(source)[axis] > 1]
+        if moved == sorted(moved):
+            return reshaped(source, shape_of(var))
+        if is_constant(source):
+            return constant(array_of(source).transpose(axes))
+        if (inner := graph.call(source, "permute_dims")) is not None:
+            return relax.op.permute_dims(inner.args[0], [axes_of(inner)[axis] for axis in axes])
+    elif name_of(call) == "shape_to_tensor" and call.args[0].ty.values is not None:  # it would be made on the host
+        return constant(np.array([int(size) for size in call.args[0].ty.values], np.int64))
+    return None
+
+
+def late_permutations(graph: Graph, var: Expr, _emit: Emit) -> Expr:
+    """Move a permutation past an element-wise operator, which may then join an epilogue, and towards its inverse."""
+    call = graph.call(var, *_ELEMENTWISE)
+    moving = [] if call is None else [arg for arg in call.args if graph.private(arg, "permute_dims") is not None]
+    if not moving or shape_of(moving[0]) != shape_of(var):
+        return None
+    axes, args = axes_of(graph.calls[moving[0]]), []
+    for arg in call.args:
+        permutation = graph.call(arg, "permute_dims")
+        if permutation is not None and axes_of(permutation) == axes:
+            args.append(permutation.args[0])
+        elif is_constant(arg):
+            values = array_of(arg)
+            args.append(constant(values[(None,) * (len(axes) - values.ndim)].transpose(np.argsort(axes))))
+        elif not dtype_of(arg):  # a clip's bounds
+            args.append(arg)
+        else:
+            return None
+    return relax.op.permute_dims(relax.Call(call.op, args, call.attrs), axes)
+
+
+def affine(graph: Graph, var: Expr, _emit: Emit) -> Expr:
+    """Batch norm becomes a convolution's weights and bias; attention's scale becomes part of a projection."""
+    if "float" not in dtype_of(var):
+        return None
+    quotient = graph.call(var, "divide")
+    if (
+        quotient is not None
+        and (divisor := scalar_of(quotient.args[1]))
+        and shape_of(quotient.args[0]) == shape_of(var)
+    ):
+        return _scaled(graph, quotient.args[0], np.array(1 / divisor, np.float32))
+    for x, other in both_ways(graph.call(var, "multiply", "add")):
+        if not is_constant(other) or shape_of(x) != shape_of(var):
+            continue
+        if name_of(graph.calls[var]) == "multiply":
+            return _scaled(graph, x, array_of(other).astype(np.float32))
+        for inner, first in both_ways(graph.private(x, "add")):
+            if is_constant(first) and _shape(first) == _shape(other):
+                return relax.op.add(inner, constant(array_of(first) + array_of(other), dtype_of(var)))
+    return None
+
+
+def _shape(expr: Expr) -> tuple[int, ...]:
+    """Without the leading ones, which broadcasting supplies."""
+    shape = shape_of(expr)
+    return shape[next((axis for axis, size in enumerate(shape) if size > 1), len(shape)) :]
+
+
+def _scaled(graph: Graph, x: Expr, factor: Array) -> Expr:
+    """`x * factor` with the factor taken into constant weights upstream, or None if it cannot be."""
+    call = graph.private(x, "add", "nn.conv2d", "matmul", "reshape", "permute_dims")
+    if call is None or not np.isfinite(factor).all():
+        return None
+    name, rank, args = name_of(call), x.ty.ndim, list(call.args)
+    varying = [axis for axis, size in enumerate(factor.shape, rank - factor.ndim) if size > 1]
+
+    def times(weights: Expr, by: Array) -> Expr:
+        return constant(array_of(weights).astype(np.float32) * by, dtype_of(weights))
+
+    if name == "add":
+        for inner, shift in both_ways(call):
+            if is_constant(shift) and shape_of(inner) == shape_of(x):
+                scaled = _scaled(graph, inner, factor)
+                return None if scaled is None else relax.op.add(scaled, times(shift, factor))
+        return None
+    if name == "nn.conv2d":
+        if not is_constant(args[1]) or varying not in ([], [1]) or call.attrs.data_layout != "NCHW":
+            return None
+        args[1] = times(args[1], factor.reshape(-1, 1, 1, 1))
+    elif name == "matmul" and is_constant(args[1]) and args[1].ty.ndim > 1 and varying in ([], [rank - 1]):
+        args[1] = times(args[1], factor.reshape(-1))
+    elif varying or (scaled := _scaled(graph, args[0], factor.reshape(()))) is None:
+        return None
+    else:
+        args[0] = scaled
+    return relax.Call(call.op, args, call.attrs)

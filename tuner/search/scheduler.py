@@ -1,0 +1,160 @@
+"""Turns a strategy's wishes into trials, keeping the compilers and the device busy at once.
+
+A new binary costs hundreds of times what a timing does, so the two are handed out apart: a free compiler takes the
+best wish that lacks a binary, and the device takes the best that have one.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterable
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from tuner.execution.compiling.messages import Build
+from tuner.execution.measuring.messages import Reply
+from tuner.records import Config, Origin, Status, Trial
+from tuner.search.progress import Candidate, Progress
+from tuner.search.space import Space
+
+WINDOW = 32
+"""A wish further down than this is not worth a trial merely because it is cheap."""
+_HORIZON = 384
+_QUEUED_S = 0.03
+_MOST_QUEUED = 8
+_FAULTS_PER_BINARY = 2
+
+
+class Rig(Protocol):
+    """Compilers and a device, real or replayed, for one workload."""
+
+    overlaps: bool
+    """False where the device is the CPU, whose timings must have it to themselves."""
+
+    def clock_s(self) -> float: ...
+
+    def width(self) -> int:
+        """How many compilations the job may run now."""
+
+    def binary(self, config: Config) -> str:
+        """Equal for configs that share a binary."""
+
+    def has(self, config: Config) -> bool: ...
+    def compile(self, config: Config) -> Future[Build]: ...
+    def measure(self, config: Config, best_us: float | None) -> Future[Reply]: ...
+
+    def wait(self, futures: Collection[Future[Any]]) -> None:
+        """Until one is done, or for a moment."""
+
+
+class Bench:
+    def __init__(self, rig: Rig, space: Space, progress: Progress, started_s: float) -> None:
+        self._rig, self._space, self._progress = rig, space, progress
+        self._started_s = started_s - max((trial.elapsed_s for trial in progress.trials), default=0.0)
+        self._present: dict[str, bool] = {}
+        self._faults: Counter[str] = Counter()
+        self._compiling: dict[str, tuple[Candidate, Future[Build]]] = {}
+        self._built: list[tuple[Candidate, float]] = []
+        self._measuring: dict[Future[Reply], tuple[Candidate, float]] = {}
+        self._failed: list[Trial] = []
+        self._typical_s = 0.0
+
+    @property
+    def elapsed_s(self) -> float:
+        return self._rig.clock_s() - self._started_s
+
+    @property
+    def pending(self) -> int:
+        return len(self._compiling) + len(self._built) + len(self._measuring) + len(self._failed)
+
+    @property
+    def receptive(self) -> bool:
+        """On a CPU, work goes in rounds, and nothing is chosen during one."""
+        return self._rig.overlaps or not self.pending
+
+    def offer(
+        self, wishes: Iterable[Candidate], trials_left: int, *, most_builds: int = _HORIZON, eager: bool = False
+    ) -> None:
+        """Start as many of the wishes, best first, as there is room for. `eager` queues all that have a binary."""
+        compilers = min(self._rig.width() - len(self._compiling), most_builds)
+        depth = min(max(int(_QUEUED_S / self._typical_s), 2), _MOST_QUEUED) if self._typical_s else _MOST_QUEUED
+        timings = (WINDOW if eager else depth) - len(self._measuring) - len(self._built)
+        for place, (candidate, binary) in enumerate(itertools.islice(self._open(wishes), _HORIZON)):
+            if self.pending >= trials_left or (compilers <= 0 and (timings <= 0 or place >= WINDOW)):
+                break
+            if binary not in self._present:
+                self._present[binary] = self._rig.has(candidate.config)
+            if self._present[binary]:
+                if timings > 0 and place < WINDOW:
+                    self._progress.take(candidate)
+                    self._built.append((candidate, 0.0))
+                    timings -= 1
+            elif compilers > 0 and binary not in self._compiling:
+                self._progress.take(candidate)
+                self._compiling[binary] = (candidate, self._rig.compile(candidate.config))
+                compilers -= 1
+        if self._rig.overlaps:
+            self._start_timings()
+
+    def collect(self) -> list[Trial]:
+        """Wait a moment at most, and give the trials that have finished."""
+        self._finish_builds()
+        waited_for: list[Future[Any]] = [*self._measuring, *(future for _, future in self._compiling.values())]
+        if waited_for:
+            self._rig.wait([future for future in waited_for if self._rig.overlaps or not future.done()])
+            self._finish_builds()
+        if not self._rig.overlaps and not all(future.done() for future in self._measuring):
+            return []
+        return self.finished()
+
+    def finished(self) -> list[Trial]:
+        trials, self._failed = self._failed, []
+        for future in [future for future in self._measuring if future.done()]:
+            (candidate, compile_s), reply = self._measuring.pop(future), future.result()
+            (found,) = reply.measurements
+            self._typical_s += (reply.seconds - self._typical_s) / 4
+            self._faults[self._rig.binary(candidate.config)] += reply.fatal
+            trials.append(
+                Trial(
+                    *self._identify(candidate),
+                    found.status,
+                    found.latency_us,
+                    reply.finished_s - self._started_s,
+                    compile_s,
+                    reply.seconds,
+                    found.message,
+                    found.disturbed,
+                )
+            )
+        return sorted(trials, key=lambda trial: trial.elapsed_s)
+
+    def _open(self, wishes: Iterable[Candidate]) -> Iterable[tuple[Candidate, str]]:
+        for candidate in wishes:
+            if candidate.config not in self._progress.taken:
+                if self._faults[binary := self._rig.binary(candidate.config)] < _FAULTS_PER_BINARY:
+                    yield candidate, binary
+                else:
+                    self._progress.taken.add(candidate.config)
+
+    def _finish_builds(self) -> None:
+        for binary, (candidate, future) in list(self._compiling.items()):
+            if future.done():
+                del self._compiling[binary]
+                if (build := future.result()).status == "ok":
+                    self._present[binary] = True
+                    self._built.append((candidate, build.seconds))
+                else:
+                    self._faults[binary] = _FAULTS_PER_BINARY
+                    status: Status = build.status
+                    self._failed.append(
+                        Trial(*self._identify(candidate), status, None, self.elapsed_s, build.seconds, 0, build.message)
+                    )
+        if self._rig.overlaps or not self._compiling:
+            self._start_timings()
+
+    def _start_timings(self) -> None:
+        for built in self._built:
+            self._measuring[self._rig.measure(built[0].config, self._progress.best_us)] = built
+        self._built.clear()
+
+    def _identify(self, candidate: Candidate) -> tuple[Config, int, Origin]:
+        return candidate.config, self._space.families[candidate.config.family].version, candidate.origin

@@ -1,0 +1,1 @@
+"""What the client shares with the tuner: devices, data types, the kernel runtime and compiled models."""

@@ -1,0 +1,38 @@
+"""Loads the shared libraries that compiled kernels need, without a toolkit and without TVM's compiler."""
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+from pathlib import Path
+
+from warmtune._runtime.device import Device
+
+
+def load_runtime() -> None:
+    """Load libcudart, if there is one. TVM looks for it once, on import, and only on the loader's path."""
+    with contextlib.suppress(ImportError, RuntimeError):
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        load_nvidia_dynamic_lib("cudart")
+
+
+def load_tvm_runtime(kind: str) -> None:
+    """For a process that only runs kernels: `import tvm` would bring in the whole compiler, which takes seconds."""
+    if kind == "cuda":
+        load_runtime()
+    import tvm_ffi  # noqa: F401  TVM's libraries need its library loaded
+
+    package = importlib.util.find_spec("tvm")
+    assert package is not None and package.origin is not None
+    folder = Path(package.origin).parent / "lib"
+    ctypes.CDLL(str(next(folder.glob("libtvm_runtime.*"))), ctypes.RTLD_GLOBAL)
+    if kind == "cuda":
+        ctypes.CDLL(str(folder / "libtvm_runtime_cuda.so"))
+
+
+def use_threads_as_timed(device: Device) -> None:
+    """On a CPU, TVM would start half as many threads as kernels were timed with, and pin them."""
+    if device.kind == "cpu":
+        os.environ.setdefault("TVM_NUM_THREADS", str(device.cores))
+        os.environ.setdefault("TVM_BIND_THREADS", "0")
