@@ -13,7 +13,7 @@ from history_db import devices, workers
 from service.context import open_service
 from service.http.app import create_app
 from service.settings import Settings
-from service.worker.job import Post, run_job
+from service.worker.job import WorkerContext, run_job
 from tuner.records import Config, Result, Trial, Winner
 from warmtune._runtime.device import Device
 
@@ -63,12 +63,14 @@ class Store:
         self.service = open_service(settings)
         self.database = self.service.database
         self.client = TestClient(create_app(self.service), base_url="http://localhost")
-        self.posts = {}
+        self.contexts = {}
 
     def add_worker(self, device=CPU, timeout_s=3600):
         with self.database.write() as connection:
             worker_id = workers.register(connection, device, 0, 1, timeout_s)
-            self.posts[device.id] = Post(self.service, worker_id, device, devices.ensure(connection, device), None)
+            self.contexts[device.id] = WorkerContext(
+                self.service, worker_id, device, devices.ensure(connection, device), None
+            )
         return worker_id
 
     def submit(self, workload, **fields):
@@ -85,7 +87,7 @@ class Store:
         return self.get(f"/v1/jobs/{job['id']}")
 
     def run(self, job, tuner):
-        run_job(replace(self.posts[job["device"]], tuner=lambda: tuner), job["id"])
+        run_job(replace(self.contexts[job["device"]], tuner=lambda: tuner), job["id"])
         return self.job(job)
 
     def tune(self, workload, points=((1.0, 10.0),), seconds=None, **fields):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from tuner.execution.pools import Workshop
+from tuner.execution.pools import DevicePools
 from tuner.learning.starter import Starter
 from tuner.records import Config, Neighbour, Result, Task, Trial, Winner
 from tuner.workload import Workload
@@ -15,7 +15,7 @@ from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.libraries import load_runtime
 
 if TYPE_CHECKING:
-    from tuner.learning.cost_model import Ranker
+    from tuner.learning.cost_model import CostModel
     from tuner.search.space import Space
 
 _REPORT_EVERY_S = 0.1
@@ -36,28 +36,28 @@ class Tuner:
         """`compilers` fixes the size of the pool, which is otherwise sized to the host and shared out by feedback."""
         self.local, self._home, self._use_starter, self._compilers = local, home, starter, compilers
         self._warming = threading.Lock()
-        self._ranker: Ranker | None = None
+        self._cost_model: CostModel | None = None
         self._starter = Starter([])
 
     def __enter__(self) -> Self:
-        self.workshop = Workshop(self.local, self._home, self._compilers)
+        self.pools = DevicePools(self.local, self._home, self._compilers)
         self._warmer = threading.Thread(target=self._warm_up)
         self._warmer.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.workshop.close()
+        self.pools.close()
         self._warmer.join()
 
     @property
     def busy_s(self) -> float:
         """The seconds that the device has spent checking and timing."""
-        return self.workshop.measurer.busy_s
+        return self.pools.measurer.busy_s
 
     def wait_ready(self) -> None:
         self._warm_up()
         try:
-            self.workshop.wait_ready()
+            self.pools.wait_ready()
         except RuntimeError as error:
             raise KernelError(str(error)) from error
 
@@ -70,66 +70,68 @@ class Tuner:
     ) -> Result:
         """The clock starts once the tuner is warm. An exception from a callback ends the run."""
         space = self._space(task.workload)
-        from tuner.execution.executor import LiveRig
-        from tuner.search.final_selection import Finals
+        from tuner.execution.executor import LiveExecutor
+        from tuner.search.final_selection import FinalSelection
         from tuner.search.loop import Search
 
-        with LiveRig(self.workshop, space, self.workshop.binaries if task.history else None) as rig:
+        with LiveExecutor(self.pools, space, self.pools.binaries if task.history else None) as executor:
             start, reporter = time.monotonic(), _Reporter(on_trials, cancelled)
-            search = Search(self._with_starter(task), space, rig, self._warm_up(), start)
-            finals = Finals(rig, task.incumbent)
+            search = Search(self._with_starter(task), space, executor, self._warm_up(), start)
+            selection = FinalSelection(executor, task.incumbent)
             for turn, trials in enumerate(search.run(reporter.cancelled)):
                 if turn == 0:
                     on_neighbours(search.neighbours_used())
-                if any(trial.status != "ok" for trial in trials) and (lack := self.workshop.lack_of_room()):
+                if any(trial.status != "ok" for trial in trials) and (lack := self.pools.lack_of_room()):
                     # On a full disk every candidate fails, and the history must not hold that against the configs.
                     reporter.add([trial for trial in trials if trial.status == "ok"])
                     reporter.flush()
                     raise KernelError(lack)
-                if rig.overlaps:
-                    finals.prepare(search.progress.leaders)
+                if executor.overlaps:
+                    selection.prepare(search.progress.leaders)
                 reporter.add(trials)
-            rig.end_search()
+            executor.end_search()
             searched = time.monotonic()
             reporter.flush()
-            winner, improved = finals.decide(search.progress.leaders, hurry=search.stop_reason == "cancelled")
-            if winner is None and (lack := self.workshop.lack_of_room()):
+            winner, improved = selection.decide(search.progress.leaders, hurry=search.stop_reason == "cancelled")
+            if winner is None and (lack := self.pools.lack_of_room()):
                 raise KernelError(lack)
-            choosing_s = searched - start - sum(rig.waited_s.values())
-            phases_s = {"choosing": choosing_s, **rig.waited_s, "finalists": time.monotonic() - searched}
+            choosing_s = searched - start - sum(executor.waited_s.values())
+            phases_s = {"choosing": choosing_s, **executor.waited_s, "finalists": time.monotonic() - searched}
             if winner and task.incumbent and winner.library == task.incumbent.library:
                 improved = False
-            return Result(winner, improved, search.stop_reason, search.bench.elapsed_s, phases_s)
+            return Result(winner, improved, search.stop_reason, search.scheduler.elapsed_s, phases_s)
 
     def rebuild(self, workload: Workload, config: Config) -> Winner:
         """Compile one config for exactly this workload, check it and time it."""
         space = self._space(workload)
-        from tuner.execution.executor import LiveRig
-        from tuner.search.final_selection import Finals
+        from tuner.execution.executor import LiveExecutor
+        from tuner.search.final_selection import FinalSelection
 
         if space.plan(config) is None:
             raise KernelError(f"{config.to_json()} does not fit {workload.label} on {self.local.device.id}")
-        with LiveRig(self.workshop, space, self.workshop.binaries) as rig:
-            finals = Finals(rig)
-            if (winner := finals.decide([(0.0, config)])[0]) is None:
-                raise KernelError(self.workshop.lack_of_room() or finals.problem)
+        with LiveExecutor(self.pools, space, self.pools.binaries) as executor:
+            selection = FinalSelection(executor)
+            if (winner := selection.decide([(0.0, config)])[0]) is None:
+                raise KernelError(self.pools.lack_of_room() or selection.problem)
             return winner
 
-    def _warm_up(self) -> "Ranker":
+    def _warm_up(self) -> "CostModel":
         with self._warming:
-            if self._ranker is None:
+            if self._cost_model is None:
                 load_runtime()
                 import tuner.search.final_selection
                 import tuner.search.loop  # noqa: F401
                 from tuner.kernels import families
-                from tuner.learning.cost_model import Ranker
+                from tuner.learning.cost_model import CostModel
 
                 families(self.local.device.kind)
-                self._ranker = Ranker(in_background=self.local.device.kind == "cuda")  # never beside a CPU timing
+                self._cost_model = CostModel(
+                    in_background=self.local.device.kind == "cuda"
+                )  # never beside a CPU timing
                 if self._use_starter:
                     self._starter = Starter.packaged(self.local.device.kind)
-                    self._ranker.informed_by(self._starter.records)
-            return self._ranker
+                    self._cost_model.informed_by(self._starter.records)
+            return self._cost_model
 
     def _space(self, workload: Workload) -> "Space":
         if refusal := self.local.device.refusal(workload):

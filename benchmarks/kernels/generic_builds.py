@@ -7,20 +7,20 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.search import inputs
-from tuner.execution.executor import LiveRig
-from tuner.execution.pools import FINALISTS, Workshop
+from tuner.execution.executor import LiveExecutor
+from tuner.execution.pools import FINALISTS, DevicePools
 from tuner.learning.tables import Table, read_tables
 from tuner.search.space import Space
 
 
-def compare(workshop: Workshop, table: Table, space: Space, count: int) -> str:
+def compare(pools: DevicePools, table: Table, space: Space, count: int) -> str:
     ranked = sorted((row.latency_us, config) for config, row in table.rows.items() if row.latency_us)
     configs = [config for _, config in ranked if space.plan(config)][:count]
-    with LiveRig(workshop, space, workshop.binaries) as rig:
+    with LiveExecutor(pools, space, pools.binaries) as executor:
         builds = [(config, generic) for generic in (True, False) for config in configs]
-        for build in [rig.compile(config, generic=generic) for config, generic in builds]:
+        for build in [executor.compile(config, generic=generic) for config, generic in builds]:
             build.result()
-        reply = rig.compare([rig.kernel(config, generic=generic) for config, generic in builds]).result()
+        reply = executor.compare([executor.kernel(config, generic=generic) for config, generic in builds]).result()
     latencies = [statistics.median(measurement.samples_us) for measurement in reply.measurements]
     pairs = sorted(zip(latencies[: len(configs)], latencies[len(configs) :], strict=True))
     lost = min(exact for _, exact in pairs[:FINALISTS]) / min(exact for _, exact in pairs) - 1
@@ -37,9 +37,9 @@ def main() -> None:
     local = inputs.find_device("cuda")
     print("| workload | family | generic slower by | lost by choosing finalists on generic timings |")
     print("| --- " * 4 + "|")
-    with tempfile.TemporaryDirectory() as home, contextlib.closing(Workshop(local, Path(home))) as workshop:
+    with tempfile.TemporaryDirectory() as home, contextlib.closing(DevicePools(local, Path(home))) as pools:
         for table in read_tables(*options.tables)[:: options.every]:
-            print(compare(workshop, table, Space(table.workload, local.device), options.configs), flush=True)
+            print(compare(pools, table, Space(table.workload, local.device), options.configs), flush=True)
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def arms(history: History, starter: History) -> Iterator[Arm]:
     yield Arm("xgboost, replaced by random search", nothing, Blind)
     yield Arm("xgboost, history without seeds", history, patch=mock.patch.object(loop, "choose_seeds", lambda *_: {}))
     yield Arm("xgboost, history without diverse seeds", history, patch=alike)
-    yield Arm("xgboost, history without the ranker", history._replace(ranker=mock.Mock(informed_by=lambda _: None)))
+    yield Arm("xgboost, history without the ranker", history._replace(cost_model=mock.Mock(informed_by=lambda _: None)))
     yield Arm("xgboost, history without the distance", history._replace(records=_AnyWorkloads(history.records.records)))
     yield Arm("xgboost, history without descent", history, patch=no_descent)
     yield Arm("xgboost, records of the other operator", with_another("op"))

@@ -37,10 +37,10 @@ class Ours(NamedTuple):
 
 def tune_ours(tuner: Tuner, workload: Workload, budget: Budget, folder: Path) -> Ours:
     trials: list[Trial] = []
-    tuner.workshop.binaries = Path(tempfile.mkdtemp(dir=folder))
+    tuner.pools.binaries = Path(tempfile.mkdtemp(dir=folder))
     winner = tuner.run(Task(workload, budget=budget), trials.extend).winner
     assert winner is not None
-    (path := tuner.workshop.binaries / "winner.so").write_bytes(winner.library)
+    (path := tuner.pools.binaries / "winner.so").write_bytes(winner.library)
     # A CPU's trials are on their pacer's scale, which the winner's own trial shares.
     as_trial_us = next(trial.latency_us for trial in trials if trial.config == winner.config and trial.latency_us)
     scale_us = as_trial_us if tuner.local.device.kind == "cpu" else winner.latency_us

@@ -14,7 +14,7 @@ from benchmarks.search.replayed import History, by_speed
 from benchmarks.search.scoring import NEAR, Run
 from benchmarks.search.survey import survey
 from benchmarks.search.variants import Persistent
-from tuner.execution.executor import LiveRig
+from tuner.execution.executor import LiveExecutor
 from tuner.learning.starter import Starter
 from tuner.records import Budget, Config, Neighbour, StrategyName, Task, Trial
 from tuner.search.loop import Search
@@ -38,7 +38,7 @@ def gather(tuner: Tuner, workloads: Sequence[Workload], budget: Budget) -> Histo
 
     with ThreadPoolExecutor(2 if device.kind == "cuda" else 1) as threads:
         list(threads.map(tune, workloads))
-    binaries = frozenset(path.name for path in tuner.workshop.binaries.glob("*.so"))
+    binaries = frozenset(path.name for path in tuner.pools.binaries.glob("*.so"))
     return History.of(records, binaries, time.monotonic() - start)
 
 
@@ -46,7 +46,7 @@ class Subject:
     """A held-out workload, with each notable config's latency when timed apart from any search."""
 
     def __init__(self, tuner: Tuner, workload: Workload, budget: Budget) -> None:
-        self._tuner, self._workshop, self._budget = tuner, tuner.workshop, budget
+        self._tuner, self._pools, self._budget = tuner, tuner.pools, budget
         self.space = Space(workload, tuner.local.device)
         self.retimed_us: dict[Config, float] = {}
 
@@ -56,66 +56,66 @@ class Subject:
 
     def include(self, configs: Sequence[Config]) -> None:
         """Let configs that are known from elsewhere set the reference."""
-        with LiveRig(self._workshop, self.space, None) as rig:
-            builds = {config: rig.compile(config) for config in configs if self.space.plan(config)}
+        with LiveExecutor(self._pools, self.space, None) as executor:
+            builds = {config: executor.compile(config) for config in configs if self.space.plan(config)}
             for config in [config for config, build in builds.items() if build.result().status == "ok"]:
-                self._retime(rig, config)
+                self._retime(executor, config)
 
     def include_all(self) -> None:
         """For a space that is small enough. No run then has to stop and time a config again."""
-        with LiveRig(self._workshop, self.space, None) as rig:
-            self.retimed_us = survey(rig)
+        with LiveExecutor(self._pools, self.space, None) as executor:
+            self.retimed_us = survey(executor)
 
     def search(self, history: History, strategy: StrategyName, seed: int, kind: type[Search] = Persistent) -> Run:
         """The product's own search runs until it stops; any other kind, until it arrives."""
         space = Space(self.space.workload, self.space.device)
         steps: list[tuple[float, float]] = []
-        with self._cache(history) as folder, LiveRig(self._workshop, space, folder) as rig:
+        with self._cache(history) as folder, LiveExecutor(self._pools, space, folder) as executor:
             start, best_us = time.monotonic(), math.inf
-            search = kind(self._task(history, strategy, seed), space, rig, history.ranker, start)
+            search = kind(self._task(history, strategy, seed), space, executor, history.cost_model, start)
             for batch in search.run():
                 for trial in batch:
                     if trial.latency_us and trial.latency_us < best_us:
                         best_us = trial.latency_us
                         near = kind is not Search and best_us <= _WORTH_RETIMING * self.best_us
                         apart = near or trial.config in self.retimed_us
-                        steps.append((trial.elapsed_s, self._retime(rig, trial.config) if apart else best_us))
+                        steps.append((trial.elapsed_s, self._retime(executor, trial.config) if apart else best_us))
                 if kind is not Search and any(latency_us <= NEAR * self.best_us for _, latency_us in steps):
                     break
-            seconds, trials = search.bench.elapsed_s, search.progress.trials
-            rig.end_search()
+            seconds, trials = search.scheduler.elapsed_s, search.progress.trials
+            executor.end_search()
             if kind is Search and steps:
-                steps = [(steps[-1][0], self._retime(rig, search.progress.leaders[0][1]))]
+                steps = [(steps[-1][0], self._retime(executor, search.progress.leaders[0][1]))]
         return Run(steps, seconds, len(trials), sum(trial.compile_s > 0 for trial in trials))
 
     def whole_job(self, history: History) -> Run:
         """With default settings, finals included."""
         trials: list[Trial] = []
-        shared = self._workshop.binaries
+        shared = self._pools.binaries
         with self._cache(history) as folder:
-            self._workshop.binaries = folder
+            self._pools.binaries = folder
             result = self._tuner.run(self._task(history, "xgboost", 0), trials.extend)
-            self._workshop.binaries = shared
+            self._pools.binaries = shared
             assert result.winner is not None
-            with LiveRig(self._workshop, self.space, folder) as rig:
-                steps = [(result.seconds, self._retime(rig, result.winner.config))]
+            with LiveExecutor(self._pools, self.space, folder) as executor:
+                steps = [(result.seconds, self._retime(executor, result.winner.config))]
         return Run(steps, result.seconds, len(trials), sum(trial.compile_s > 0 for trial in trials))
 
     def _task(self, history: History, strategy: StrategyName, seed: int) -> Task:
         neighbours = tuple(history.records.nearest(self.space.workload, self.space.device))
         return Task(self.space.workload, strategy, self._budget, seed, neighbours=neighbours)
 
-    def _retime(self, rig: LiveRig, config: Config) -> float:
+    def _retime(self, executor: LiveExecutor, config: Config) -> float:
         if config not in self.retimed_us:
-            (found,) = rig.compare([rig.kernel(config, generic=True)]).result().measurements
+            (found,) = executor.compare([executor.kernel(config, generic=True)]).result().measurements
             self.retimed_us[config] = found.latency_us or math.inf
         return self.retimed_us[config]
 
     @contextmanager
     def _cache(self, history: History) -> Iterator[Path]:
         """Only what the history left, so that no run is helped by another."""
-        folder = Path(tempfile.mkdtemp(dir=self._workshop.scratch))
+        folder = Path(tempfile.mkdtemp(dir=self._pools.scratch))
         for name in history.binaries:
-            os.link(self._workshop.binaries / name, folder / name)
+            os.link(self._pools.binaries / name, folder / name)
         yield folder
         shutil.rmtree(folder, ignore_errors=True)

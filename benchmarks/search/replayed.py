@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.search.scoring import NEAR, Run
-from tuner.learning.cost_model import Ranker
+from tuner.learning.cost_model import CostModel
 from tuner.learning.starter import Starter, digest
 from tuner.records import Config, Neighbour, StrategyName, Task, Trial
 from tuner.search.loop import Search
@@ -17,15 +17,15 @@ class History(NamedTuple):
     """What earlier jobs left behind."""
 
     records: Starter
-    ranker: Ranker
+    cost_model: CostModel
     binaries: frozenset[str] = frozenset()
     seconds: float = 0.0
 
     @classmethod
     def of(cls, records: Sequence[Neighbour], binaries: frozenset[str] = frozenset(), seconds: float = 0) -> "History":
-        ranker = Ranker()
-        ranker.informed_by(records)
-        return cls(Starter(records), ranker, binaries, seconds)
+        cost_model = CostModel()
+        cost_model.informed_by(records)
+        return cls(Starter(records), cost_model, binaries, seconds)
 
 
 def gather(spaces: Sequence[TableSpace], conditions: Conditions, seed: int = 0) -> History:
@@ -36,9 +36,9 @@ def gather(spaces: Sequence[TableSpace], conditions: Conditions, seed: int = 0) 
         trials = by_speed([trial for batch in search.run() for trial in batch])
         history = History(
             Starter([*history.records.records, Neighbour(space.workload, space.device, 0.0, trials)]),
-            history.ranker,
+            history.cost_model,
             history.binaries | {space.table.rows[trial.config].binary for trial in trials},
-            history.seconds + search.bench.elapsed_s,
+            history.seconds + search.scheduler.elapsed_s,
         )
     return history
 
@@ -74,16 +74,16 @@ def run_job(
         if kind is not Search and any(latency_us <= near_us for _, latency_us in steps):
             break
     trials = search.progress.trials
-    return Run(steps, search.bench.elapsed_s, len(trials), sum(trial.compile_s > 0 for trial in trials))
+    return Run(steps, search.scheduler.elapsed_s, len(trials), sum(trial.compile_s > 0 for trial in trials))
 
 
 def _start(
     space: TableSpace, history: History, strategy: StrategyName, seed: int, conditions: Conditions, kind: type[Search]
 ) -> Search:
     neighbours = tuple(history.records.nearest(space.workload, space.device))
-    history.ranker.informed_by(neighbours)  # off the clock, as for a worker that has met these records before
+    history.cost_model.informed_by(neighbours)  # off the clock, as for a worker that has met these records before
     task = Task(space.workload, strategy, seed=seed, neighbours=neighbours)
-    return replay(task, space, history.ranker, conditions._replace(cached=history.binaries), kind)
+    return replay(task, space, history.cost_model, conditions._replace(cached=history.binaries), kind)
 
 
 def by_speed(trials: list[Trial]) -> tuple[Trial, ...]:

@@ -24,7 +24,7 @@ from tvm.s_tir import meta_schedule
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 
 from tuner import reference
-from tuner.execution.measuring.buffers import Fixture, Hardware
+from tuner.execution.measuring.buffers import DeviceBuffers, Hardware
 from tuner.execution.measuring.messages import Case, Kernel, Launch
 from tuner.execution.measuring.timing import race, take_turns
 from tuner.workload import ITEM_BYTES, Conv2d, Matmul
@@ -92,34 +92,34 @@ def _hardware(local: LocalDevice) -> Hardware:
 
 
 @functools.cache
-def _fixture(local: LocalDevice, workload: Matmul | Conv2d) -> Fixture:
-    return Fixture(_hardware(local), Case(workload, 0))
+def _buffers(local: LocalDevice, workload: Matmul | Conv2d) -> DeviceBuffers:
+    return DeviceBuffers(_hardware(local), Case(workload, 0))
 
 
-def _run_once(fixture: Fixture, path: str) -> list[Launch]:
+def _run_once(buffers: DeviceBuffers, path: str) -> list[Launch]:
     main = tvm_ffi.load_module(path)["main"]
-    launches: list[Launch] = [functools.partial(main, *fixture.arguments(i, flat=False)) for i in range(fixture.copies)]
-    fixture.hardware.set(fixture.address(0, -1), 0, fixture.tensors[-1].nbytes)
+    launches: list[Launch] = [functools.partial(main, *buffers.arguments(i, flat=False)) for i in range(buffers.copies)]
+    buffers.hardware.set(buffers.address(0, -1), 0, buffers.tensors[-1].nbytes)
     launches[0]()
     return launches
 
 
 def _latency_us(local: LocalDevice, workload: Matmul | Conv2d, path: str, best_us: float | None) -> float:
-    fixture = _fixture(local, workload)
-    with fixture.hardware.sampler(_run_once(fixture, path)) as sample:
+    buffers = _buffers(local, workload)
+    with buffers.hardware.sampler(_run_once(buffers, path)) as sample:
         return float(np.median(race(sample, best_us)))
 
 
 def _ratio(local: LocalDevice, workload: Matmul | Conv2d, path: str, ours: Kernel) -> float:
     """The kernel's latency over warmtune's, from taking turns."""
-    fixture = _fixture(local, workload)
-    hardware, answers, launches = fixture.hardware, fixture.answers, _run_once(fixture, path)
-    raw = hardware.gather(fixture.address(0, -1), ITEM_BYTES[answers.dtype], fixture.indices, answers.values.size)
+    buffers = _buffers(local, workload)
+    hardware, answers, launches = buffers.hardware, buffers.answers, _run_once(buffers, path)
+    raw = hardware.gather(buffers.address(0, -1), ITEM_BYTES[answers.dtype], buffers.indices, answers.values.size)
     error = np.frombuffer(raw, reference.numpy_dtype(answers.dtype)).astype(np.float64) - answers.values
     if not np.linalg.norm(error) < _ROUGHLY_RIGHT * np.linalg.norm(answers.values):
         print(f"    stock's kernel for {workload.label} is wrong; it is timed all the same", flush=True)
-    fixture.reserve([ours])
-    rival = fixture.bind(tvm_ffi.load_module(ours.path), ours)
+    buffers.reserve([ours])
+    rival = buffers.bind(tvm_ffi.load_module(ours.path), ours)
     if problem := rival.check():
         raise RuntimeError(f"warmtune's kernel for {workload.label} is wrong: {problem}")
     with hardware.sampler(launches) as theirs, hardware.sampler(rival.launches()) as mine:

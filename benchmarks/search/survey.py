@@ -6,7 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tuner.execution.executor import LiveRig
+from tuner.execution.executor import LiveExecutor
 from tuner.records import Config
 
 _HEAT = 8
@@ -14,11 +14,11 @@ _ROUNDS = ((None, 1), (64, 2), (24, 6))
 """How many of the fastest go on, and for how many passes. Each round's timings replace the earlier, luckier ones."""
 
 
-def survey(rig: LiveRig) -> dict[Config, float]:
+def survey(executor: LiveExecutor) -> dict[Config, float]:
     """The latencies of the configs that work. Each comes from heats in which it took turns with one yardstick."""
-    builds = {config: rig.compile(config) for config in rig.space.configs}
+    builds = {config: executor.compile(config) for config in executor.space.configs}
     field = [config for config, build in builds.items() if build.result().status == "ok"]
-    shuffler, yardstick = random.Random(0), next(config for config in field if _heat(rig, [config]))
+    shuffler, yardstick = random.Random(0), next(config for config in field if _heat(executor, [config]))
     relative = dict.fromkeys(field, math.inf)
     for count, passes in _ROUNDS:
         field = [config for config in sorted(relative, key=relative.__getitem__)[:count] if config != yardstick]
@@ -27,7 +27,7 @@ def survey(rig: LiveRig) -> dict[Config, float]:
         for _ in range(passes):
             shuffler.shuffle(field)
             for start in range(0, len(field), _HEAT):
-                samples = _heat(rig, [yardstick, *field[start : start + _HEAT]])
+                samples = _heat(executor, [yardstick, *field[start : start + _HEAT]])
                 yardstick_us += (paces := samples.pop(yardstick))
                 for config, latencies in samples.items():
                     ratios[config] += (latency / pace for latency, pace in zip(latencies, paces, strict=True))
@@ -37,6 +37,6 @@ def survey(rig: LiveRig) -> dict[Config, float]:
     return {config: ratio * scale_us for config, ratio in relative.items() if ratio < math.inf}
 
 
-def _heat(rig: LiveRig, configs: Sequence[Config]) -> dict[Config, tuple[float, ...]]:
-    found = rig.compare([rig.kernel(config, generic=True) for config in configs]).result().measurements
+def _heat(executor: LiveExecutor, configs: Sequence[Config]) -> dict[Config, tuple[float, ...]]:
+    found = executor.compare([executor.kernel(config, generic=True) for config in configs]).result().measurements
     return {config: each.samples_us for config, each in zip(configs, found, strict=True) if each.status == "ok"}

@@ -19,14 +19,14 @@ from benchmarks.harness.suites import suite
 from benchmarks.search import inputs
 from tuner.execution.compiling.messages import Build
 from tuner.execution.measuring.messages import Reply
-from tuner.execution.pools import Workshop
+from tuner.execution.pools import DevicePools
 from tuner.learning.tables import Row, Table, read_tables, write_tables
 from tuner.records import Config
 from warmtune._runtime.libraries import load_runtime
 
 load_runtime()
 
-from tuner.execution.executor import LiveRig  # noqa: E402  (it imports TVM
+from tuner.execution.executor import LiveExecutor  # noqa: E402  (it imports TVM
 from tuner.search.space import Space  # noqa: E402
 
 _FEW_BINARIES = 64
@@ -36,14 +36,14 @@ _FAULTS_PER_FAMILY = 4
 """Each costs a new process or a whole time limit, so a family that keeps faulting on a workload is left out of it."""
 
 
-def choose_grid(rig: LiveRig, share: float, at_least: int, seed: int) -> dict[str, list[Config]]:
+def choose_grid(executor: LiveExecutor, share: float, at_least: int, seed: int) -> dict[str, list[Config]]:
     """The configs of a random share of the binaries. The draw goes by knobs, so workloads keep the same ones.
 
     A family with few binaries is kept whole.
     """
     groups: dict[str, list[Config]] = {}
-    for config in rig.space.configs:
-        groups.setdefault(rig.binary(config), []).append(config)
+    for config in executor.space.configs:
+        groups.setdefault(executor.binary(config), []).append(config)
     draws = {binary: random.Random(f"{seed}{min(configs)}").random() for binary, configs in groups.items()}
     per_family = Counter(configs[0].family for configs in groups.values())
     grid, count = {}, 0
@@ -57,8 +57,8 @@ def choose_grid(rig: LiveRig, share: float, at_least: int, seed: int) -> dict[st
 class Recorder:
     """Fills one workload's table as its binaries arrive."""
 
-    def __init__(self, rig: LiveRig, deadline_s: float) -> None:
-        self._rig, self._deadline_s = rig, deadline_s
+    def __init__(self, executor: LiveExecutor, deadline_s: float) -> None:
+        self._executor, self._deadline_s = executor, deadline_s
         self.rows: dict[Config, Row] = {}
         self.problems: dict[tuple[str, str], str] = {}
         self.disturbed = 0
@@ -75,14 +75,14 @@ class Recorder:
                     self.rows[config] = Row(self._version(config), build.status, None, 0.0, binary, build.seconds)
                     self.problems.setdefault((config.family, build.status), f"{config.knobs}: {build.message}")
                 elif self._faults[config.family] < _FAULTS_PER_FAMILY:
-                    self._queued[self._rig.measure(config, self._best_us)] = (config, binary, build)
+                    self._queued[self._executor.measure(config, self._best_us)] = (config, binary, build)
                     self._drain(_QUEUED)
         self._drain(0)
         # The least of many noisy timings is too low, so the leaders' timings are replaced by new ones.
         leaders = sorted((row.latency_us, config) for config, row in self.rows.items() if row.latency_us)
         for _, config in leaders[:_RETIMED]:
             binary = self.rows[config].binary
-            self._queued[self._rig.measure(config, None)] = (config, binary, builds[binary].result())
+            self._queued[self._executor.measure(config, None)] = (config, binary, builds[binary].result())
         self._drain(0)
 
     def _drain(self, keep: int) -> None:
@@ -102,7 +102,7 @@ class Recorder:
                 self.problems.setdefault((config.family, found.status), f"{config.knobs}: {found.message}")
 
     def _version(self, config: Config) -> int:
-        return self._rig.space.families[config.family].version
+        return self._executor.space.families[config.family].version
 
 
 def describe(table: Table, recorder: Recorder) -> str:
@@ -146,34 +146,32 @@ def main() -> None:
     builds: dict[str, Future[Build]] = {}
 
     with contextlib.ExitStack() as stack:
-        workshop = Workshop(local, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        stack.callback(workshop.close)
+        pools = DevicePools(local, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        stack.callback(pools.close)
         rigs = [
-            stack.enter_context(LiveRig(workshop, Space(workload, local.device), workshop.binaries))
+            stack.enter_context(LiveExecutor(pools, Space(workload, local.device), pools.binaries))
             for workload in workloads
         ]
         grids: list[dict[str, list[Config]]] = []
-        for place, rig in enumerate(rigs):
+        for place, executor in enumerate(rigs):
             # On a GPU the next workloads compile while this one is timed.
-            for coming in rigs[len(grids) : place + (4 if rig.overlaps else 1)]:
+            for coming in rigs[len(grids) : place + (4 if executor.overlaps else 1)]:
                 grids.append(grid := choose_grid(coming, options.share, options.at_least, options.seed))
                 builds |= {binary: coming.compile(grid[binary][0]) for binary in grid if binary not in builds}
-            if not rig.overlaps:
+            if not executor.overlaps:
                 concurrent.futures.wait(builds.values(), start + options.max_seconds - time.monotonic())
-            recorder = Recorder(rig, start + options.max_seconds)
+            recorder = Recorder(executor, start + options.max_seconds)
             try:
                 recorder.record(grids[place], builds)
             except concurrent.futures.TimeoutError:
                 print(f"out of time, {len(recorder.rows)} rows into table {place + 1} of {len(rigs)}")
                 break
-            rig.end_search()
-            table = Table(rig.space.workload, local.device, recorder.rows, len(rig.space.configs))
+            executor.end_search()
+            table = Table(executor.space.workload, local.device, recorder.rows, len(executor.space.configs))
             write_tables(options.out, [table], append=True)
             print(f"[{time.monotonic() - start:3.0f} s] {describe(table, recorder)}", flush=True)
         compiled = [build.result().seconds for build in builds.values() if build.done()]
-        print(
-            f"{len(compiled)} builds in {sum(compiled):.0f} core-seconds; device busy {workshop.measurer.busy_s:.0f} s"
-        )
+        print(f"{len(compiled)} builds in {sum(compiled):.0f} core-seconds; device busy {pools.measurer.busy_s:.0f} s")
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from tuner.search.progress import Candidate
 class _Unending(NamedTuple):
     inner: Strategy
 
-    def wishes(self) -> Iterable[Candidate]:
-        return self.inner.wishes()
+    def proposals(self) -> Iterable[Candidate]:
+        return self.inner.proposals()
 
     def converged(self) -> bool:
         return False
@@ -21,7 +21,7 @@ class _Unending(NamedTuple):
 class _Shuffled(NamedTuple):
     candidates: list[Candidate]
 
-    def wishes(self) -> Iterable[Candidate]:
+    def proposals(self) -> Iterable[Candidate]:
         return self.candidates
 
     def converged(self) -> bool:

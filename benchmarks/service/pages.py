@@ -1,6 +1,6 @@
 """Times each page of the dashboard in a large store, beside the API's answer for the same records.
 
-The records are `benchmarks.service.store`'s synthetic ones. An HTTP client asks `warmtune serve` on loopback, one at a time.
+The records are the synthetic ones of `benchmarks.service.store`. One HTTP client asks `warmtune serve` on loopback.
 """
 
 import argparse

@@ -135,7 +135,7 @@ def attach_library(connection: sa.Connection, schedule_pk: int, winner: Winner) 
     connection.execute(insert(connection, libraries).on_conflict_do_nothing(), {"schedule_pk": schedule_pk, **code})
 
 
-def contest(connection: sa.Connection, job: Row, winner: Winner, rival_pk: int | None, improved: bool) -> int:
+def contest(connection: sa.Connection, job: Row, winner: Winner, incumbent_pk: int | None, improved: bool) -> int:
     """Make a job's winner current if it earned that, and give the key of the schedule that answers the job.
 
     `improved` is the tuner's verdict against `rival_pk`, the schedule that was current when the job started.
@@ -145,7 +145,7 @@ def contest(connection: sa.Connection, job: Row, winner: Winner, rival_pk: int |
     config = trials.encode_config(winner.config)
     standing: Standing = "current"
     if holder is not None:
-        wins = improved if holder.pk == rival_pk else winner.latency_us < CLEAR_WIN * holder.latency_us
+        wins = improved if holder.pk == incumbent_pk else winner.latency_us < CLEAR_WIN * holder.latency_us
         if wins or not holder.has_library:
             connection.execute(schedules.update().where(schedules.c.pk == holder.pk).values(standing="replaced"))
         elif job.history or config == holder.config:

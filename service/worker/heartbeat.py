@@ -11,18 +11,18 @@ from history_db.database import cause
 from history_db.workers import WorkerStatus
 from service.jobs import transitions
 from service.logs import log
-from service.worker.job import Post
+from service.worker.job import WorkerContext
 
 BUSY_WINDOW_S = 60.0
 PRUNE_EVERY_S = 3600.0
 
 
-class Pulse:
-    def __init__(self, post: Post, busy_s: Callable[[], float]) -> None:
+class Heartbeat:
+    def __init__(self, context: WorkerContext, busy_s: Callable[[], float]) -> None:
         self.state: WorkerStatus = "starting"
-        self._post = post
+        self._context = context
         self._busy_s = busy_s
-        self._timeout_s = post.service.settings.worker_timeout_s
+        self._timeout_s = context.service.settings.worker_timeout_s
         self._period_s = min(2.0, self._timeout_s / 6)
         self._samples = deque([(time.monotonic(), 0.0)])
         self._judge_after = self._prune_after = 0.0
@@ -40,19 +40,19 @@ class Pulse:
                 failing = False
             except Exception as error:  # a worker without a pulse would lose every job that it took
                 if not failing:
-                    log.warning("heartbeat failed: %s", cause(error), extra={"worker": self._post.worker_id})
+                    log.warning("heartbeat failed: %s", cause(error), extra={"worker": self._context.worker_id})
                 failing = True
             time.sleep(self._period_s)
 
     def _beat(self) -> None:
-        post, now, busy_s = self._post, time.monotonic(), self._busy_s()
+        context, now, busy_s = self._context, time.monotonic(), self._busy_s()
         then, busy_then_s = self._samples[0]
         share = min(1.0, (busy_s - busy_then_s) / max(now - then, self._period_s))
-        with post.service.database.write() as connection:
+        with context.service.database.write() as connection:
             fields = {"state": self.state, "pid": os.getpid(), "busy_s": busy_s, "busy_share": share}
-            workers.beat(connection, post.worker_id, self._timeout_s, **fields)
-        if post.service.settings.heartbeat_file:
-            post.service.settings.heartbeat_file.touch()
+            workers.beat(connection, context.worker_id, self._timeout_s, **fields)
+        if context.service.settings.heartbeat_file:
+            context.service.settings.heartbeat_file.touch()
         if time.monotonic() - self._samples[-1][0] > self._timeout_s / 2:
             # What kept this worker silent may have kept the others silent too: give them time to speak.
             self._judge_after = time.monotonic() + self._timeout_s
@@ -61,9 +61,9 @@ class Pulse:
             self._samples.popleft()
 
     def _reap(self) -> None:
-        service = self._post.service
+        service = self._context.service
         transitions.take_over(service)
-        holders = service.queue.holders(self._post.device.id)
+        holders = service.queue.holders(self._context.device.id)
         with service.database.read() as connection:
             dead = holders - workers.alive(connection)
         if dead:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Seats:
+class IsolationGate:
     def __init__(self) -> None:
         self.taken = 0
         """By those that run and those that wait."""
@@ -19,7 +19,7 @@ class Seats:
             self._running.append(True)
 
     @contextmanager
-    def seat(self, *, alone: bool) -> Iterator[None]:
+    def enter(self, *, alone: bool) -> Iterator[None]:
         with self._changed:
             self.taken += 1
         # The door keeps later arrivals behind one that is waiting to be alone.

@@ -17,7 +17,7 @@ from service.context import Service
 from service.jobs import transitions
 from service.logs import log
 from service.worker.recorder import Recorder
-from service.worker.retries import outlast, persist
+from service.worker.retries import retry_db, retry_transaction
 from tuner.records import Config, Neighbour, Result, Task, Trial, Winner
 from tuner.workload import Workload
 from warmtune._runtime.device import Device
@@ -47,7 +47,7 @@ class Tuning(Protocol):
 
 
 @dataclass(frozen=True)
-class Post:
+class WorkerContext:
     """Where a worker stands: its store, its device, and its tuner, which starts when it is first asked for."""
 
     service: Service
@@ -57,25 +57,27 @@ class Post:
     tuner: Callable[[], Tuning]
 
 
-def run_job(post: Post, job_id: str) -> None:
-    database, lease = post.service.database, new_id()
-    job = persist(database.write, lambda c: lifecycle.start(c, job_id, post.worker_id, post.device_pk, lease))
+def run_job(context: WorkerContext, job_id: str) -> None:
+    database, lease = context.service.database, new_id()
+    job = retry_transaction(
+        database.write, lambda c: lifecycle.start(c, job_id, context.worker_id, context.device_pk, lease)
+    )
     if job is None:
         return
-    if post.service.stopping.is_set():  # the worker may have handed back its jobs just before this one was taken
-        outlast(lambda: transitions.hand_back(post.service, post.worker_id))
+    if context.service.stopping.is_set():  # the worker may have handed back its jobs just before this one was taken
+        retry_db(lambda: transitions.hand_back(context.service, context.worker_id))
         return
-    about = {"job": job.id, "worker": post.worker_id}
+    about = {"job": job.id, "worker": context.worker_id}
     try:
         try:
-            ended = _search(post, job)
+            ended = _search(context, job)
         except LeaseLostError:
             raise
         except Exception as error:
             log.debug("the search raised", exc_info=True, extra=about)
             reason = str(error) or type(error).__name__
-            ended = persist(
-                database.write, lambda c: transitions.end(post.service, c, lifecycle.hold(c, job), "failed", reason)
+            ended = retry_transaction(
+                database.write, lambda c: transitions.end(context.service, c, lifecycle.hold(c, job), "failed", reason)
             )
     except LeaseLostError:
         log.info("the job has moved on without this worker", extra=about)
@@ -84,23 +86,25 @@ def run_job(post: Post, job_id: str) -> None:
         log.info("%s after %d trials in %.1f s: %s", ended.status, ended.trials, ended.seconds, why, extra=about)
 
 
-def _search(post: Post, job: JobRow) -> JobRow:
-    database = post.service.database
-    task, rival_pk = persist(database.read, lambda connection: load_task(post, connection, job))
-    log.info("tuning %s", task.workload.label, extra={"job": job.id, "device": post.device.id})
+def _search(context: WorkerContext, job: JobRow) -> JobRow:
+    database = context.service.database
+    task, incumbent_pk = retry_transaction(database.read, lambda connection: load_task(context, connection, job))
+    log.info("tuning %s", task.workload.label, extra={"job": job.id, "device": context.device.id})
     with Recorder(database, job) as recorder:
-        result = post.tuner().run(task, recorder.on_trials, recorder.cancelled, recorder.on_neighbours)
-    return persist(database.write, lambda connection: _finish(post, connection, job, task, result, rival_pk))
+        result = context.tuner().run(task, recorder.on_trials, recorder.cancelled, recorder.on_neighbours)
+    return retry_transaction(
+        database.write, lambda connection: _finish(context, connection, job, task, result, incumbent_pk)
+    )
 
 
-def load_task(post: Post, connection: sa.Connection, job: JobRow) -> tuple[Task, int | None]:
+def load_task(context: WorkerContext, connection: sa.Connection, job: JobRow) -> tuple[Task, int | None]:
     """What the search starts from, and the key of the schedule that it has to beat."""
     asked = jobs.several(connection, [job.id])[0]
-    rival_pk, incumbent = schedules.incumbent(connection, job.workload_pk, job.device_pk) or (None, None)
+    incumbent_pk, incumbent = schedules.incumbent(connection, job.workload_pk, job.device_pk) or (None, None)
     near: tuple[Neighbour, ...] = ()
     if job.history:
-        near = neighbours.load(connection, post.service.index, asked.workload, post.device, but_job_pk=job.pk)
-        near += outside.neighbours(connection, asked.workload, post.device)
+        near = neighbours.load(connection, context.service.index, asked.workload, context.device, but_job_pk=job.pk)
+        near += outside.neighbours(connection, asked.workload, context.device)
     task = Task(
         workload=asked.workload,
         strategy=asked.strategy,
@@ -111,26 +115,26 @@ def load_task(post: Post, connection: sa.Connection, job: JobRow) -> tuple[Task,
         done=trials.of_job(connection, job.pk),
         incumbent=incumbent,
     )
-    return task, rival_pk
+    return task, incumbent_pk
 
 
 def _finish(
-    post: Post, connection: sa.Connection, job: JobRow, task: Task, result: Result, rival_pk: int | None
+    context: WorkerContext, connection: sa.Connection, job: JobRow, task: Task, result: Result, incumbent_pk: int | None
 ) -> JobRow:
-    service, job = post.service, lifecycle.hold(connection, job)
+    service, job = context.service, lifecycle.hold(connection, job)
     outcome: dict[str, Any] = {
         "stop_reason": result.stop_reason,
         "seconds": result.seconds,
         "phases_s": dict(result.phases_s),
     }
     if result.winner is not None:
-        outcome["schedule_pk"] = schedules.contest(connection, job, result.winner, rival_pk, result.improved)
+        outcome["schedule_pk"] = schedules.contest(connection, job, result.winner, incumbent_pk, result.improved)
     if result.stop_reason == "cancelled":
         return transitions.end(service, connection, job, "cancelled", **outcome)
     if result.winner is None:
         return transitions.end(service, connection, job, "failed", _why(trials.of_job(connection, job.pk)), **outcome)
     job = transitions.end(service, connection, job, "succeeded", **outcome)
-    savings.settle(connection, service.index, job, task.workload, post.device)
+    savings.settle(connection, service.index, job, task.workload, context.device)
     return job
 
 

@@ -22,11 +22,11 @@ from service.jobs.requests import MAX_SECONDS
 from service.logs import configure_logs, log
 from service.problems import ProblemError
 from service.settings import Settings, load_settings
-from service.worker.heartbeat import Pulse
-from service.worker.isolation import Seats
-from service.worker.job import Post, Tuning, run_job
+from service.worker.heartbeat import Heartbeat
+from service.worker.isolation import IsolationGate
+from service.worker.job import Tuning, WorkerContext, run_job
 from service.worker.rebuild import keep_rebuilding
-from service.worker.retries import outlast, persist
+from service.worker.retries import retry_db, retry_transaction
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.device import Device
 
@@ -44,73 +44,77 @@ class Worker:
         self._open_tuner = open_tuner
         self._tuner: Tuning | None = None
         self._tuner_lock = threading.Lock()
-        self._seats = Seats()
+        self._gate = IsolationGate()
         self._leaving = threading.Lock()
-        device_pk = persist(service.database.write, lambda connection: devices.ensure(connection, local.device))
-        self._post = Post(service, worker_id, local.device, device_pk, self.tuner)
+        device_pk = retry_transaction(
+            service.database.write, lambda connection: devices.ensure(connection, local.device)
+        )
+        self._context = WorkerContext(service, worker_id, local.device, device_pk, self.tuner)
 
     def tuner(self) -> Tuning:
         with self._tuner_lock:
             if self._tuner is None:
-                tuner = self._open_tuner(self._local, self._post.service.settings)
+                tuner = self._open_tuner(self._local, self._context.service.settings)
                 tuner.__enter__()
                 self._tuner = tuner
             return self._tuner
 
     def serve(self, *, warm: bool) -> None:
         """Take jobs until told to drain, then finish those in hand."""
-        post, service = self._post, self._post.service
-        slots = service.settings.slots(post.device.kind)
-        service.queue.listen(post.device.id, post.worker_id, slots, {"job": self._job})
-        pulse = Pulse(post, lambda: self._tuner.busy_s if self._tuner else 0.0)
-        pulse.start()
-        threading.Thread(target=self._warm_up, args=(pulse, warm), name="warm-up", daemon=True).start()
+        context, service = self._context, self._context.service
+        slots = service.settings.slots(context.device.kind)
+        service.queue.listen(context.device.id, context.worker_id, slots, {"job": self._job})
+        heartbeat = Heartbeat(context, lambda: self._tuner.busy_s if self._tuner else 0.0)
+        heartbeat.start()
+        threading.Thread(target=self._warm_up, args=(heartbeat, warm), name="warm-up", daemon=True).start()
         while not self.draining:
-            if self._seats.taken < slots and outlast(lambda: service.database.glance(self._any_waiting)):
-                service.queue.wake(post.device.id)
+            if self._gate.taken < slots and retry_db(lambda: service.database.glance(self._any_waiting)):
+                service.queue.wake(context.device.id)
             time.sleep(LOOK_S)
-        pulse.state = "draining"
-        log.info("draining: %d jobs to finish", self._seats.taken, extra={"worker": post.worker_id})
-        service.queue.drain(2 * MAX_SECONDS if self._seats.taken else 0)
+        heartbeat.state = "draining"
+        log.info("draining: %d jobs to finish", self._gate.taken, extra={"worker": context.worker_id})
+        service.queue.drain(2 * MAX_SECONDS if self._gate.taken else 0)
 
     def leave(self) -> NoReturn:
         """End now, without waiting for threads that are in mid-search. Their children end when their pipes close."""
         threading.Timer(GOODBYE_S, os._exit, [0]).start()
         with self._leaving:
-            self._post.service.stopping.set()
-            self._seats.close()
+            self._context.service.stopping.set()
+            self._gate.close()
             with contextlib.suppress(*UNAVAILABLE):  # then the jobs move on once the heartbeat has run out
-                transitions.hand_back(self._post.service, self._post.worker_id)
+                transitions.hand_back(self._context.service, self._context.worker_id)
                 # Not while a search has its lease: it would store the closing as a failure.
                 if self._tuner is not None:
                     self._tuner.__exit__(None, None, None)
             os._exit(0)
 
     def _any_waiting(self, connection: sa.Connection) -> bool:
-        return jobs.any_waiting(connection, self._post.device.id)
+        return jobs.any_waiting(connection, self._context.device.id)
 
-    def _warm_up(self, pulse: Pulse, tuner_too: bool) -> None:
-        stopping = self._post.service.stopping
+    def _warm_up(self, heartbeat: Heartbeat, tuner_too: bool) -> None:
+        stopping = self._context.service.stopping
         if tuner_too:
             try:
                 self.tuner().wait_ready()
             except Exception as error:  # each job tries again, and fails with the cause
                 if stopping.is_set():
                     return
-                log.error("cannot start the tuner: %s", error, extra={"device": self._post.device.id})
-        persist(self._post.service.database.read, self._post.service.index.refresh)
+                log.error("cannot start the tuner: %s", error, extra={"device": self._context.device.id})
+        retry_transaction(self._context.service.database.read, self._context.service.index.refresh)
         gc.freeze()  # or each full collection walks the whole compiler's objects, in the middle of some job
         if not self.draining:
-            pulse.state = "running"
-        log.info("worker ready", extra={"worker": self._post.worker_id, "device": self._post.device.id})
-        keep_rebuilding(self._post, lambda: not (self._seats.taken or self.draining or stopping.is_set()))
+            heartbeat.state = "running"
+        log.info("worker ready", extra={"worker": self._context.worker_id, "device": self._context.device.id})
+        keep_rebuilding(self._context, lambda: not (self._gate.taken or self.draining or stopping.is_set()))
 
     def _job(self, job_id: str) -> None:
         try:
-            job = persist(self._post.service.database.read, lambda connection: lifecycle.find(connection, id=job_id))
+            job = retry_transaction(
+                self._context.service.database.read, lambda connection: lifecycle.find(connection, id=job_id)
+            )
             if job is not None and job.status == "queued":
-                with self._seats.seat(alone=job.losses >= transitions.MAX_LOSSES - 1):
-                    run_job(self._post, job_id)
+                with self._gate.enter(alone=job.losses >= transitions.MAX_LOSSES - 1):
+                    run_job(self._context, job_id)
         except Exception:
             # Carrying on would leave the job with nobody to end it. A death is counted, and fails it in the end.
             log.exception("the job's outcome could not be stored", extra={"job": job_id})

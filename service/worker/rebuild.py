@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from history_db.winners import rebuilds, schedules
 from service.logs import log
-from service.worker.job import Post
-from service.worker.retries import persist
+from service.worker.job import WorkerContext
+from service.worker.retries import retry_transaction
 from tuner.records import Config
 
 LOOK_S = 0.5
@@ -15,35 +15,35 @@ RESCAN_S = 60.0
 """Even if no schedule seems to be new: PostgreSQL's rows do not always commit in the order of their keys."""
 
 
-def keep_rebuilding(post: Post, idle: Callable[[], bool]) -> None:
+def keep_rebuilding(context: WorkerContext, idle: Callable[[], bool]) -> None:
     """What has failed is tried once more by each worker that starts, as the cause may have been the last one's host."""
-    read, first = post.service.database.read, True
+    read, first = context.service.database.read, True
     while True:
-        seen, rescan_at = persist(read, rebuilds.latest), time.monotonic() + RESCAN_S
-        with_urgency = persist(read, lambda c: rebuilds.pending(c, post.device_pk, failed_too=first))  # noqa: B023
+        seen, rescan_at = retry_transaction(read, rebuilds.latest), time.monotonic() + RESCAN_S
+        with_urgency = retry_transaction(read, lambda c: rebuilds.pending(c, context.device_pk, failed_too=first))  # noqa: B023
         # In an order of its own, so that like workers share the work.
         for schedule_id in sorted(with_urgency, key=lambda each: (not with_urgency[each], random.random())):
             while not idle():
                 time.sleep(LOOK_S)
-            rebuild(post, schedule_id, idle)
+            rebuild(context, schedule_id, idle)
         first = False
-        while time.monotonic() < rescan_at and persist(read, rebuilds.latest) == seen:
+        while time.monotonic() < rescan_at and retry_transaction(read, rebuilds.latest) == seen:
             time.sleep(LOOK_S)
 
 
-def rebuild(post: Post, schedule_id: str, idle: Callable[[], bool]) -> None:
-    database = post.service.database
-    schedule = persist(database.read, lambda connection: schedules.get(connection, schedule_id))
+def rebuild(context: WorkerContext, schedule_id: str, idle: Callable[[], bool]) -> None:
+    database = context.service.database
+    schedule = retry_transaction(database.read, lambda connection: schedules.get(connection, schedule_id))
     if schedule is None or schedule.has_library:
         return
     try:
-        winner = post.tuner().rebuild(schedule.workload, Config.of(**schedule.config))
+        winner = context.tuner().rebuild(schedule.workload, Config.of(**schedule.config))
     except Exception as error:
         if not idle():  # the cause may be that the worker is leaving, or a job that has come; a later scan will tell
             return
         cause = str(error) or type(error).__name__
-        log.warning("cannot rebuild the imported %s: %s", schedule.label, cause, extra={"worker": post.worker_id})
-        persist(database.write, lambda connection: rebuilds.fail(connection, schedule_id, cause))
+        log.warning("cannot rebuild the imported %s: %s", schedule.label, cause, extra={"worker": context.worker_id})
+        retry_transaction(database.write, lambda connection: rebuilds.fail(connection, schedule_id, cause))
     else:
-        log.info("rebuilt the imported %s", schedule.label, extra={"worker": post.worker_id})
-        persist(database.write, lambda connection: rebuilds.succeed(connection, schedule_id, winner))
+        log.info("rebuilt the imported %s", schedule.label, extra={"worker": context.worker_id})
+        retry_transaction(database.write, lambda connection: rebuilds.succeed(connection, schedule_id, winner))

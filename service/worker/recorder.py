@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from history_db.database import Database
 from history_db.jobs import lifecycle
 from history_db.jobs.lifecycle import JobRow
-from service.worker.retries import persist
+from service.worker.retries import retry_transaction
 from tuner.records import Neighbour, Trial
 
 BATCH_S = 0.2
@@ -63,7 +63,7 @@ class Recorder:
                 if len(self._trials) > self._written or self._seconds() > self._latest.seconds + QUIET_S:
                     self._flush()
                 else:
-                    self._latest = persist(self._database.read, self._look)
+                    self._latest = retry_transaction(self._database.read, self._look)
             self._flush()
         except Exception as error:
             self._failure = error
@@ -82,5 +82,5 @@ class Recorder:
                 lifecycle.record_seeds(connection, self._job, self._neighbours)
             return lifecycle.progress(connection, self._job, self._job.trials + self._written, batch, self._seconds())
 
-        self._latest = persist(self._database.write, write)
+        self._latest = retry_transaction(self._database.write, write)
         self._written += len(batch)

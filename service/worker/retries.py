@@ -11,7 +11,7 @@ from history_db.database import UNAVAILABLE, Answer, cause
 from service.logs import log
 
 
-def persist(
+def retry_transaction(
     transaction: Callable[[], AbstractContextManager[sa.Connection]], action: Callable[[sa.Connection], Answer]
 ) -> Answer:
     """Run the action in a transaction, as often as it takes. A lost reply can repeat an action that had committed."""
@@ -20,10 +20,10 @@ def persist(
         with transaction() as connection:
             return action(connection)
 
-    return outlast(attempt)
+    return retry_db(attempt)
 
 
-def outlast(attempt: Callable[[], Answer]) -> Answer:
+def retry_db(attempt: Callable[[], Answer]) -> Answer:
     """Try until the database answers."""
     for failures in itertools.count():
         try:

@@ -83,9 +83,9 @@ def test_a_cold_job_that_ends_on_another_worker_at_the_same_moment_still_counts(
 
     with ThreadPoolExecutor() as pool, store.database.write() as connection:
         connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
-        lock(connection, f"savings {store.posts[CPU.id].device_pk}")
+        lock(connection, f"savings {store.contexts[CPU.id].device_pk}")
         for count, (job, points) in enumerate([(cold, [(7.0, 100.0)]), (warm, WARM)], 1):
-            post = replace(store.posts[CPU.id], service=replace(store.service, index=NearestIndex()))
+            post = replace(store.contexts[CPU.id], service=replace(store.service, index=NearestIndex()))
             pool.submit(run_job, replace(post, tuner=partial(Scripted, points)), job["id"])
             wait_for(lambda count=count: connection.exec_driver_sql(f"{waiting} AND NOT granted").scalar() == count)
 

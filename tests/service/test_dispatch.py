@@ -6,7 +6,7 @@ from benchmarks.harness.processes import wait_for
 from history_db import workers
 from history_db.jobs import lifecycle
 from service.jobs import transitions
-from service.worker.isolation import Seats
+from service.worker.isolation import IsolationGate
 from tests.fixtures import CPU, Scripted, matmul
 from tuner.records import Config, Trial
 
@@ -15,7 +15,7 @@ def lose_worker(store, job, trials, exit=None):
     """Wait until the job's trials are stored, let its worker be found dead, and start another."""
     wait_for(lambda: store.job(job)["trials"] == trials)
     with store.database.write() as connection:
-        workers.stop(connection, store.posts[CPU.id].worker_id, exit)
+        workers.stop(connection, store.contexts[CPU.id].worker_id, exit)
     store.add_worker()
     transitions.take_over(store.service)
 
@@ -55,7 +55,7 @@ def test_being_handed_back_is_not_held_against_a_job(store):
     job = store.submit(matmul())
     for _ in range(transitions.MAX_LOSSES):
         leave = Scripted(
-            [(1, 10.0)], during=lambda: transitions.hand_back(store.service, store.posts[CPU.id].worker_id)
+            [(1, 10.0)], during=lambda: transitions.hand_back(store.service, store.contexts[CPU.id].worker_id)
         )
         assert store.run(job, leave)["status"] == "queued"
         store.add_worker()
@@ -67,7 +67,7 @@ def test_a_job_that_is_taken_just_as_its_worker_leaves_goes_back_to_the_queue(st
         raise RuntimeError("the tuner has been closed")
 
     store.service.stopping.set()
-    transitions.hand_back(store.service, store.posts[CPU.id].worker_id)
+    transitions.hand_back(store.service, store.contexts[CPU.id].worker_id)
     job = store.run(store.submit(matmul()), Scripted([(1, None)], during=closed))
     assert (job["status"], job["trials"]) == ("queued", 0)
 
@@ -80,7 +80,7 @@ def test_a_second_delivery_does_nothing(store):
 
 
 def test_writes_that_are_repeated_after_a_lost_reply_count_once(store):
-    job, post = store.submit(matmul()), store.posts[CPU.id]
+    job, post = store.submit(matmul()), store.contexts[CPU.id]
     batch = [Trial(Config.of("f", {"n": 1}), 1, "seed", "crash", None, 1.0, message="nul \0 and \ud800")]
     for _ in range(2):
         with store.database.write() as connection:
@@ -91,7 +91,7 @@ def test_writes_that_are_repeated_after_a_lost_reply_count_once(store):
 
 
 def test_a_job_whose_worker_is_gone_can_still_be_cancelled(store):
-    job, post = store.submit(matmul()), store.posts[CPU.id]
+    job, post = store.submit(matmul()), store.contexts[CPU.id]
     with store.database.write() as connection:
         lifecycle.start(connection, job["id"], post.worker_id, post.device_pk, "lease")
         workers.beat(connection, post.worker_id, timeout_s=-1)
@@ -108,16 +108,16 @@ def test_an_error_in_the_tuner_fails_the_job_and_keeps_its_trials(store):
 
 
 def test_a_job_under_suspicion_waits_to_run_alone():
-    seats, order = Seats(), []
+    gate, order = IsolationGate(), []
 
     def suspect():
-        with seats.seat(alone=True):
+        with gate.enter(alone=True):
             order.append("suspect")
 
-    with seats.seat(alone=False), seats.seat(alone=False):
+    with gate.enter(alone=False), gate.enter(alone=False):
         thread = threading.Thread(target=suspect)
         thread.start()
-        wait_for(lambda: seats.taken == 3)
+        wait_for(lambda: gate.taken == 3)
         order.append("others")
     thread.join()
     assert order == ["others", "suspect"]

@@ -67,7 +67,7 @@ class Rebuilding:
 
 
 def rebuilt(store, schedule, tuner):
-    rebuild(replace(store.posts[CPU.id], tuner=lambda: tuner), schedule["id"], lambda: True)
+    rebuild(replace(store.contexts[CPU.id], tuner=lambda: tuner), schedule["id"], lambda: True)
     return store.client.get(f"/v1/schedules/{schedule['id']}/library")
 
 

@@ -69,7 +69,7 @@ def test_a_job_keeps_its_trials_through_an_outage_and_says_so_in_a_line(postgres
 def test_a_worker_that_leaves_closes_its_tuner_only_once_no_job_can_be_harmed(sqlite_store, monkeypatch, handed_back):
     """A search whose tuner is closed under it fails, and would store that if it still had its lease."""
     store, tuner = sqlite_store, MagicMock()
-    worker = Worker(store.service, store.posts[CPU.id].worker_id, LocalDevice(CPU, 0), lambda *_: tuner)
+    worker = Worker(store.service, store.contexts[CPU.id].worker_id, LocalDevice(CPU, 0), lambda *_: tuner)
     worker.tuner()
     monkeypatch.setattr("service.worker.process.threading.Timer", MagicMock())
     monkeypatch.setattr("service.worker.process.os._exit", sys.exit)

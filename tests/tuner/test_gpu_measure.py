@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.tuner.faults import local_gpu
-from tuner.execution.executor import LiveRig
+from tuner.execution.executor import LiveExecutor
 from tuner.execution.measuring.messages import Case, Request
 from tuner.kernels.nvrtc import compile_cubin
 from tuner.records import Budget, Task
@@ -31,9 +31,9 @@ def built(tuner):
     """A rig, a working generic kernel, and its sizes by name."""
     space = Space(WORKLOAD, tuner.local.device)
     config = next(c for c in space.configs if c.family == "mma" and c.knobs["split_k"] == 1)
-    with LiveRig(tuner.workshop, space, None) as rig:
-        assert rig.compile(config).result().status == "ok"
-        yield rig, rig.kernel(config, generic=True), space.plan(config).sizes
+    with LiveExecutor(tuner.pools, space, None) as executor:
+        assert executor.compile(config).result().status == "ok"
+        yield executor, executor.kernel(config, generic=True), space.plan(config).runtime_params
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
@@ -49,20 +49,20 @@ def test_the_checking_kernels_compile(arch):
     [({"m": 511}, "wrong", "512 of 262,144 outputs"), ({"k": 496}, "wrong", "are off"), ({"m": 2**20}, "crash", "")],
 )
 def test_a_faulty_kernel_fails_alone(built, lie, status, cause):
-    rig, kernel, sizes = built
+    executor, kernel, sizes = built
     faulty = kernel._replace(sizes=tuple({**sizes, **lie}.values()))
-    before, bad, after = (rig.compare([each]).result().measurements[0] for each in (kernel, faulty, kernel))
+    before, bad, after = (executor.compare([each]).result().measurements[0] for each in (kernel, faulty, kernel))
     assert (before.status, bad.status, after.status) == ("ok", status, "ok"), (before, bad, after)
     assert cause in bad.message
 
 
 @pytest.mark.gpu
 def test_identical_kernels_time_alike_and_above_the_roofline(built):
-    rig, kernel, _ = built
+    executor, kernel, _ = built
     twin = kernel._replace(workspace_bytes=kernel.workspace_bytes + 64)
-    first, second = (statistics.median(m.samples_us) for m in rig.compare([kernel, twin]).result().measurements)
+    first, second = (statistics.median(m.samples_us) for m in executor.compare([kernel, twin]).result().measurements)
     assert first == pytest.approx(second, rel=0.02)
-    assert first > rig.space.device.floor_us(WORKLOAD)
+    assert first > executor.space.device.floor_us(WORKLOAD)
 
 
 @pytest.mark.gpu
@@ -75,7 +75,7 @@ def test_modules_and_inputs_do_not_pile_up_on_the_device(tuner, built, tmp_path)
     for number in range(5001):
         copy = Path(shutil.copy(kernel.path, tmp_path / f"{number}.so"))
         asked = Request(Case(WORKLOAD, number // 20), (kernel._replace(path=copy),), 60.0, best_us=1e-3)
-        assert tuner.workshop.measurer.submit(asked).result().measurements[0].status == "ok"
+        assert tuner.pools.measurer.submit(asked).result().measurements[0].status == "ok"
         copy.unlink()
         if number % 500 == 0:
             used_bytes.append(sum(nvml.nvmlDeviceGetMemoryInfo(gpu).used for gpu in gpus))

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 
 from tests.tuner.faults import CPU, SMALL, alive, eventually, faulty_library
-from tuner.execution.executor import LiveRig
+from tuner.execution.executor import LiveExecutor
 from tuner.execution.measuring.cpu import Cpu
 from tuner.execution.measuring.measurer import Measurer
 from tuner.execution.measuring.messages import Case, Kernel, Request
 from tuner.execution.measuring.pacing import Pacer, Pacers, paced
-from tuner.execution.measuring.server import _KEPT_CASES, Station
+from tuner.execution.measuring.server import _KEPT_CASES, MeasureServer
 from tuner.execution.measuring.timing import Canary, race, take_turns
 from tuner.search.space import Space
 from tuner.workload import Matmul
@@ -105,14 +105,14 @@ def test_modules_and_inputs_do_not_pile_up(measurer, right, tmp_path):
 
 def test_only_the_last_cases_keep_device_memory_and_forgetting_frees_it_all(right):
     hardware = Cpu(CPU.device)
-    station, cases = Station(hardware), [Case(SMALL, seed) for seed in range(3 * _KEPT_CASES)]
+    server, cases = MeasureServer(hardware), [Case(SMALL, seed) for seed in range(3 * _KEPT_CASES)]
     for case in cases:
         for workspace_bytes in (64, 4096, 65536):
             asked = Request(case, (Kernel(right, None, workspace_bytes, 0),), 60.0, final=True)
-            assert station.answer(asked).measurements[0].status == "ok"
+            assert server.answer(asked).measurements[0].status == "ok"
     assert len(hardware._mappings) == 2 * _KEPT_CASES  # each has its tensors and one workspace
     for case in cases:
-        station.forget(case)
+        server.forget(case)
     assert not hardware._mappings
 
 
@@ -155,10 +155,10 @@ def test_a_pacer_yields_only_to_a_much_faster_kernel_and_is_dropped_when_idle(mo
 def test_a_cpu_candidate_is_scaled_to_the_first_timing_and_a_finalist_is_not(right):
     hardware, slowdown = Cpu(CPU.device), 1.0
     hardware.sampler = lambda launches: nullcontext(lambda count: [10.0 * slowdown] * count)
-    station = Station(hardware)
-    first = station.answer(request(right))
+    server = MeasureServer(hardware)
+    first = server.answer(request(right))
     slowdown = 2.0
-    replies = (first, station.answer(request(right)), station.answer(request(right)._replace(final=True)))
+    replies = (first, server.answer(request(right)), server.answer(request(right)._replace(final=True)))
     assert [reply.measurements[0].latency_us for reply in replies] == [10.0, 10.0, 20.0]
 
 
@@ -185,8 +185,8 @@ def test_the_time_limit_follows_the_size_of_the_workload(tmp_path):
     def limit_s(m):
         workload = Matmul(op="matmul", m=m, n=4096, k=25088, epilogue=("bias", "relu"))
         sent = []
-        workshop = SimpleNamespace(scratch=tmp_path, measurer=SimpleNamespace(submit=sent.append))
-        LiveRig(workshop, Space(workload, CPU.device), None).compare([Kernel(tmp_path, None, 64, 0)])
+        pools = SimpleNamespace(scratch=tmp_path, measurer=SimpleNamespace(submit=sent.append))
+        LiveExecutor(pools, Space(workload, CPU.device), None).compare([Kernel(tmp_path, None, 64, 0)])
         assert sent[0].limit_s > workload.flops / 1e9  # enough for a kernel of 1 GFLOP/s
         return sent[0].limit_s
 

@@ -48,7 +48,7 @@ def arrival_s(spaces, history, strategy, *kind):
 
 
 def finish(space, **fields):
-    search = replay(Task(space.workload, **fields), space, cost_model.Ranker(), EXACT)
+    search = replay(Task(space.workload, **fields), space, cost_model.CostModel(), EXACT)
     return search, [trial for batch in search.run() for trial in batch]
 
 
@@ -113,10 +113,10 @@ def test_a_matmul_seeds_a_convolution_with_valid_configs(held_out, history):
 
 def test_the_ranker_is_updated_for_new_records_and_kept_for_old_ones(tables):
     first, second, third = (starter.digest(table).as_neighbour() for table in list(tables.values())[3:6])
-    ranker = cost_model.Ranker()
-    model = ranker.informed_by([first, second])
-    assert ranker.informed_by([second]) is model
-    updated = ranker.informed_by([third])
+    learner = cost_model.CostModel()
+    model = learner.informed_by([first, second])
+    assert learner.informed_by([second]) is model
+    updated = learner.informed_by([third])
     space = TableSpace(tables[third.workload])
     rows, truth = features(space, [trial.config for trial in third.trials]), cost_model.slowdowns(third.trials)
     before, after = (np.abs(cost_model.predict(each, rows) - truth)[:64].mean() for each in (model, updated))

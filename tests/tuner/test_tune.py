@@ -40,7 +40,7 @@ def remembering(workload, *configs):
 
 
 def entry(tuner, workload, config):
-    return tuner.workshop.binaries / f"{compiler.binary_key(workload, CPU.device, config, generic=True)}.so"
+    return tuner.pools.binaries / f"{compiler.binary_key(workload, CPU.device, config, generic=True)}.so"
 
 
 @pytest.mark.parametrize("strategy", ["xgboost", "genetic"])
@@ -73,10 +73,10 @@ def test_seeds_come_first_and_a_control_uses_neither_them_nor_the_cache(tuner):
     _, seeded, used = run(tuner, neighbours=neighbours, trials=2)
     assert [(trial.origin, trial.compile_s) for trial in seeded] == [("seed", 0)] * 2
     assert used == list(neighbours)
-    cached = set(tuner.workshop.binaries.iterdir())
+    cached = set(tuner.pools.binaries.iterdir())
     _, control, used = run(tuner, neighbours=neighbours, history=False, trials=2)
     assert not used and all(trial.origin != "seed" and trial.compile_s > 0 for trial in control)
-    assert set(tuner.workshop.binaries.iterdir()) == cached
+    assert set(tuner.pools.binaries.iterdir()) == cached
 
 
 @pytest.mark.parametrize(("fault", "status"), [("DROPS_A_TERM", "wrong"), ("CRASH", "crash")])
@@ -100,7 +100,7 @@ def test_a_damaged_binary_is_rebuilt(tuner):
 
 def test_the_caches_may_be_cleared_between_jobs(tuner):
     run(tuner, trials=1, history=False)
-    for folder in list(tuner.workshop.binaries.parent.iterdir()):
+    for folder in list(tuner.pools.binaries.parent.iterdir()):
         shutil.rmtree(folder)
     result, trials, _ = run(tuner, trials=2)
     assert result.winner and [trial.status for trial in trials] == ["ok", "ok"]
@@ -162,13 +162,13 @@ def test_what_cannot_be_tuned_is_refused_with_the_cause(tuner):
 
 
 def test_a_disk_that_fills_fails_the_job_with_that_cause_and_blames_no_config(tuner, monkeypatch):
-    found, compile_ = [], tuner.workshop.compile
+    found, compile_ = [], tuner.pools.compile
 
     def compile_until_full(order, *, urgent):
         """Once there is a trial, what a compiler writes is lost."""
         return compile_(order._replace(path=order.path / "lost") if found else order, urgent=urgent)
 
-    monkeypatch.setattr(tuner.workshop, "compile", compile_until_full)
+    monkeypatch.setattr(tuner.pools, "compile", compile_until_full)
     monkeypatch.setattr("tuner.execution.pools.tempfile.TemporaryFile", lambda **_: Path("/dev/full").open("wb"))  # noqa: SIM115
     with pytest.raises(KernelError, match=r"no room to compile kernels in .*: No space left"):
         tuner.run(Task(SMALL.model_copy(update={"m": 200, "n": 200}), history=False), found.extend)
@@ -198,7 +198,7 @@ def test_a_measuring_process_that_cannot_start_fails_one_job_and_not_the_next(tu
     tuner.wait_ready()
     with monkeypatch.context() as patch:
         patch.setenv("PYTHONHOME", "/nonexistent")
-        os.kill(tuner.workshop.measurer.pid, signal.SIGKILL)
+        os.kill(tuner.pools.measurer.pid, signal.SIGKILL)
         with pytest.raises(RuntimeError, match="did not start"):
             run(tuner, trials=1)
     assert run(tuner, trials=1)[0].winner

@@ -45,7 +45,7 @@ def launch_many(driver):
     workspace = view(2**20, (space.plan(config).workspace_bytes,), "uint8", "cuda", 0)
     for number in range(MODULES):
         copy = Path(shutil.copy(library, driver.with_name(f"{number}.so")))
-        _load(copy)["main"](*tensors, workspace, *space.plan(config).sizes.values())
+        _load(copy)["main"](*tensors, workspace, *space.plan(config).runtime_params.values())
         copy.unlink()
     print(*(ctypes.c_int.in_dll(ctypes.CDLL(driver), name).value for name in ("loads", "unloads")))
 

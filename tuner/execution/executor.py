@@ -13,7 +13,7 @@ from typing import Any, Self
 from tuner.execution.compiling import cache
 from tuner.execution.compiling.messages import Build, Order
 from tuner.execution.measuring.messages import Case, Kernel, Reply, Request
-from tuner.execution.pools import Workshop
+from tuner.execution.pools import DevicePools
 from tuner.kernels import compiler
 from tuner.kernels.family import Plan
 from tuner.records import Config
@@ -25,14 +25,14 @@ _SLOWEST_FLOPS = {"cuda": 100e9, "cpu": 0.2e9}
 _SLOWEST_BYTES_PER_S = {"cuda": 2e9, "cpu": 50e6}
 
 
-class LiveRig:
+class LiveExecutor:
     """Leaving the context withdraws whatever is still compiling or waiting for the device."""
 
-    def __init__(self, workshop: Workshop, space: Space, binaries: Path | None) -> None:
+    def __init__(self, pools: DevicePools, space: Space, binaries: Path | None) -> None:
         """With no folder of binaries, the job keeps its own, and they go when it ends."""
-        self._workshop, self.space = workshop, space
+        self._pools, self.space = pools, space
         self.overlaps = space.device.kind == "cuda"
-        self.scratch = Path(tempfile.mkdtemp(dir=workshop.scratch))
+        self.scratch = Path(tempfile.mkdtemp(dir=pools.scratch))
         self._folder = binaries or self.scratch
         self._cases = [Case(space.workload, secrets.randbits(63), thorough) for thorough in (False, True)]
         self._keys: dict[object, str] = {}
@@ -46,8 +46,8 @@ class LiveRig:
     def __exit__(self, *_: object) -> None:
         self.end_search()
         for build in self._builds:
-            self._workshop.pool.withdraw(build)
-        self._workshop.measurer.forget(self._cases[1])
+            self._pools.pool.withdraw(build)
+        self._pools.measurer.forget(self._cases[1])
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def end_search(self) -> None:
@@ -55,22 +55,22 @@ class LiveRig:
         for reply in self._replies:
             reply.cancel()
         for build in [build for build, generic in self._builds.items() if generic]:
-            self._workshop.pool.withdraw(build)
+            self._pools.pool.withdraw(build)
             del self._builds[build]
-        self._workshop.shares.leave(self)
-        self._workshop.measurer.forget(self._cases[0])
+        self._pools.shares.leave(self)
+        self._pools.measurer.forget(self._cases[0])
 
     def clock_s(self) -> float:
         return time.monotonic()
 
     def width(self) -> int:
-        return self._workshop.shares.width(self, self.clock_s(), self._workshop.measurer.busy_s)
+        return self._pools.shares.width(self, self.clock_s(), self._pools.measurer.busy_s)
 
     def binary(self, config: Config, *, generic: bool = True) -> str:
         shared: object = config
         if generic := self._is_generic(config, generic):
             plan = self._plan(config)
-            shared = (config.family, plan.form, *plan.sizes, bool(plan.packed_bytes))
+            shared = (config.family, plan.static_params, *plan.runtime_params, bool(plan.packed_bytes))
         if (key := self._keys.get(shared)) is None:
             key = self._keys[shared] = compiler.binary_key(
                 self.space.workload, self.space.device, config, generic=generic
@@ -89,15 +89,15 @@ class LiveRig:
             future.set_result(Build("ok", 0.0))
             return future
         order = Order(self.space.workload, config, self._is_generic(config, generic), self._path(config, generic))
-        future = self._workshop.compile(order, urgent=not generic)
+        future = self._pools.compile(order, urgent=not generic)
         if future in self._builds:  # a second order of ours for one binary
-            self._workshop.pool.withdraw(future)
+            self._pools.pool.withdraw(future)
         self._builds[future] = generic and self._builds.get(future, True)
         return future
 
     def kernel(self, config: Config, *, generic: bool) -> Kernel:
         plan = self._plan(config)
-        sizes = tuple(plan.sizes.values()) if self._is_generic(config, generic) else None
+        sizes = tuple(plan.runtime_params.values()) if self._is_generic(config, generic) else None
         packed_bytes = compiler.packed_bytes(self.space.workload, plan)
         return Kernel(self._path(config, generic), sizes, plan.workspace_bytes, packed_bytes)
 
@@ -119,7 +119,7 @@ class LiveRig:
     def _submit(self, request: Request) -> Future[Reply]:
         self._replies = [
             *(reply for reply in self._replies if not reply.done()),
-            self._workshop.measurer.submit(request),
+            self._pools.measurer.submit(request),
         ]
         return self._replies[-1]
 

@@ -29,7 +29,7 @@ def compile_cores(kind: str) -> int:
     return min(max(cores - kept, 1), _MOST_COMPILERS)
 
 
-class Workshop:
+class DevicePools:
     """Its processes start in the background."""
 
     def __init__(self, local: LocalDevice, home: Path, compilers: int | None = None) -> None:

@@ -32,11 +32,11 @@ def binary_key(workload: Workload, device: Device, config: Config, *, generic: b
     """A digest of everything that the binary depends on."""
     family, plan = _plan(workload, device, config)
     signatures = _signatures(workload, plan)
-    parts: tuple[object, ...] = (_code_digest(), family.name, device.arch, device.toolchain, plan.form)
+    parts: tuple[object, ...] = (_code_digest(), family.name, device.arch, device.toolchain, plan.static_params)
     if generic and family.generic:
-        parts += (list(plan.sizes), [(t.name, t.dtype) for tensors in signatures.values() for t in tensors])
+        parts += (list(plan.runtime_params), [(t.name, t.dtype) for tensors in signatures.values() for t in tensors])
     else:
-        parts += (device.id, plan.sizes, signatures)
+        parts += (device.id, plan.runtime_params, signatures)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
@@ -60,9 +60,9 @@ def write_program(workload: Workload, device: Device, config: Config, *, generic
         return tirx.decl_buffer(shape, tensor.dtype, tensor.name, layout=None)
 
     signatures = {name: {t.name: parameter(t) for t in ts} for name, ts in _signatures(workload, plan).items()}
-    sizes = {name: tirx.Var(name, "int32") for name in plan.sizes} if generic else plan.sizes
+    sizes = {name: tirx.Var(name, "int32") for name in plan.runtime_params} if generic else plan.runtime_params
     program = Program(signatures, list(sizes.values()) if generic else [], device.sm)
-    family.emit(program, plan.form, SimpleNamespace(**sizes))
+    family.emit(program, plan.static_params, SimpleNamespace(**sizes))
     if "prepare" in signatures and not plan.packed_bytes:
         copy_weights(program, signatures["prepare"]["b"].shape, device.kind)
     return program.module()

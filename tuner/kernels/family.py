@@ -41,9 +41,9 @@ class Footprint(NamedTuple):
 class Plan(NamedTuple):
     """One config, fitted to one workload."""
 
-    form: Any
+    static_params: Any
     """A NamedTuple of plain values: all that is compiled in. Plans with equal forms share a generic binary."""
-    sizes: Mapping[str, int]
+    runtime_params: Mapping[str, int]
     """All else that the code needs: constants in an exact build, arguments after `workspace` in a generic one."""
     footprint: Footprint
     workspace_bytes: int = 64

@@ -42,7 +42,7 @@ def predict(booster: xgboost.Booster, rows: Array) -> Array:
     return np.asarray(booster.inplace_predict(rows, validate_features=False))
 
 
-class Ranker:
+class CostModel:
     """Trained on the history that passes through one tuner. New records add a few trees; old ones cost nothing."""
 
     def __init__(self, *, in_background: bool = False) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from tuner.execution.compiling.messages import Build
-from tuner.execution.executor import LiveRig
+from tuner.execution.executor import LiveExecutor
 from tuner.execution.measuring.messages import Kernel, Measurement
 from tuner.execution.pools import FINALISTS
 from tuner.records import Config, Winner
@@ -22,9 +22,9 @@ _LEAST_GAIN = 0.02
 _ROUNDS = 4
 
 
-class Finals:
-    def __init__(self, rig: LiveRig, incumbent: Winner | None = None) -> None:
-        self._rig, self._incumbent = rig, incumbent
+class FinalSelection:
+    def __init__(self, executor: LiveExecutor, incumbent: Winner | None = None) -> None:
+        self._executor, self._incumbent = executor, incumbent
         self._builds: dict[Config, Future[Build]] = {}
         self.problem = "no candidate worked"
         """Why the last finalist that failed did."""
@@ -33,20 +33,22 @@ class Finals:
         """Build the likely finalists while the search goes on, a few at a time since the leaders keep changing."""
         for config in _contenders(leaders):
             if config not in self._builds and sum(not build.done() for build in self._builds.values()) < FINALISTS:
-                self._builds[config] = self._rig.compile(config, generic=False)
+                self._builds[config] = self._executor.compile(config, generic=False)
 
     def decide(self, leaders: Leaders, *, hurry: bool = False) -> tuple[Winner | None, bool]:
         """The fastest finalist, and whether it should replace the incumbent. In a hurry, only the leader is one."""
         for _ in range(_ROUNDS):
             if not (configs := self._field(leaders[:1] if hurry else leaders)):
                 break
-            kernels = {config: self._rig.kernel(config, generic=False) for config in configs if self._built(config)}
-            defender = self._defender() if kernels else None
-            results = self._compare([*kernels.values(), *filter(None, [defender])])
+            kernels = {
+                config: self._executor.kernel(config, generic=False) for config in configs if self._built(config)
+            }
+            incumbent = self._incumbent_kernel() if kernels else None
+            results = self._compare([*kernels.values(), *filter(None, [incumbent])])
             if working := {config: results[kernel] for config, kernel in kernels.items() if kernel in results}:
                 best = min(working, key=lambda config: statistics.median(working[config].samples_us))
                 winner = self._winner(best, kernels[best], working[best])
-                return winner, defender not in results or _beats(working[best], results[defender])
+                return winner, incumbent not in results or _beats(working[best], results[incumbent])
             leaders = [leader for leader in leaders if leader[1] not in configs]
         return None, False
 
@@ -57,7 +59,7 @@ class Finals:
             contenders = [config for config in contenders if config in self._builds]
         for config in contenders:
             if config not in self._builds:
-                self._builds[config] = self._rig.compile(config, generic=False)
+                self._builds[config] = self._executor.compile(config, generic=False)
         return contenders
 
     def _built(self, config: Config) -> bool:
@@ -65,10 +67,10 @@ class Finals:
             self._fail(build.status, build.message)
         return build.status == "ok"
 
-    def _defender(self) -> Kernel | None:
+    def _incumbent_kernel(self) -> Kernel | None:
         if self._incumbent is None:
             return None
-        path = self._rig.scratch / "incumbent.so"
+        path = self._executor.scratch / "incumbent.so"
         path.write_bytes(self._incumbent.library)
         return Kernel(path, None, self._incumbent.workspace_bytes, self._incumbent.packed_bytes)
 
@@ -76,7 +78,7 @@ class Finals:
         """The kernels that work. A crash takes all in a request with it, so then each is tried alone."""
         if not kernels:
             return {}
-        found = self._rig.compare(kernels).result().measurements
+        found = self._executor.compare(kernels).result().measurements
         if len(kernels) > 1 and found[0].status in ("crash", "timeout"):
             alone = {kernel: result for each in kernels for kernel, result in self._compare([each]).items()}
             return self._compare(list(alone)) if 1 < len(alone) < len(kernels) else alone
@@ -86,9 +88,9 @@ class Finals:
         return {kernel: result for kernel, result in zip(kernels, found, strict=True) if result.status == "ok"}
 
     def _winner(self, config: Config, kernel: Kernel, measurement: Measurement) -> Winner:
-        if (entry := self._rig.entry(config, generic=False)) is None:
+        if (entry := self._executor.entry(config, generic=False)) is None:
             raise RuntimeError(f"{kernel.path} vanished from the binary cache")
-        version = self._rig.space.families[config.family].version
+        version = self._executor.space.families[config.family].version
         latency_us = statistics.median(measurement.samples_us)
         return Winner(
             config, version, latency_us, kernel.workspace_bytes, kernel.packed_bytes, entry.source, entry.library
@@ -96,16 +98,16 @@ class Finals:
 
     def _fail(self, status: str, message: str) -> None:
         self.problem = f"{status}: {message}"
-        logger.warning("a finalist for %s failed: %s", self._rig.space.workload.label, self.problem)
+        logger.warning("a finalist for %s failed: %s", self._executor.space.workload.label, self.problem)
 
 
 def _contenders(leaders: Leaders) -> list[Config]:
     return [config for latency_us, config in leaders[:FINALISTS] if latency_us <= _CONTENDER * leaders[0][0]]
 
 
-def _beats(challenger: Measurement, defender: Measurement) -> bool:
+def _beats(challenger: Measurement, incumbent: Measurement) -> bool:
     """Samples of one turn shared their conditions, so they are compared in pairs."""
-    gains = [math.log(old / new) for new, old in zip(challenger.samples_us, defender.samples_us, strict=False)]
+    gains = [math.log(old / new) for new, old in zip(challenger.samples_us, incumbent.samples_us, strict=False)]
     gain = statistics.median(gains)
     scatter = 1.5 * statistics.median(abs(each - gain) for each in gains)
     return gain > _LEAST_GAIN + 3 * scatter / math.sqrt(len(gains))

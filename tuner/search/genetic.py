@@ -24,21 +24,21 @@ class Genetic:
     def __init__(self, space: Space, progress: Progress, seed: int, *, seeded: bool) -> None:
         self._space, self._progress, self._seeded = space, progress, seeded
         self._rng = random.Random(seed)
-        self._strangers = self._shuffle()
+        self._random_picks = self._shuffle()
         self._brood: list[Config] = []
         self._bred_at = 0
 
-    def wishes(self) -> Iterator[Candidate]:
+    def proposals(self) -> Iterator[Candidate]:
         progress = self._progress
-        strangers = (Candidate(config, "random") for config in self._strangers if config not in progress.taken)
+        random_picks = (Candidate(config, "random") for config in self._random_picks if config not in progress.taken)
         due = max(int(IMMIGRATION * progress.origins.total()), 0 if self._seeded else FOUNDERS)
-        yield from (stranger for _, stranger in zip(range(due - progress.origins["random"]), strangers, strict=False))
+        yield from (pick for _, pick in zip(range(due - progress.origins["random"]), random_picks, strict=False))
         if progress.leaders:
             self._brood = [child for child in self._brood if child not in progress.taken]
             if not self._brood or len(progress.trials) >= self._bred_at + _TRIALS_PER_BROOD:
                 self._brood, self._bred_at = self._breed(), len(progress.trials)
             yield from (Candidate(child, "genetic") for child in self._brood)
-        yield from strangers
+        yield from random_picks
 
     def converged(self) -> bool:
         return bool(self._progress.leaders) and self._progress.stale_trials >= PATIENCE[self._seeded]

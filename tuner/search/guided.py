@@ -22,8 +22,8 @@ COLD_JITTER = 0.2
 LEAST_GAIN = 0.005
 PATIENCE = {True: (16, 64), False: (40, 96)}
 """With history and without: the fewest and the most trials since the last gain with which a search ends."""
-RIVAL = 1.6
-RIVAL_TRIALS = 4
+CONTENDER = 1.6
+CONTENDER_TRIALS = 4
 FIRST_FIT = 8
 _REFIT_GROWTH = 1.25
 
@@ -41,18 +41,18 @@ class Guided:
         self._members: dict[str, list[Config]] = {}
         for config in self._rank((self._scores + estimate) / 2, 0.0):
             self._members.setdefault(config.family, []).append(config)
-        self._strangers = self._rank(estimate, 0.3)
+        self._random_picks = self._rank(estimate, 0.3)
         self._fitted_trials = 0
 
-    def wishes(self) -> Iterator[Candidate]:
+    def proposals(self) -> Iterator[Candidate]:
         self._refit()
         progress = self._progress
         taken = progress.origins.total()
         if taken >= FIRST_FIT:
-            yield from (Candidate(config, "random") for config in self._scouts())
+            yield from (Candidate(config, "random") for config in self._family_probes())
         if progress.origins["random"] < int(EXPLORATION * taken):
-            strangers = (config for config in self._strangers if config not in progress.taken)
-            yield from (Candidate(config, "random") for config in itertools.islice(strangers, 1))
+            random_picks = (config for config in self._random_picks if config not in progress.taken)
+            yield from (Candidate(config, "random") for config in itertools.islice(random_picks, 1))
         if self._fitted_trials and progress.leaders and (room := int(DESCENT * taken) - progress.origins["local"]) > 0:
             steps = [step for step in self._space.adjacent(progress.leaders[0][1]) if step not in progress.taken]
             for step in sorted(steps, key=lambda step: self._scores[self._places[step]])[:room]:
@@ -66,19 +66,19 @@ class Guided:
             return False
         if progress.stale_trials >= most:
             return True
-        if not {trial.config for trial in progress.trials}.issuperset(self._scouts()):
+        if not {trial.config for trial in progress.trials}.issuperset(self._family_probes()):
             return False
         self._refit()
         tried = [self._places[trial.config] for trial in progress.trials]
         found = cost_model.slowdowns(progress.trials)
         return expected_gain(np.delete(self._scores, tried), self._baseline[tried], found) < LEAST_GAIN
 
-    def _scouts(self) -> Iterator[Config]:
+    def _family_probes(self) -> Iterator[Config]:
         """Whatever the history says, each family gets a trial, and a few more if it comes anywhere near the best."""
         leaders = self._progress.leaders
-        rivals = {config.family for latency_us, config in leaders if latency_us < RIVAL * leaders[0][0]}
+        contenders = {config.family for latency_us, config in leaders if latency_us < CONTENDER * leaders[0][0]}
         for family, members in self._members.items():
-            yield from members[: RIVAL_TRIALS if family in rivals else 1]
+            yield from members[: CONTENDER_TRIALS if family in contenders else 1]
 
     def _refit(self) -> None:
         trials = self._progress.trials

@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
-from tuner.learning.cost_model import Ranker
+from tuner.learning.cost_model import CostModel
 from tuner.records import Neighbour, StopReason, Task, Trial
 from tuner.search.genetic import Genetic
 from tuner.search.guided import Guided
 from tuner.search.progress import Candidate, Progress
-from tuner.search.scheduler import Bench, Rig
+from tuner.search.scheduler import Executor, TrialScheduler
 from tuner.search.seeds import choose_seeds
 from tuner.search.space import Space
 
-OWED_SEEDS = {"xgboost": 4, "genetic": 12}
+REQUIRED_SEEDS = {"xgboost": 4, "genetic": 12}
 """Tried even if they must wait for a compiler. The others are tried only if they can start at once."""
 FIRST_BUILDS = {"xgboost": 6, "genetic": 14}
 _OVERTIME_TRIALS = 8
@@ -21,7 +21,7 @@ _OVERTIME_TRIALS = 8
 
 
 class Strategy(Protocol):
-    def wishes(self) -> Iterable[Candidate]:
+    def proposals(self) -> Iterable[Candidate]:
         """What to try next, best first, and in the end everything. Asking commits to nothing."""
 
     def converged(self) -> bool:
@@ -29,7 +29,7 @@ class Strategy(Protocol):
 
 
 class Search:
-    def __init__(self, task: Task, space: Space, rig: Rig, ranker: Ranker, started_s: float) -> None:
+    def __init__(self, task: Task, space: Space, executor: Executor, cost_model: CostModel, started_s: float) -> None:
         self.task, self.space = task, space
         self.progress = Progress()
         resumed = [trial for trial in task.done if space.plan(trial.config) is not None]
@@ -37,32 +37,34 @@ class Search:
             self.progress.take(Candidate(trial.config, trial.origin))
             self.progress.record(trial)
         self._max_trials = task.budget.max_trials - (len(task.done) - len(resumed))
-        self.bench = Bench(rig, space, self.progress, started_s)
+        self.scheduler = TrialScheduler(executor, space, self.progress, started_s)
         neighbours = task.neighbours if task.history else ()
-        self._prior = ranker.informed_by(neighbours) if neighbours else None
+        self._prior = cost_model.informed_by(neighbours) if neighbours else None
         self._seeds = choose_seeds(space, neighbours, self._prior)
-        self._owed = list(self._seeds)[: OWED_SEEDS[task.strategy]]
+        self._required_seeds = list(self._seeds)[: REQUIRED_SEEDS[task.strategy]]
         self.stop_reason: StopReason = "exhausted"
 
     def run(self, cancelled: Callable[[], bool] = lambda: False) -> Iterator[list[Trial]]:
         """Yield the trials as they finish, and an empty list now and then while waiting."""
-        bench, progress = self.bench, self.progress
+        scheduler, progress = self.scheduler, self.progress
         seeds = [Candidate(config, "seed") for config in self._seeds]
         if not self._spent(cancelled):
             # They run while the space is listed and ranked. Some compilers are left for what that will turn up.
-            bench.offer(seeds, self._trials_left, most_builds=FIRST_BUILDS[self.task.strategy], eager=True)
+            scheduler.offer(seeds, self._trials_left, most_builds=FIRST_BUILDS[self.task.strategy], eager=True)
         strategy = self.strategy()
         while not (reason := self._spent(cancelled)):
-            if bench.receptive:
-                if progress.taken.issuperset(self._owed) and strategy.converged():
+            if scheduler.receptive:
+                if progress.taken.issuperset(self._required_seeds) and strategy.converged():
                     reason = "converged"
                     break
-                bench.offer(itertools.chain(seeds[: len(self._owed)], strategy.wishes()), self._trials_left)
-            if not bench.pending:
+                scheduler.offer(
+                    itertools.chain(seeds[: len(self._required_seeds)], strategy.proposals()), self._trials_left
+                )
+            if not scheduler.pending:
                 break
-            yield self._record(bench.collect())
+            yield self._record(scheduler.collect())
         self.stop_reason = reason or "exhausted"
-        yield self._record(bench.finished())
+        yield self._record(scheduler.finished())
 
     def strategy(self) -> Strategy:
         if self.task.strategy == "genetic":
@@ -71,7 +73,9 @@ class Search:
 
     def neighbours_used(self) -> list[Neighbour]:
         """Those whose seeds have been tried or will be, nearest first."""
-        used = (self._seeds[seed] for seed in self._seeds if seed in self.progress.taken or seed in self._owed)
+        used = (
+            self._seeds[seed] for seed in self._seeds if seed in self.progress.taken or seed in self._required_seeds
+        )
         return sorted({id(neighbour): neighbour for neighbour in used}.values(), key=lambda near: near.distance)
 
     @property
@@ -89,4 +93,4 @@ class Search:
         if self._trials_left <= 0:
             return "max_trials"
         has_had_a_chance = self.progress.leaders or len(self.progress.trials) >= _OVERTIME_TRIALS
-        return "max_seconds" if has_had_a_chance and self.bench.elapsed_s >= self.task.budget.max_seconds else None
+        return "max_seconds" if has_had_a_chance and self.scheduler.elapsed_s >= self.task.budget.max_seconds else None

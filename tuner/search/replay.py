@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tuner.execution.compiling.messages import Build
 from tuner.execution.measuring.messages import Measurement, Reply
 from tuner.kernels.family import Plan
-from tuner.learning.cost_model import Ranker
+from tuner.learning.cost_model import CostModel
 from tuner.learning.tables import Table
 from tuner.records import Config, Task
 from tuner.search.loop import Search
@@ -54,7 +54,7 @@ class TableSpace(Space):
         return self._listed
 
 
-class ReplayRig:
+class ReplayExecutor:
     def __init__(self, space: TableSpace, conditions: Conditions, seed: int) -> None:
         self._rows, self._conditions, self._rng = space.table.rows, conditions, random.Random(seed)
         self.overlaps = space.device.kind == "cuda"
@@ -109,7 +109,7 @@ class ReplayRig:
 
 
 def replay(
-    task: Task, space: TableSpace, ranker: Ranker, conditions: Conditions, kind: type[Search] = Search
+    task: Task, space: TableSpace, cost_model: CostModel, conditions: Conditions, kind: type[Search] = Search
 ) -> Search:
     """A search that is ready to run. `kind` lets a benchmark swap a part of it."""
-    return kind(task, space, ReplayRig(space, conditions, task.seed), ranker, 0.0)
+    return kind(task, space, ReplayExecutor(space, conditions, task.seed), cost_model, 0.0)

@@ -24,7 +24,7 @@ _MOST_QUEUED = 8
 _FAULTS_PER_BINARY = 2
 
 
-class Rig(Protocol):
+class Executor(Protocol):
     """Compilers and a device, real or replayed, for one workload."""
 
     overlaps: bool
@@ -46,9 +46,9 @@ class Rig(Protocol):
         """Until one is done, or for a moment."""
 
 
-class Bench:
-    def __init__(self, rig: Rig, space: Space, progress: Progress, started_s: float) -> None:
-        self._rig, self._space, self._progress = rig, space, progress
+class TrialScheduler:
+    def __init__(self, executor: Executor, space: Space, progress: Progress, started_s: float) -> None:
+        self._executor, self._space, self._progress = executor, space, progress
         self._started_s = started_s - max((trial.elapsed_s for trial in progress.trials), default=0.0)
         self._present: dict[str, bool] = {}
         self._faults: Counter[str] = Counter()
@@ -60,7 +60,7 @@ class Bench:
 
     @property
     def elapsed_s(self) -> float:
-        return self._rig.clock_s() - self._started_s
+        return self._executor.clock_s() - self._started_s
 
     @property
     def pending(self) -> int:
@@ -69,20 +69,20 @@ class Bench:
     @property
     def receptive(self) -> bool:
         """On a CPU, work goes in rounds, and nothing is chosen during one."""
-        return self._rig.overlaps or not self.pending
+        return self._executor.overlaps or not self.pending
 
     def offer(
-        self, wishes: Iterable[Candidate], trials_left: int, *, most_builds: int = _HORIZON, eager: bool = False
+        self, proposals: Iterable[Candidate], trials_left: int, *, most_builds: int = _HORIZON, eager: bool = False
     ) -> None:
         """Start as many of the wishes, best first, as there is room for. `eager` queues all that have a binary."""
-        compilers = min(self._rig.width() - len(self._compiling), most_builds)
+        compilers = min(self._executor.width() - len(self._compiling), most_builds)
         depth = min(max(int(_QUEUED_S / self._typical_s), 2), _MOST_QUEUED) if self._typical_s else _MOST_QUEUED
         timings = (WINDOW if eager else depth) - len(self._measuring) - len(self._built)
-        for place, (candidate, binary) in enumerate(itertools.islice(self._open(wishes), _HORIZON)):
+        for place, (candidate, binary) in enumerate(itertools.islice(self._open(proposals), _HORIZON)):
             if self.pending >= trials_left or (compilers <= 0 and (timings <= 0 or place >= WINDOW)):
                 break
             if binary not in self._present:
-                self._present[binary] = self._rig.has(candidate.config)
+                self._present[binary] = self._executor.has(candidate.config)
             if self._present[binary]:
                 if timings > 0 and place < WINDOW:
                     self._progress.take(candidate)
@@ -90,9 +90,9 @@ class Bench:
                     timings -= 1
             elif compilers > 0 and binary not in self._compiling:
                 self._progress.take(candidate)
-                self._compiling[binary] = (candidate, self._rig.compile(candidate.config))
+                self._compiling[binary] = (candidate, self._executor.compile(candidate.config))
                 compilers -= 1
-        if self._rig.overlaps:
+        if self._executor.overlaps:
             self._start_timings()
 
     def collect(self) -> list[Trial]:
@@ -100,9 +100,9 @@ class Bench:
         self._finish_builds()
         waited_for: list[Future[Any]] = [*self._measuring, *(future for _, future in self._compiling.values())]
         if waited_for:
-            self._rig.wait([future for future in waited_for if self._rig.overlaps or not future.done()])
+            self._executor.wait([future for future in waited_for if self._executor.overlaps or not future.done()])
             self._finish_builds()
-        if not self._rig.overlaps and not all(future.done() for future in self._measuring):
+        if not self._executor.overlaps and not all(future.done() for future in self._measuring):
             return []
         return self.finished()
 
@@ -112,7 +112,7 @@ class Bench:
             (candidate, compile_s), reply = self._measuring.pop(future), future.result()
             (found,) = reply.measurements
             self._typical_s += (reply.seconds - self._typical_s) / 4
-            self._faults[self._rig.binary(candidate.config)] += reply.fatal
+            self._faults[self._executor.binary(candidate.config)] += reply.fatal
             trials.append(
                 Trial(
                     *self._identify(candidate),
@@ -127,10 +127,10 @@ class Bench:
             )
         return sorted(trials, key=lambda trial: trial.elapsed_s)
 
-    def _open(self, wishes: Iterable[Candidate]) -> Iterable[tuple[Candidate, str]]:
-        for candidate in wishes:
+    def _open(self, proposals: Iterable[Candidate]) -> Iterable[tuple[Candidate, str]]:
+        for candidate in proposals:
             if candidate.config not in self._progress.taken:
-                if self._faults[binary := self._rig.binary(candidate.config)] < _FAULTS_PER_BINARY:
+                if self._faults[binary := self._executor.binary(candidate.config)] < _FAULTS_PER_BINARY:
                     yield candidate, binary
                 else:
                     self._progress.taken.add(candidate.config)
@@ -148,12 +148,12 @@ class Bench:
                     self._failed.append(
                         Trial(*self._identify(candidate), status, None, self.elapsed_s, build.seconds, 0, build.message)
                     )
-        if self._rig.overlaps or not self._compiling:
+        if self._executor.overlaps or not self._compiling:
             self._start_timings()
 
     def _start_timings(self) -> None:
         for built in self._built:
-            self._measuring[self._rig.measure(built[0].config, self._progress.best_us)] = built
+            self._measuring[self._executor.measure(built[0].config, self._progress.best_us)] = built
         self._built.clear()
 
     def _identify(self, candidate: Candidate) -> tuple[Config, int, Origin]:

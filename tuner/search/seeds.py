@@ -38,8 +38,8 @@ def choose_seeds(
     seeds: dict[Config, Neighbour] = {}
     forms: Counter[object] = Counter()
     for config in configs:
-        if len(seeds) < COUNT and (plan := space.plan(config)) and forms[config.family, plan.form] < _PER_FORM:
-            forms[config.family, plan.form] += 1
+        if len(seeds) < COUNT and (plan := space.plan(config)) and forms[config.family, plan.static_params] < _PER_FORM:
+            forms[config.family, plan.static_params] += 1
             seeds[config] = pool[config]
     return seeds
 

@@ -40,7 +40,7 @@ def check(workload, config, *, generic=False, device=H100, gpu=False, seed=0, ru
     generic = generic and family.generic
     call = (_on_gpu if gpu else _emulated)(workload, device, config, generic)
     plan = family.planner(workload, device)(config.knobs)
-    sizes = tuple(plan.sizes.values()) if generic else ()
+    sizes = tuple(plan.runtime_params.values()) if generic else ()
 
     def run(function, inputs, *results, seed=seed):
         outputs = [_garbage(tensor.shape, reference.numpy_dtype(tensor.dtype)) for tensor in results]

@@ -67,7 +67,7 @@ def test_every_awkward_workload_has_a_kernel(device):
 def test_a_row_too_long_for_registers_is_streamed(op, blocks, gpu):
     workload = parse_workload({"op": op, "rows": 2, "cols": 70_002, "dtype": "float16"})
     config = Config.of("rowwise", {"threads": 512, "row_threads": 512, "split_k": blocks})
-    assert Space(workload, H100).plan(config).form.streams
+    assert Space(workload, H100).plan(config).static_params.streams
     check(workload, config, gpu=gpu)
 
 

@@ -65,7 +65,7 @@ class _Region(NamedTuple):
     nbytes: int = 0
 
 
-class Fixture:
+class DeviceBuffers:
     """Equal copies of the tensors lie one after another, so that a timing never reads what it has just cached."""
 
     def __init__(self, hardware: Hardware, case: Case) -> None:
@@ -101,8 +101,8 @@ class Fixture:
         starts = itertools.accumulate(sizes, initial=self._packed.address)
         self.packed = {kernel: list(itertools.islice(starts, self.copies)) for kernel in kernels if kernel.packed_bytes}
 
-    def bind(self, module: Any, kernel: Kernel) -> "Bound":
-        return Bound(self, module, kernel)
+    def bind(self, module: Any, kernel: Kernel) -> "BoundKernel":
+        return BoundKernel(self, module, kernel)
 
     def address(self, copy: int, index: int) -> int:
         return self._arena + copy * self._stride + self._offsets[index]
@@ -133,20 +133,20 @@ class Fixture:
             filled *= 2
 
 
-class Bound:
+class BoundKernel:
     """One kernel on one fixture."""
 
-    def __init__(self, fixture: Fixture, module: Any, kernel: Kernel) -> None:
-        self._fixture, self._hardware, self._module, self._kernel = fixture, fixture.hardware, module, kernel
+    def __init__(self, buffers: DeviceBuffers, module: Any, kernel: Kernel) -> None:
+        self._buffers, self._hardware, self._module, self._kernel = buffers, buffers.hardware, module, kernel
         self._main = module["main"]
-        self._workspace = fixture.view(fixture.workspace.address, (kernel.workspace_bytes,))
-        self._out: Tensor = fixture.tensors[-1]
-        self._out_address = fixture.address(0, -1)
+        self._workspace = buffers.view(buffers.workspace.address, (kernel.workspace_bytes,))
+        self._out: Tensor = buffers.tensors[-1]
+        self._out_address = buffers.address(0, -1)
         self._checksum = 0
 
     def check(self) -> str | None:
         """Run once, over poison. What is wrong, or None."""
-        hardware, answers, workspace = self._hardware, self._fixture.answers, self._fixture.workspace.address
+        hardware, answers, workspace = self._hardware, self._buffers.answers, self._buffers.workspace.address
         hardware.set(self._out_address, _UNWRITTEN, self._out.nbytes)
         hardware.set(workspace, _NAN, self._kernel.workspace_bytes + _GUARD_BYTES)
         self._first = self._launch(0)
@@ -159,13 +159,13 @@ class Bound:
             if hardware.read(end, _GUARD_BYTES) != bytes([_NAN]) * _GUARD_BYTES:
                 return f"the kernel wrote past the end of {name}"
         found = hardware.gather(
-            self._out_address, ITEM_BYTES[self._out.dtype], self._fixture.indices, answers.values.size
+            self._out_address, ITEM_BYTES[self._out.dtype], self._buffers.indices, answers.values.size
         )
         return answers.mismatch(np.frombuffer(found, reference.numpy_dtype(self._out.dtype)))
 
     def launches(self) -> list[Launch]:
         """One for each copy of the tensors. The checked copy comes last, so its output is the one that remains."""
-        return [*(self._launch(copy) for copy in range(1, self._fixture.copies)), self._first]
+        return [*(self._launch(copy) for copy in range(1, self._buffers.copies)), self._first]
 
     def check_again(self, *, rerun: bool) -> str | None:
         """After the timing, with a used workspace, and a rerun if another kernel ran last. A race changes bits."""
@@ -175,11 +175,11 @@ class Bound:
 
     def _launch(self, copy: int) -> Launch:
         sizes = self._kernel.sizes
-        arguments = self._fixture.arguments(copy, flat=sizes is not None)
+        arguments = self._buffers.arguments(copy, flat=sizes is not None)
         if nbytes := self._kernel.packed_bytes:
-            address = self._fixture.packed[self._kernel][copy]
+            address = self._buffers.packed[self._kernel][copy]
             self._hardware.set(address, _NAN, nbytes)
-            weights, arguments[1] = arguments[1], self._fixture.view(address, (nbytes,))
+            weights, arguments[1] = arguments[1], self._buffers.view(address, (nbytes,))
             self._module["prepare"](weights, arguments[1], *sizes or ())
         return functools.partial(self._main, *arguments, self._workspace, *sizes or ())
 

@@ -19,19 +19,19 @@ from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.libraries import load_tvm_runtime
 
 if TYPE_CHECKING:
-    from tuner.execution.measuring.buffers import Fixture, Hardware
+    from tuner.execution.measuring.buffers import DeviceBuffers, Hardware
 
 _KEPT_MODULES = 256
 _KEPT_CASES = 8
 
 
-class Station:
+class MeasureServer:
     """A device with the inputs of the jobs that are using it."""
 
     def __init__(self, hardware: "Hardware") -> None:
         self._hardware = hardware
         self._canary = Canary(hardware)
-        self._fixtures: dict[Case, Fixture] = {}
+        self._buffers_by_case: dict[Case, DeviceBuffers] = {}
         self._pacers = Pacers()
 
     def answer(self, request: Request) -> Reply:
@@ -47,33 +47,33 @@ class Station:
         return Reply(tuple(measurements), now - start, now, fatal)
 
     def forget(self, case: Case) -> None:
-        if fixture := self._fixtures.pop(case, None):
-            fixture.close()
+        if buffers := self._buffers_by_case.pop(case, None):
+            buffers.close()
 
     def _measure(self, request: Request) -> list[Measurement]:
         with contextlib.suppress(MemoryError):
             return self._check_and_time(request)
-        for case in list(self._fixtures):
+        for case in list(self._buffers_by_case):
             self.forget(case)
         return self._check_and_time(request)
 
     def _check_and_time(self, request: Request) -> list[Measurement]:
-        fixture, workload = self._fixture(request.case), request.case.workload
+        buffers, workload = self._buffers(request.case), request.case.workload
         pacing = self._hardware.device.kind == "cpu" and not request.final
         pacer = self._pacers.of(workload) if pacing else None
-        fixture.reserve([*request.kernels, pacer.kernel] if pacer else request.kernels)
-        bound = {kernel: fixture.bind(_load(kernel.path), kernel) for kernel in request.kernels}
+        buffers.reserve([*request.kernels, pacer.kernel] if pacer else request.kernels)
+        bound = {kernel: buffers.bind(_load(kernel.path), kernel) for kernel in request.kernels}
         results: dict[Kernel, Measurement] = {}
         with contextlib.ExitStack() as stack:
             samplers: dict[Kernel, Sampler] = {}
             for kernel, candidate in bound.items():
                 if problem := candidate.check():
                     results[kernel] = Measurement("wrong", (), problem)
-                    fixture.fill()
+                    buffers.fill()
                 else:
                     samplers[kernel] = stack.enter_context(self._hardware.sampler(candidate.launches()))
             timers = list(samplers.values())
-            if pacer and not (pacing_kernel := fixture.bind(pacer.module, pacer.kernel)).check():
+            if pacer and not (pacing_kernel := buffers.bind(pacer.module, pacer.kernel)).check():
                 pace = stack.enter_context(self._hardware.sampler(pacing_kernel.launches()))
                 timers = [paced(timer, pace, pacer.latency_us) for timer in timers]
             timings, disturbed = self._canary.watch(
@@ -86,14 +86,16 @@ class Station:
                     self._pacers.offer(workload, Pacer(_load(kernel.path), kernel, latency_us))
         return [results[kernel] for kernel in request.kernels]
 
-    def _fixture(self, case: Case) -> "Fixture":
-        from tuner.execution.measuring.buffers import Fixture
+    def _buffers(self, case: Case) -> "DeviceBuffers":
+        from tuner.execution.measuring.buffers import DeviceBuffers
 
-        fixture = self._fixtures.pop(case) if case in self._fixtures else Fixture(self._hardware, case)
-        self._fixtures[case] = fixture  # the last used goes last
-        if len(self._fixtures) > _KEPT_CASES:
-            self.forget(next(iter(self._fixtures)))
-        return fixture
+        buffers = (
+            self._buffers_by_case.pop(case) if case in self._buffers_by_case else DeviceBuffers(self._hardware, case)
+        )
+        self._buffers_by_case[case] = buffers  # the last used goes last
+        if len(self._buffers_by_case) > _KEPT_CASES:
+            self.forget(next(iter(self._buffers_by_case)))
+        return buffers
 
 
 @functools.lru_cache(_KEPT_MODULES)
@@ -126,18 +128,18 @@ def serve(parent: Connection) -> None:
         hardware = _open(local)
         with locks.holding(lock_folder, hardware.lock_name, shared=local.device.kind == "cpu"):
             hardware.warm_up()
-        station = Station(hardware)
+        server = MeasureServer(hardware)
     except Exception as error:
         parent.send(f"{type(error).__name__}: {error}")
         return
     parent.send(None)
     while True:
         if isinstance(message := parent.recv(), Case):
-            station.forget(message)
+            server.forget(message)
             continue
         with locks.holding(lock_folder, hardware.lock_name):
             parent.send("started")
-            reply = station.answer(message)
+            reply = server.answer(message)
         parent.send(reply)
         if reply.fatal:
             return

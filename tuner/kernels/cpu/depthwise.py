@@ -26,7 +26,7 @@ _MOST_COPIED_A_TAP = 64
 """With wider gaps, nearly all that a task copies goes unread. `cpu_gemm` skips them."""
 
 
-class Form(NamedTuple):
+class StaticParams(NamedTuple):
     problem: Problem
     lanes: int
     cores: int
@@ -75,7 +75,7 @@ def _planner(w: Workload, device: Device) -> Callable[[Knobs], Plan | None] | No
         if pixels > max(2, w.out_width) or (band > KNOBS["tile_height"][0] and band >= 4 * w.out_height):
             return None
         band = ceil_div(w.out_height, ceil_div(w.out_height, band))
-        f = Form(q, unit.lanes, device.cores, pixels, count * unit.lanes, band, knobs["raster"])
+        f = StaticParams(q, unit.lanes, device.cores, pixels, count * unit.lanes, band, knobs["raster"])
         if f.raster and min(f.blocks, f.bands) == 1:
             return None
         tasks = q.images * f.bands * f.blocks
@@ -90,7 +90,7 @@ def _planner(w: Workload, device: Device) -> Callable[[Knobs], Plan | None] | No
     return plan
 
 
-def _pack(p: Program, f: Form, packed: Array) -> None:
+def _pack(p: Program, f: StaticParams, packed: Array) -> None:
     """Write the weights as [block, tap, channel], zeros past the last channel."""
     q, source = f.problem, p.tensor("b")
     with loop(p, f.blocks, "block") as block, loop(p, q.taps, "tap") as tap:
@@ -100,12 +100,12 @@ def _pack(p: Program, f: Form, packed: Array) -> None:
             packed[target + c] = vectors.load(source, (block * f.width + c) * q.taps + tap, 1, q.dtype)
 
 
-def _channels(p: Program, f: Form, block: Expr) -> Expr:
+def _channels(p: Program, f: StaticParams, block: Expr) -> Expr:
     groups = f.problem.groups
     return p.let(minimum(groups - block * f.width, f.width), "channels") if groups % f.width else f.width
 
 
-def _emit(p: Program, f: Form, _sizes: Any) -> None:
+def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
     q, dtype = f.problem, vectors.sum_type(f.problem.dtype)
     if q.constant_weights:
         with p.preparing():
@@ -151,7 +151,7 @@ def _emit(p: Program, f: Form, _sizes: Any) -> None:
                         epilogue.store(values, corner + c * q.out.group + at, first + c, along_channels=False)
 
 
-def _filter_row(p: Program, f: Form, scratch: Array, inputs: Expr, sums: Expr, b: Array, weights: Expr) -> None:
+def _filter_row(p: Program, f: StaticParams, scratch: Array, inputs: Expr, sums: Expr, b: Array, weights: Expr) -> None:
     q, count = f.problem, f.width // f.lanes
     with loop(p, ceil_div(q.out_size[1], f.pixels), "strip") as strip:
         zero = splat(0, f.lanes, scratch.dtype)

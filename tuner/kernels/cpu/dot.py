@@ -22,7 +22,7 @@ _SKINNY = 32
 """With both m and n above this, packing pays for itself."""
 
 
-class Form(NamedTuple):
+class StaticParams(NamedTuple):
     problem: Problem
     lanes: int
     threads: int
@@ -48,12 +48,12 @@ def _planner(w: Workload, device: Device) -> Callable[[Knobs], Plan | None] | No
         cached = min(w.m, w.n) * w.k * ITEM_BYTES[w.dtype]
         share = min(1.0, rows * columns / 8, rows * columns / (rows + columns))
         footprint = Footprint(threads, 1, registers, cached, ceil_div(w.k, unit.lanes), flops, loaded, share)
-        return Plan(Form(q, unit.lanes, threads, rows, columns), {}, footprint)
+        return Plan(StaticParams(q, unit.lanes, threads, rows, columns), {}, footprint)
 
     return plan
 
 
-def _emit(p: Program, f: Form, _sizes: Any) -> None:
+def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
     q, dtype = f.problem, vectors.sum_type(f.problem.dtype)
     a, b, epilogue = p.tensor("a"), p.tensor("b"), Epilogue(p, q.epilogue, q.dtype)
     counts = (ceil_div(q.pixels, f.rows), ceil_div(q.n, f.columns))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tuner.kernels.cpu import packing, vectors
 from tuner.kernels.cpu.epilogue import Epilogue
-from tuner.kernels.cpu.gemm_plan import KNOBS, Form, planner
+from tuner.kernels.cpu.gemm_plan import KNOBS, StaticParams, planner
 from tuner.kernels.cpu.loops import index, loop, share, shared_loop, sweep, unravel
 from tuner.kernels.cpu.vectors import span, splat
 from tuner.kernels.family import Family, ceil_div
@@ -25,7 +25,7 @@ _AHEAD = 24
 """The steps by which a panel is prefetched."""
 
 
-def _emit(p: Program, f: Form, _sizes: Any) -> None:
+def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
     q = f.problem
     dtype = vectors.sum_type(q.dtype)
     sums = p.tensor("workspace", dtype)
@@ -75,7 +75,7 @@ class _Tile(NamedTuple):
     panel: Expr
 
 
-def _multiply(p: Program, f: Form, tile: _Tile, channel: Expr, a: Array, b: Array, held: Array) -> None:
+def _multiply(p: Program, f: StaticParams, tile: _Tile, channel: Expr, a: Array, b: Array, held: Array) -> None:
     """Add the products of one block of channels, from `channel` on, to `held`."""
     q, count = f.problem, f.width // f.lanes
     strides = packing.staged_strides(q) if f.staged else q.a
@@ -120,25 +120,25 @@ def _multiply(p: Program, f: Form, tile: _Tile, channel: Expr, a: Array, b: Arra
                 held[row * count + column] = value * weight + held[row * count + column]
 
 
-def _overlap(f: Form, tile: _Tile) -> Expr:
+def _overlap(f: StaticParams, tile: _Tile) -> Expr:
     """Read in place, a ragged last panel starts early by this much, so as to stay inside its rows."""
     n = f.problem.n
     return 0 if f.packed or n % f.width == 0 else f.width - minimum(n - tile.panel * f.width, f.width)
 
 
-def _corner(f: Form, tile: _Tile) -> Expr:
+def _corner(f: StaticParams, tile: _Tile) -> Expr:
     """Where the tile's first output is."""
     out = f.problem.out
     return tile.group * out.group + tile.run * out.image + tile.row * out.x + tile.panel * (f.width * out.channel)
 
 
-def _prefetch_outputs(p: Program, f: Form, tile: _Tile, epilogue: Epilogue) -> None:
+def _prefetch_outputs(p: Program, f: StaticParams, tile: _Tile, epilogue: Epilogue) -> None:
     """Their lines then arrive during the multiplication, instead of stalling the stores after it."""
     with p.unrolled(f.rows) as row, p.unrolled(ceil_div(f.width, _LINE)) as line:
         epilogue.prefetch(_corner(f, tile) + index(row) * f.problem.out.x + line * _LINE)
 
 
-def _finish(p: Program, f: Form, tile: _Tile, sums: Array, saved: Expr, epilogue: Epilogue) -> None:
+def _finish(p: Program, f: StaticParams, tile: _Tile, sums: Array, saved: Expr, epilogue: Epilogue) -> None:
     q = f.problem
     first = p.let(tile.panel * f.width, "column")
     rows = p.let(minimum(f.runs[1] - tile.row, f.rows), "rows") if f.runs[1] % f.rows else f.rows

@@ -26,7 +26,7 @@ _FEW_ROWS = 256
 """With more, packing the weights costs too little to be worth avoiding."""
 
 
-class Form(NamedTuple):
+class StaticParams(NamedTuple):
     problem: Problem
     lanes: int
     cores: int
@@ -116,7 +116,7 @@ def planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None
         if packed and knobs["tile_k"] < min(limits["tile_k"], KNOBS["tile_k"][1]):  # only strided weights gain from it
             return None
         depth = min(q.channels, round_up(ceil_div(knobs["tile_k"], q.taps), 16))
-        f = Form(q, unit.lanes, device.cores, rows, width, 1, 1, depth, raster, staged, packed)
+        f = StaticParams(q, unit.lanes, device.cores, rows, width, 1, 1, depth, raster, staged, packed)
         extents = (f.strips, f.panels)
         if min(extents) == 1 and raster != (f.panels > 1):
             return None
@@ -132,7 +132,7 @@ def planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None
     return plan
 
 
-def _footprint(f: Form) -> Footprint:
+def _footprint(f: StaticParams) -> Footprint:
     q, count = f.problem, f.width // f.lanes
     m, n = f.strips * f.rows, f.panels * f.width
     strips, panels = f.block_size

@@ -23,7 +23,7 @@ _SMALLEST = 2.0**-126
 """The least `eps`, so that a row with no spread gives zeros rather than 0/0."""
 
 
-class Form(NamedTuple):
+class StaticParams(NamedTuple):
     op: str
     dtype: str
     rows: int
@@ -46,12 +46,14 @@ def _planner(w: Workload, device: Device) -> Callable[[Knobs], Plan | None] | No
         steps = w.cols // lanes + w.cols % lanes
         footprint = Footprint(threads, 1, 4 * knobs["register_n"], 8 * w.cols, steps, w.flops, w.nbytes)
         scratch = 4 * threads * round_up(w.cols, 32) if w.op == "softmax" else 64
-        return Plan(Form(w.op, w.dtype, w.rows, w.cols, w.eps, lanes, threads), {}, footprint, scratch)
+        return Plan(StaticParams(w.op, w.dtype, w.rows, w.cols, w.eps, lanes, threads), {}, footprint, scratch)
 
     return plan
 
 
-def _reduce(p: Program, f: Form, term: Callable[[Expr, int], Expr], combine: Any = tirx.Add, start: float = 0) -> Expr:
+def _reduce(
+    p: Program, f: StaticParams, term: Callable[[Expr, int], Expr], combine: Any = tirx.Add, start: float = 0
+) -> Expr:
     """Combine `term(column, lanes)` over a row."""
     partial = {lanes: p.variable(splat(start, lanes), "partial") for lanes in (f.lanes, 1)}
     for at, lanes in sweep(p, f.cols, f.lanes):
@@ -59,7 +61,7 @@ def _reduce(p: Program, f: Form, term: Callable[[Expr, int], Expr], combine: Any
     return p.let(combine(vectors.fold(p, partial[f.lanes][0], combine), partial[1][0]), "total")
 
 
-def _emit(p: Program, f: Form, _sizes: Any) -> None:
+def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
     x, out, scratch = p.tensor("x"), p.tensor("out"), p.tensor("workspace", "float32")
     scales = {name: p.tensor(name) for name in ("gamma", "beta") if p.has(name)}
     with shared_loop(p, f.threads, f.rows) as (thread, (row,)):

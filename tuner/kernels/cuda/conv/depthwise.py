@@ -32,7 +32,7 @@ _FEWEST_STAGED_TAPS = 16
 _MIDDLING_TILE = 8
 
 
-class Form(NamedTuple):
+class StaticParams(NamedTuple):
     dtype: str
     out_dtype: str
     epilogue: tuple[str, ...]
@@ -89,10 +89,10 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
             return None
         window = conv.kernel, conv.stride, conv.dilation
         staged = knobs["shared_weights"] * min(_THREADS, round_up(conv.out_channels // vector, _THREADS // 2))
-        form = Form(conv.dtype, conv.out_dtype, conv.epilogue, *window, vector, tile, knobs["stages"], staged)
-        if form.registers > _MAX_REGISTERS or form.shared_bytes > device.shared_bytes // 2:
+        static = StaticParams(conv.dtype, conv.out_dtype, conv.epilogue, *window, vector, tile, knobs["stages"], staged)
+        if static.registers > _MAX_REGISTERS or static.shared_bytes > device.shared_bytes // 2:
             return None
-        if staged and (taps < _FEWEST_STAGED_TAPS or form.vector_bytes < 4 or device.sm < 80):
+        if staged and (taps < _FEWEST_STAGED_TAPS or static.vector_bytes < 4 or device.sm < 80):
             return None
         tiles = conv.batch * ceil_div(conv.out_height, tile[0]) * ceil_div(conv.out_width, tile[1])
         blocks, outputs = ceil_div(tiles * conv.out_channels // vector, _THREADS), tile[0] * tile[1]
@@ -101,89 +101,93 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
             return None
         if blocks < device.cores // 2 and outputs > _MIDDLING_TILE:
             return None
-        pixels = len(form.reach(0)) * len(form.reach(1))
+        pixels = len(static.reach(0)) * len(static.reach(1))
         footprint = Footprint(
             blocks=blocks,
             threads=_THREADS,
-            registers=form.registers,
-            shared_bytes=form.shared_bytes,
-            steps=len(form.reach(0)),
+            registers=static.registers,
+            shared_bytes=static.shared_bytes,
+            steps=len(static.reach(0)),
             flops=2.0 * tiles * tile[0] * tile[1] * conv.out_channels * taps,
             loaded_bytes=tiles * conv.out_channels * (pixels + taps) * item,
             peak_share=device.peak_float32_tflops / (device.peak_tflops(conv) or 1),
             duplication=max(1, tiles * pixels / (conv.batch * conv.height * conv.width)),
         )
-        return Plan(form, sizes, footprint)
+        return Plan(static, sizes, footprint)
 
     return plan if vectors else None
 
 
-def _add_row(p: Program, form: Form, sums: Array, pixels: Array, weights: Array, tap_y: int) -> None:
+def _add_row(p: Program, static: StaticParams, sums: Array, pixels: Array, weights: Array, tap_y: int) -> None:
     """Add one input row, under one row of the filter, to a row of sums."""
-    (kernel_h, kernel_w), places = form.kernel, {column: at for at, column in enumerate(form.reach(1))}
+    (kernel_h, kernel_w), places = static.kernel, {column: at for at, column in enumerate(static.reach(1))}
 
     def add(x: Expr, tap_x: Expr, place: Expr) -> None:
-        with p.unrolled(form.vector) as lane:
+        with p.unrolled(static.vector) as lane:
             weight = weights[(lane * kernel_h + tap_y) * kernel_w + tap_x]
-            sums[x * form.vector + lane] = sums[x * form.vector + lane] + pixels[place * form.vector + lane] * weight
+            sums[x * static.vector + lane] = (
+                sums[x * static.vector + lane] + pixels[place * static.vector + lane] * weight
+            )
 
     if max(places) < len(places):  # no column is skipped, so loops will do, and they are quicker to write
-        with p.unrolled(kernel_w) as tap_x, p.unrolled(form.tile[1]) as x:
-            add(x, tap_x, x * form.stride[1] + tap_x * form.dilation[1])
+        with p.unrolled(kernel_w) as tap_x, p.unrolled(static.tile[1]) as x:
+            add(x, tap_x, x * static.stride[1] + tap_x * static.dilation[1])
         return
     for tap_x in range(kernel_w):
-        for x in range(form.tile[1]):
-            add(x, tap_x, places[x * form.stride[1] + tap_x * form.dilation[1]])
+        for x in range(static.tile[1]):
+            add(x, tap_x, places[x * static.stride[1] + tap_x * static.dilation[1]])
 
 
-def _fetch_filters(p: Program, form: Form, filters: Array, at: Position, place: Expr, places: Divisor) -> Vectors:
+def _fetch_filters(
+    p: Program, static: StaticParams, filters: Array, at: Position, place: Expr, places: Divisor
+) -> Vectors:
     """A thread's filters lie one after another, so a warp that reads them directly touches a line for each lane."""
-    packed = Vectors(p, form.dtype, form.vector, form.taps, "filters")
-    if not form.staged:
-        source = Pointer(p, filters, place * form.vector * form.taps)
-        with p.unrolled(form.taps) as slot:
-            packed.load(slot, source + slot * form.vector)
+    packed = Vectors(p, static.dtype, static.vector, static.taps, "filters")
+    if not static.staged:
+        source = Pointer(p, filters, place * static.vector * static.taps)
+        with p.unrolled(static.taps) as slot:
+            packed.load(slot, source + slot * static.vector)
         return packed
     _, first = places.divmod(at.block * _THREADS)
-    count, total = p.let(minimum(places.size, _THREADS) * form.taps), places.size * form.taps
+    count, total = p.let(minimum(places.size, _THREADS) * static.taps), places.size * static.taps
     with p.loop((count + _THREADS - 1) // _THREADS, rolled=False) as turn:
         slot = p.let(turn * _THREADS + at.thread, "slot")
-        index = p.let(first * form.taps + slot)
+        index = p.let(first * static.taps + slot)
         with p.when(slot < count):
-            address = filters.address(select(index < total, index, index - total) * form.vector)
-            ptx.copy_async(p, at.shared + slot * form.vector_bytes, address, form.vector_bytes)
+            address = filters.address(select(index < total, index, index - total) * static.vector)
+            ptx.copy_async(p, at.shared + slot * static.vector_bytes, address, static.vector_bytes)
     ptx.commit_copies(p)
     ptx.await_copies(p, 0)
     ptx.sync_block(p)
-    own = p.let(at.shared + (place - first + select(place < first, places.size, 0)) * form.taps * form.vector_bytes)
-    with p.unrolled(form.taps) as slot:
-        packed.load_shared(slot, own + slot * form.vector_bytes)
+    own = p.let(at.shared + (place - first + select(place < first, places.size, 0)) * static.taps * static.vector_bytes)
+    with p.unrolled(static.taps) as slot:
+        packed.load_shared(slot, own + slot * static.vector_bytes)
     return packed
 
 
-def _emit(p: Program, form: Form, s: Any) -> None:
-    data, filters, epilogue = p.tensor("a"), p.tensor("b"), Epilogue(p, form.epilogue, form.out_dtype)
+def _emit(p: Program, static: StaticParams, s: Any) -> None:
+    data, filters, epilogue = p.tensor("a"), p.tensor("b"), Epilogue(p, static.epilogue, static.out_dtype)
     inputs, outputs = Images.inputs("NHWC", s), Images.outputs("NHWC", s)
-    vector, (tile_h, tile_w), rows, columns = form.vector, form.tile, form.reach(0), form.reach(1)
+    vector, (tile_h, tile_w), rows, columns = static.vector, static.tile, static.reach(0), static.reach(1)
     places, by_multiplier = Divisor(p, s.out_channels // vector), Divisor(p, s.multiplier if vector == 1 else 1)
     across, down = Divisor(p, ceil_div(s.out_width, tile_w)), Divisor(p, ceil_div(s.out_height, tile_h))
     count = p.let(s.images * down.size * across.size * places.size, "count")
-    resident = min(1024, 65536 // form.registers) // _THREADS
+    resident = min(1024, 65536 // static.registers) // _THREADS
     with launch(
-        p, ceil_div(count, _THREADS), _THREADS, form.shared_bytes, resident=resident, await_previous=False
+        p, ceil_div(count, _THREADS), _THREADS, static.shared_bytes, resident=resident, await_previous=False
     ) as at:
         task = p.let(at.block * _THREADS + at.thread, "task")
         tile, place = places.divmod(minimum(task, count - 1))
         tile, tile_x = across.divmod(tile)
         image, tile_y = down.divmod(tile)
         channel, out_y, out_x = p.let(place * vector, "channel"), tile_y * tile_h, tile_x * tile_w
-        top, left = p.let(out_y * form.stride[0] - s.pad_top), p.let(out_x * form.stride[1] - s.pad_left)
+        top, left = p.let(out_y * static.stride[0] - s.pad_top), p.let(out_x * static.stride[1] - s.pad_left)
         source = Pointer(p, data, inputs.index(image, by_multiplier.divmod(channel)[0], top, left))
         target = p.let(outputs.index(image, channel, out_y, out_x), "target")
         inside = [p.let(within(left + column, s.width), "inside") for column in columns]
 
         def fetch(row: int) -> Vectors:
-            pixels = Vectors(p, form.dtype, vector, len(columns), "pixels")
+            pixels = Vectors(p, static.dtype, vector, len(columns), "pixels")
             exists, start = p.let(within(top + row, s.height), "exists"), source + row * inputs.row_step
             for slot, column in enumerate(columns):
                 pixels.load(slot, start + column * inputs.pixel_step, every(exists, inside[slot]))
@@ -197,19 +201,19 @@ def _emit(p: Program, form: Form, s: Any) -> None:
 
         await_previous_kernel(p)
         admit_next_kernel(p)
-        flying = [fetch(row) for row in rows[: form.stages]]
+        flying = [fetch(row) for row in rows[: static.stages]]
         bias = fetch_bias(p, epilogue, channel, vector)
-        weights = _fetch_filters(p, form, filters, at, place, places).widened()
-        sums = [p.filled(ptx.sum_dtype(form.dtype), tile_w * vector, "sums") for _ in range(tile_h)]
+        weights = _fetch_filters(p, static, filters, at, place, places).widened()
+        sums = [p.filled(ptx.sum_dtype(static.dtype), tile_w * vector, "sums") for _ in range(tile_h)]
         for turn, row in enumerate(rows):
             pixels = flying.pop(0).widened()
             for y in range(tile_h):
-                tap_y, between = divmod(row - y * form.stride[0], form.dilation[0])
-                if 0 <= tap_y < form.kernel[0] and not between:
-                    _add_row(p, form, sums[y], pixels, weights, tap_y)
-                    if tap_y == form.kernel[0] - 1:
+                tap_y, between = divmod(row - y * static.stride[0], static.dilation[0])
+                if 0 <= tap_y < static.kernel[0] and not between:
+                    _add_row(p, static, sums[y], pixels, weights, tap_y)
+                    if tap_y == static.kernel[0] - 1:
                         store(y, sums[y])
-            flying += map(fetch, rows[turn + form.stages : turn + form.stages + 1])
+            flying += map(fetch, rows[turn + static.stages : turn + static.stages + 1])
 
 
 FAMILY = Family("depthwise", 1, _KNOBS, _planner, _emit)

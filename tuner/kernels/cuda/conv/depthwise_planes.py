@@ -28,7 +28,7 @@ _FEWEST_NHWC_TAPS = 64
 _SHARED_GRANULE = 4096
 
 
-class Form(NamedTuple):
+class StaticParams(NamedTuple):
     dtype: str
     out_dtype: str
     layout: str
@@ -59,7 +59,7 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
         return None
     conv, vector = workload, math.gcd(workload.out_width, _RUN) if workload.layout == "NCHW" else 1
     window, direct = (conv.kernel, conv.stride, conv.dilation), conv.dtype == "float32" and device.sm >= 80
-    bare = Form(conv.dtype, conv.out_dtype, conv.layout, conv.epilogue, *window, vector, direct)
+    bare = StaticParams(conv.dtype, conv.out_dtype, conv.layout, conv.epilogue, *window, vector, direct)
     row_registers = bare.halo(1, _RUN) + bare.filter_pitch
     if row_registers > _MAX_ROW_REGISTERS or (conv.layout == "NHWC" and conv.gemm.k < _FEWEST_NHWC_TAPS):
         return None
@@ -76,8 +76,8 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
         planes = min(threads // (across * down), all_planes)
         halo = bare.halo(0, down * thread_h) * bare.halo(1, across * _RUN)
         loaded = planes * (halo + conv.kernel[0] * bare.filter_pitch)
-        form = bare._replace(thread_h=thread_h, threads=threads, shared_bytes=round_up(4 * loaded, _SHARED_GRANULE))
-        if form.shared_bytes > device.shared_bytes // 2:
+        static = bare._replace(thread_h=thread_h, threads=threads, shared_bytes=round_up(4 * loaded, _SHARED_GRANULE))
+        if static.shared_bytes > device.shared_bytes // 2:
             return None
         tiles = ceil_div(conv.out_height, down * thread_h) * ceil_div(conv.out_width, across * _RUN)
         blocks = tiles * ceil_div(all_planes, planes)
@@ -85,44 +85,50 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
             blocks=blocks,
             threads=threads,
             registers=32 + row_registers + _RUN * thread_h,
-            shared_bytes=form.shared_bytes,
-            steps=form.halo(0, thread_h),
+            shared_bytes=static.shared_bytes,
+            steps=static.halo(0, thread_h),
             flops=2.0 * blocks * threads * thread_h * _RUN * conv.gemm.k,
             loaded_bytes=blocks * loaded * ITEM_BYTES[conv.dtype],
             peak_share=device.peak_float32_tflops / (device.peak_tflops(conv) or 1),
             duplication=max(1, tiles * halo / (conv.height * conv.width)),
         )
         sizes = {"multiplier": conv.gemm.n, "across": across, "down": down, "planes": planes}
-        return Plan(form, image_sizes(conv) | sizes, footprint)
+        return Plan(static, image_sizes(conv) | sizes, footprint)
 
     return plan
 
 
 def _stage(
-    p: Program, form: Form, at: Position, tensor: Array, shared: Expr, count: Expr, locate: Callable[[Expr], Any]
+    p: Program,
+    static: StaticParams,
+    at: Position,
+    tensor: Array,
+    shared: Expr,
+    count: Expr,
+    locate: Callable[[Expr], Any],
 ) -> None:
     """Fill `count` words of shared memory. `locate` gives whether a word has an element, and its index."""
-    batch = _LOADS_IN_FLIGHT * form.threads
+    batch = _LOADS_IN_FLIGHT * static.threads
     with p.loop(ceil_div(count, batch), "turn") as turn:
         first = p.let(turn * batch + at.thread, "first")
-        elements = Vectors(p, form.dtype, 1, _LOADS_IN_FLIGHT, "elements")
-        with p.unrolled(_LOADS_IN_FLIGHT) as slot, p.when(first + slot * form.threads < count):
-            word = first + slot * form.threads
+        elements = Vectors(p, static.dtype, 1, _LOADS_IN_FLIGHT, "elements")
+        with p.unrolled(_LOADS_IN_FLIGHT) as slot, p.when(first + slot * static.threads < count):
+            word = first + slot * static.threads
             exists, index = locate(word)
-            if form.direct:
+            if static.direct:
                 ptx.copy_async(p, shared + 4 * word, tensor.address(select(exists, index, 0)), 4, exists)
             else:
                 elements.load(slot, Pointer(p, tensor, index), exists)
-        if not form.direct:
+        if not static.direct:
             values = elements.widened()
             with p.unrolled(_LOADS_IN_FLIGHT) as slot:
-                word = first + slot * form.threads
+                word = first + slot * static.threads
                 ptx.store_shared(p, shared + 4 * word, [values[slot]], word < count)
-    if form.direct:
+    if static.direct:
         ptx.commit_copies(p)
 
 
-def _convolve(p: Program, form: Form, window: Expr, pitch: Expr, weights: Expr) -> Array:
+def _convolve(p: Program, static: StaticParams, window: Expr, pitch: Expr, weights: Expr) -> Array:
     """The thread's sums, given the shared addresses of its first input and of its filter."""
 
     def read(address: Expr, count: int) -> Array:
@@ -131,66 +137,70 @@ def _convolve(p: Program, form: Form, window: Expr, pitch: Expr, weights: Expr) 
             ptx.load_shared(p, values.run(4 * quad, 4), address + 16 * quad)
         return values
 
-    sums = p.filled(ptx.sum_dtype(form.dtype), form.thread_h * _RUN, "sums")
-    small = form.thread_h * _RUN * form.kernel[0] * form.kernel[1] <= _MAX_UNROLLED_PRODUCTS
-    with (p.unrolled if small else p.loop)(form.halo(0, form.thread_h)) as row:
-        pixels = read(window + row * pitch * 4, form.halo(1, _RUN))
-        with p.unrolled(form.thread_h) as y:
-            below = p.let(row - y * form.stride[0], "below")
-            with p.when(every(within(below, form.halo(0, 1)), below % form.dilation[0] == 0)):
-                taps = read(weights + below // form.dilation[0] * form.filter_pitch * 4, form.filter_pitch)
-                with p.unrolled(form.kernel[1]) as tap, p.unrolled(_RUN) as x:
-                    pixel = pixels[x * form.stride[1] + tap * form.dilation[1]]
+    sums = p.filled(ptx.sum_dtype(static.dtype), static.thread_h * _RUN, "sums")
+    small = static.thread_h * _RUN * static.kernel[0] * static.kernel[1] <= _MAX_UNROLLED_PRODUCTS
+    with (p.unrolled if small else p.loop)(static.halo(0, static.thread_h)) as row:
+        pixels = read(window + row * pitch * 4, static.halo(1, _RUN))
+        with p.unrolled(static.thread_h) as y:
+            below = p.let(row - y * static.stride[0], "below")
+            with p.when(every(within(below, static.halo(0, 1)), below % static.dilation[0] == 0)):
+                taps = read(weights + below // static.dilation[0] * static.filter_pitch * 4, static.filter_pitch)
+                with p.unrolled(static.kernel[1]) as tap, p.unrolled(_RUN) as x:
+                    pixel = pixels[x * static.stride[1] + tap * static.dilation[1]]
                     sums[y * _RUN + x] = sums[y * _RUN + x] + pixel * taps[tap]
     return sums
 
 
-def _emit(p: Program, form: Form, s: Any) -> None:
-    data, filters, epilogue = p.tensor("a"), p.tensor("b"), Epilogue(p, form.epilogue, form.out_dtype)
-    inputs, outputs = Images.inputs(form.layout, s), Images.outputs(form.layout, s)
-    all_planes, tile_h, tile_w = s.images * s.out_channels, s.down * form.thread_h, s.across * _RUN
+def _emit(p: Program, static: StaticParams, s: Any) -> None:
+    data, filters, epilogue = p.tensor("a"), p.tensor("b"), Epilogue(p, static.epilogue, static.out_dtype)
+    inputs, outputs = Images.inputs(static.layout, s), Images.outputs(static.layout, s)
+    all_planes, tile_h, tile_w = s.images * s.out_channels, s.down * static.thread_h, s.across * _RUN
     grid, by_channels, by_multiplier = Grid(p, s, tile_h, tile_w), Divisor(p, s.out_channels), Divisor(p, s.multiplier)
-    rows, pitch = Divisor(p, form.halo(0, tile_h)), Divisor(p, form.halo(1, tile_w))
-    across, down, filter_words = Divisor(p, s.across), Divisor(p, s.down), form.kernel[0] * form.filter_pitch
-    with launch(p, ceil_div(all_planes, s.planes) * grid.per_image, form.threads, form.shared_bytes) as at:
+    rows, pitch = Divisor(p, static.halo(0, tile_h)), Divisor(p, static.halo(1, tile_w))
+    across, down, filter_words = Divisor(p, s.across), Divisor(p, s.down), static.kernel[0] * static.filter_pitch
+    with launch(p, ceil_div(all_planes, s.planes) * grid.per_image, static.threads, static.shared_bytes) as at:
         stack, out_y, out_x = grid.locate(at.block)
         first = p.let(stack * s.planes, "first")
         planes = p.let(minimum(s.planes, all_planes - first), "planes")
-        top, left = p.let(out_y * form.stride[0] - s.pad_top), p.let(out_x * form.stride[1] - s.pad_left)
+        top, left = p.let(out_y * static.stride[0] - s.pad_top), p.let(out_x * static.stride[1] - s.pad_left)
 
         def locate_pixel(word: Expr) -> tuple[Expr, Expr]:
             line, x = pitch.divmod(word)
             plane, y = rows.divmod(line)
             source = by_multiplier.divmod(first + plane)[0]
-            image, channel = (0, source) if form.layout == "NCHW" else p.divmod(source, s.in_channels)
+            image, channel = (0, source) if static.layout == "NCHW" else p.divmod(source, s.in_channels)
             exists = every(within(top + y, s.height), within(left + x, s.width))
             return p.let(exists, "exists"), inputs.index(image, channel, top + y, left + x)
 
         def locate_tap(word: Expr) -> tuple[Expr, Expr]:
-            line, x = p.divmod(word, form.filter_pitch)
-            plane, y = p.divmod(line, form.kernel[0])
-            return x < form.kernel[1], (by_channels.divmod(first + plane)[1] * form.kernel[0] + y) * form.kernel[1] + x
+            line, x = p.divmod(word, static.filter_pitch)
+            plane, y = p.divmod(line, static.kernel[0])
+            return x < static.kernel[1], (by_channels.divmod(first + plane)[1] * static.kernel[0] + y) * static.kernel[
+                1
+            ] + x
 
         pixels = p.let(at.shared + 4 * s.planes * filter_words, "pixels")
-        _stage(p, form, at, data, pixels, planes * rows.size * pitch.size, locate_pixel)
-        _stage(p, form, at, filters, at.shared, planes * filter_words, locate_tap)
+        _stage(p, static, at, data, pixels, planes * rows.size * pitch.size, locate_pixel)
+        _stage(p, static, at, filters, at.shared, planes * filter_words, locate_tap)
         line, column = across.divmod(at.thread)
         plane, row = down.divmod(line)
         image, channel = by_channels.divmod(first + plane)
         bias = fetch_bias(p, epilogue, channel)
-        if form.direct:
+        if static.direct:
             ptx.await_copies(p, 0)
         ptx.sync_block(p)
         with p.when(plane < planes):
-            y, x = p.let(row * form.thread_h, "y"), p.let(column * _RUN, "x")
-            window = p.let(pixels + 4 * ((plane * rows.size + y * form.stride[0]) * pitch.size + x * form.stride[1]))
-            sums = _convolve(p, form, window, pitch.size, p.let(at.shared + 4 * plane * filter_words))
+            y, x = p.let(row * static.thread_h, "y"), p.let(column * _RUN, "x")
+            window = p.let(
+                pixels + 4 * ((plane * rows.size + y * static.stride[0]) * pitch.size + x * static.stride[1])
+            )
+            sums = _convolve(p, static, window, pitch.size, p.let(at.shared + 4 * plane * filter_words))
             target = p.let(outputs.index(image, channel, out_y + y, out_x + x), "target")
-            with p.unrolled(form.thread_h) as i, p.unrolled(_RUN // form.vector) as run:
-                j = run * form.vector
+            with p.unrolled(static.thread_h) as i, p.unrolled(_RUN // static.vector) as run:
+                j = run * static.vector
                 exists = every(out_y + y + i < s.out_height, out_x + x + j < s.out_width)
                 offset = i * outputs.row_step + j * outputs.pixel_step
-                store_run(p, epilogue, sums.run(i * _RUN + j, form.vector), target, offset, bias, exists)
+                store_run(p, epilogue, sums.run(i * _RUN + j, static.vector), target, offset, bias, exists)
 
 
 FAMILY = Family("depthwise_planes", 1, _KNOBS, _planner, _emit)

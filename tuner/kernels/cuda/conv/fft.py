@@ -24,7 +24,7 @@ _LARGEST_WIDE = 48
 """A block writes runs of `planes` numbers, the longer the faster. Past this size, eight leave no second block."""
 
 
-class Form(NamedTuple):
+class StaticParams(NamedTuple):
     tiles: Tiles
     product: Product
 
@@ -41,15 +41,15 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
         tiles, sizes, count = planned
         if tiles.planes == 4 and tiles.size <= _LARGEST_WIDE and min(conv.in_channels, conv.out_channels) > 4:
             return None
-        form = Form(tiles, Product(tiles.points, 2, strict, spectral_product.product_tile(knobs)))
-        return spectral_product.plan_around(conv, device, form, sizes, count, tiles.planes)
+        static = StaticParams(tiles, Product(tiles.points, 2, strict, spectral_product.product_tile(knobs)))
+        return spectral_product.plan_around(conv, device, static, sizes, count, tiles.planes)
 
     return plan
 
 
-def _transform(p: Program, form: Form, s: Any, data: Spectra | None, filters: Spectra | None) -> None:
+def _transform(p: Program, static: StaticParams, s: Any, data: Spectra | None, filters: Spectra | None) -> None:
     """The data's blocks come first, and then the filters'."""
-    tiles, tensors = form.tiles, {name: p.tensor(name) for name, wanted in (("a", data), ("b", filters)) if wanted}
+    tiles, tensors = static.tiles, {name: p.tensor(name) for name, wanted in (("a", data), ("b", filters)) if wanted}
     groups, grid = Divisor(p, s.depth // tiles.planes), Grid(p, s, s.step_h, s.step_w)
     data_rows = s.rows if data else 0
     with tiles.launch(p, (data_rows + (s.out_channels if filters else 0)) * groups.size) as at:
@@ -82,8 +82,8 @@ def _transform(p: Program, form: Form, s: Any, data: Spectra | None, filters: Sp
                 store(filters, row - data_rows)
 
 
-def _transform_back(p: Program, form: Form, s: Any, result: Spectra) -> None:
-    tiles = form.tiles
+def _transform_back(p: Program, static: StaticParams, s: Any, result: Spectra) -> None:
+    tiles = static.tiles
     epilogue = Epilogue(p, tiles.epilogue, tiles.dtype)
     groups, grid = Divisor(p, s.columns // tiles.planes), Grid(p, s, s.step_h, s.step_w)
     with tiles.launch(p, s.rows * groups.size) as at:
@@ -96,8 +96,8 @@ def _transform_back(p: Program, form: Form, s: Any, result: Spectra) -> None:
         block.backward(values, epilogue, s, channel, *grid.locate(row))
 
 
-def _emit(p: Program, form: Form, s: Any) -> None:
-    spectral_product.emit_around(p, form, s, _transform, _transform_back)
+def _emit(p: Program, static: StaticParams, s: Any) -> None:
+    spectral_product.emit_around(p, static, s, _transform, _transform_back)
 
 
 FAMILY = Family("fft", 1, _KNOBS, _planner, _emit)

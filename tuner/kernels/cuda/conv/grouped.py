@@ -24,7 +24,7 @@ _SHARED_GRANULE = 4096
 """Shared memory is rounded up to this, so that similar shapes share a binary."""
 
 
-class Form(NamedTuple):
+class StaticParams(NamedTuple):
     dtype: str
     epilogue: tuple[str, ...]
     kernel: tuple[int, int]
@@ -64,7 +64,7 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
     conv, depth, channels = workload, workload.gemm.n, workload.in_channels
     if device.sm < 80 or conv.groups == 1 or channels != conv.out_channels or depth not in (2, 4, 8, 16, 32):
         return None
-    bare = Form(conv.dtype, conv.epilogue, conv.kernel, conv.stride, conv.dilation, depth, 0, 0, 0)
+    bare = StaticParams(conv.dtype, conv.epilogue, conv.kernel, conv.stride, conv.dilation, depth, 0, 0, 0)
     if channels % 16 or 4 * bare.taps * bare.steps > _MAX_WEIGHT_REGISTERS:
         return None
     extents = {"tile_h": conv.out_height, "tile_w": conv.out_width}
@@ -78,81 +78,83 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
         if any(oversized(knobs[name], extent, _KNOBS[name]) for name, extent in extents.items()):
             return None
         sizes = {name: balanced(extent, knobs[name]) for name, extent in extents.items()}
-        form, (tile_h, tile_w) = bare._replace(slab=slab, threads=32 * warps), sizes.values()
-        halo = form.halo(0, tile_h) * form.halo(1, tile_w)
-        form = form._replace(shared_bytes=round_up(halo * form.pitch, _SHARED_GRANULE))
-        if form.shared_bytes > device.shared_bytes // 2:
+        static, (tile_h, tile_w) = bare._replace(slab=slab, threads=32 * warps), sizes.values()
+        halo = static.halo(0, tile_h) * static.halo(1, tile_w)
+        static = static._replace(shared_bytes=round_up(halo * static.pitch, _SHARED_GRANULE))
+        if static.shared_bytes > device.shared_bytes // 2:
             return None
         tiles = conv.batch * ceil_div(conv.out_height, tile_h) * ceil_div(conv.out_width, tile_w)
         footprint = Footprint(
             blocks=tiles * channels // slab,
-            threads=form.threads,
-            registers=form.registers,
-            shared_bytes=form.shared_bytes,
+            threads=static.threads,
+            registers=static.registers,
+            shared_bytes=static.shared_bytes,
             steps=ceil_div(tile_h * tile_w * slab, 256 * warps),
-            flops=2.0 * tiles * round_up(tile_h * tile_w, 16) * channels * form.taps * 16 * form.steps,
-            loaded_bytes=2 * tiles * channels * (halo + form.taps * depth),
+            flops=2.0 * tiles * round_up(tile_h * tile_w, 16) * channels * static.taps * 16 * static.steps,
+            loaded_bytes=2 * tiles * channels * (halo + static.taps * depth),
             peak_share=ptx.mma_peak_share(device.sm),
             duplication=max(1, tiles * halo / (conv.batch * conv.height * conv.width)),
         )
-        return Plan(form, image_sizes(conv) | sizes, footprint)
+        return Plan(static, image_sizes(conv) | sizes, footprint)
 
     return plan
 
 
-def _load_halo(p: Program, form: Form, data: Array, s: Any, at: Any, width: Divisor, corner: tuple[Expr, ...]) -> None:
-    inputs, (image, channel, top, left), chunks = Images.inputs("NHWC", s), corner, form.slab // 8
+def _load_halo(
+    p: Program, static: StaticParams, data: Array, s: Any, at: Any, width: Divisor, corner: tuple[Expr, ...]
+) -> None:
+    inputs, (image, channel, top, left), chunks = Images.inputs("NHWC", s), corner, static.slab // 8
     first, chunk = p.divmod(at.thread, chunks)
     start = p.let(inputs.index(image, channel + chunk * 8, top, left), "start")
-    pixels, gap = form.halo(0, s.tile_h) * width.size, form.threads // chunks
+    pixels, gap = static.halo(0, s.tile_h) * width.size, static.threads // chunks
     with p.loop(ceil_div(pixels, gap), rolled=False) as turn:
         pixel = p.let(turn * gap + first, "pixel")
         y, x = width.divmod(pixel)
         exists = p.let(every(within(top + y, s.height), within(left + x, s.width)), "exists")
         source = data.address(select(exists, start + y * inputs.row_step + x * inputs.pixel_step, 0))
         with p.when(pixel < pixels):
-            ptx.copy_async(p, at.shared + pixel * form.pitch + chunk * 16, source, 16, exists)
+            ptx.copy_async(p, at.shared + pixel * static.pitch + chunk * 16, source, 16, exists)
     ptx.commit_copies(p)
 
 
-def _load_filters(p: Program, form: Form, filters: Array, first: Expr, lane: Expr) -> Array:
+def _load_filters(p: Program, static: StaticParams, filters: Array, first: Expr, lane: Expr) -> Array:
     """Fragments for 16 channels from `first` on, in an order that leaves each lane four neighbouring sums."""
-    words = p.filled("uint32", 4 * form.taps * form.steps, "filters")
-    with p.unrolled(2) as half, p.unrolled(2 * form.steps) as eighth:
+    words = p.filled("uint32", 4 * static.taps * static.steps, "filters")
+    with p.unrolled(2) as half, p.unrolled(2 * static.steps) as eighth:
         column, k = p.let(lane // 8 * 4 + half * 2 + lane // 4 % 2), p.let(eighth * 8 + lane % 4 * 2)
-        in_group = True if form.depth >= 16 else column // form.depth == k // form.depth
-        source = Pointer(p, filters, (first + column) * form.taps * form.depth + k % form.depth)
-        with p.unrolled(form.taps) as tap:
-            word, address = words[(tap * 2 + half) * 2 * form.steps + eighth], (source + tap * form.depth).address
+        in_group = True if static.depth >= 16 else column // static.depth == k // static.depth
+        source = Pointer(p, filters, (first + column) * static.taps * static.depth + k % static.depth)
+        with p.unrolled(static.taps) as tap:
+            word, address = words[(tap * 2 + half) * 2 * static.steps + eighth], (source + tap * static.depth).address
             ptx.predicated(p, "ld.global.b32", word, address, when=in_group, loads=True)
     return words
 
 
-def _emit(p: Program, form: Form, s: Any) -> None:
-    data, filters, epilogue = p.tensor("a"), p.tensor("b"), Epilogue(p, form.epilogue, form.dtype)
+def _emit(p: Program, static: StaticParams, s: Any) -> None:
+    data, filters, epilogue = p.tensor("a"), p.tensor("b"), Epilogue(p, static.epilogue, static.dtype)
     outputs, slabs, grid = (
         Images.outputs("NHWC", s),
-        Divisor(p, s.in_channels // form.slab),
+        Divisor(p, s.in_channels // static.slab),
         Grid(p, s, s.tile_h, s.tile_w),
     )
-    halo_width, tile_width = Divisor(p, form.halo(1, s.tile_w)), Divisor(p, s.tile_w)
-    pixels, sharers = s.tile_h * s.tile_w, form.threads // (2 * form.slab)
-    resident = max(1, min(1024, 65536 // form.registers) // form.threads)
-    with launch(p, grid.count * slabs.size, form.threads, form.shared_bytes, resident=resident) as at:
+    halo_width, tile_width = Divisor(p, static.halo(1, s.tile_w)), Divisor(p, s.tile_w)
+    pixels, sharers = s.tile_h * s.tile_w, static.threads // (2 * static.slab)
+    resident = max(1, min(1024, 65536 // static.registers) // static.threads)
+    with launch(p, grid.count * slabs.size, static.threads, static.shared_bytes, resident=resident) as at:
         tile, slab = slabs.divmod(at.block)
         image, out_y, out_x = grid.locate(tile)
         corner = (
             image,
-            slab * form.slab,
-            p.let(out_y * form.stride[0] - s.pad_top),
-            p.let(out_x * form.stride[1] - s.pad_left),
+            slab * static.slab,
+            p.let(out_y * static.stride[0] - s.pad_top),
+            p.let(out_x * static.stride[1] - s.pad_left),
         )
-        _load_halo(p, form, data, s, at, halo_width, corner)
+        _load_halo(p, static, data, s, at, halo_width, corner)
         warp, lane = p.divmod(at.thread, 32)
-        turn_of_warp, part = p.divmod(warp, form.slab // 16)
-        first = p.let(slab * form.slab + part * 16, "first")
-        weights, bias = _load_filters(p, form, filters, first, lane), fetch_bias(p, epilogue, first + lane % 4 * 4, 4)
-        channels = p.let(at.shared + part // form.steps * form.steps * 32 + lane // 16 * 16, "channels")
+        turn_of_warp, part = p.divmod(warp, static.slab // 16)
+        first = p.let(slab * static.slab + part * 16, "first")
+        weights, bias = _load_filters(p, static, filters, first, lane), fetch_bias(p, epilogue, first + lane % 4 * 4, 4)
+        channels = p.let(at.shared + part // static.steps * static.steps * 32 + lane // 16 * 16, "channels")
         target = p.let(outputs.index(image, first + lane % 4 * 4, out_y, out_x), "target")
         height, width = p.let(minimum(s.tile_h, s.out_height - out_y)), p.let(s.out_width - out_x)
         ptx.await_copies(p, 0)
@@ -161,20 +163,20 @@ def _emit(p: Program, form: Form, s: Any) -> None:
             start = p.let((turn * sharers + turn_of_warp) * 16, "start")
             y, x = tile_width.divmod(minimum(start + lane % 16, pixels - 1))
             window = p.let(
-                channels + (y * form.stride[0] * halo_width.size + x * form.stride[1]) * form.pitch, "window"
+                channels + (y * static.stride[0] * halo_width.size + x * static.stride[1]) * static.pitch, "window"
             )
             sums = p.filled("float32", 8, "sums")
             with (
-                p.unrolled(form.kernel[0]) as tap_y,
-                p.unrolled(form.kernel[1]) as tap_x,
-                p.unrolled(form.steps) as step,
+                p.unrolled(static.kernel[0]) as tap_y,
+                p.unrolled(static.kernel[1]) as tap_x,
+                p.unrolled(static.steps) as step,
             ):
-                shift = tap_y * form.dilation[0] * halo_width.size + tap_x * form.dilation[1]
+                shift = tap_y * static.dilation[0] * halo_width.size + tap_x * static.dilation[1]
                 a = p.array("uint32", 4, "fragment")
-                ptx.load_matrices(p, a.run(0, 4), window + shift * form.pitch + step * 32)
+                ptx.load_matrices(p, a.run(0, 4), window + shift * static.pitch + step * 32)
                 with p.unrolled(2) as half:
-                    b = weights.run((((tap_y * form.kernel[1] + tap_x) * 2 + half) * form.steps + step) * 2, 2)
-                    ptx.mma(p, form.dtype, sums.run(half * 4, 4), a.run(0, 4), b)
+                    b = weights.run((((tap_y * static.kernel[1] + tap_x) * 2 + half) * static.steps + step) * 2, 2)
+                    ptx.mma(p, static.dtype, sums.run(half * 4, 4), a.run(0, 4), b)
             with p.unrolled(2) as lower:
                 y, x = tile_width.divmod(start + lower * 8 + lane // 4)
                 run = [*sums.run(lower * 2, 2), *sums.run(4 + lower * 2, 2)]

@@ -48,10 +48,10 @@ class Product(NamedTuple):
 
 
 def plan_around(
-    conv: Conv2d, device: Device, form: Any, sizes: dict[str, int], tiles: int, multiple: int
+    conv: Conv2d, device: Device, static: Any, sizes: dict[str, int], tiles: int, multiple: int
 ) -> Plan | None:
     """The plan for a form with a `product`, given the tiles of an image. Channels are padded to the multiple."""
-    product: Product = form.product
+    product: Product = static.product
     rows, (tile_m, tile_n) = conv.batch * tiles, product.tile
     depth, columns = round_up(conv.in_channels, multiple), round_up(conv.out_channels, multiple)
     if oversized(tile_m, rows, KNOBS["tile_m"]) or oversized(tile_n, columns, KNOBS["tile_n"]):
@@ -79,7 +79,7 @@ def plan_around(
         launches=3,
     )
     sizes = sizes | {"rows": rows, "depth": depth, "columns": columns}
-    return Plan(form, sizes, footprint, spectra_bytes + filter_bytes - packed_bytes, packed_bytes)
+    return Plan(static, sizes, footprint, spectra_bytes + filter_bytes - packed_bytes, packed_bytes)
 
 
 def product_tile(knobs: Knobs) -> tuple[int, int]:
@@ -211,16 +211,16 @@ def _multiply(p: Program, product: Product, s: Any, data: Spectra, filters: Spec
         warp.store(result, point, first_row, first_column, s)
 
 
-def emit_around(p: Program, form: Any, s: Any, forward: Callable[..., None], backward: Callable[..., None]) -> None:
+def emit_around(p: Program, static: Any, s: Any, forward: Callable[..., None], backward: Callable[..., None]) -> None:
     """Write `main` and `prepare`. `forward` fills the data's and the filters' spectra, except one that is None."""
-    product, prepared = form.product, p.has("packed")
+    product, prepared = static.product, p.has("packed")
     data = Spectra(p, product, "workspace", 0, s.rows, s.depth)
     result = Spectra(p, product, "workspace", data.end, s.rows, s.columns)
     name, start = ("packed", 0) if prepared else ("workspace", result.end)
     filters = Spectra(p, product, name, start, s.out_channels, s.depth)
-    forward(p, form, s, data, None if prepared else filters)
+    forward(p, static, s, data, None if prepared else filters)
     _multiply(p, product, s, data, filters, result)
-    backward(p, form, s, result)
+    backward(p, static, s, result)
     if prepared:
         with p.preparing():
-            forward(p, form, s, None, Spectra(p, product, name, start, s.out_channels, s.depth))
+            forward(p, static, s, None, Spectra(p, product, name, start, s.out_channels, s.depth))

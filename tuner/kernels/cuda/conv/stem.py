@@ -25,7 +25,7 @@ _MAX_TAPS = 128
 _LOADS_IN_FLIGHT = 8
 
 
-class Form(NamedTuple):
+class StaticParams(NamedTuple):
     dtype: str
     epilogue: tuple[str, ...]
     channels: int
@@ -70,60 +70,63 @@ def _planner(conv: Workload, device: Device) -> Callable[[Knobs], Plan | None] |
     sizes |= {"pad_h": conv.padding[0], "pad_w": conv.padding[1]}
 
     def plan(knobs: Knobs) -> Plan | None:
-        form = Form(*fixed, knobs["tile_m"], knobs["tile_n"], knobs["warps"], knobs["resident"])
-        threads = 32 * form.warps
-        registers = form.tile_m * form.tile_n // threads + 56
-        if not 16 <= form.tile_m // form.warps <= 64 or oversized(form.tile_n, conv.out_channels, _KNOBS["tile_n"]):
+        static = StaticParams(*fixed, knobs["tile_m"], knobs["tile_n"], knobs["warps"], knobs["resident"])
+        threads = 32 * static.warps
+        registers = static.tile_m * static.tile_n // threads + 56
+        if not 16 <= static.tile_m // static.warps <= 64 or oversized(
+            static.tile_n, conv.out_channels, _KNOBS["tile_n"]
+        ):
             return None
-        if form.resident * threads * registers > 65536 or form.resident * form.shared_bytes > device.shared_bytes:
+        if static.resident * threads * registers > 65536 or static.resident * static.shared_bytes > device.shared_bytes:
             return None
         tiles = (
-            conv.batch * ceil_div(conv.out_height, form.tile_m // _TILE_WIDTH) * ceil_div(conv.out_width, _TILE_WIDTH)
+            conv.batch * ceil_div(conv.out_height, static.tile_m // _TILE_WIDTH) * ceil_div(conv.out_width, _TILE_WIDTH)
         )
-        columns = ceil_div(conv.out_channels, form.tile_n)
-        walkers = min(tiles, max(1, device.cores * form.resident // columns))
+        columns = ceil_div(conv.out_channels, static.tile_n)
+        walkers = min(tiles, max(1, device.cores * static.resident // columns))
         footprint = Footprint(
             blocks=tiles * columns,
             threads=threads,
             registers=registers,
-            shared_bytes=form.shared_bytes,
-            steps=form.steps,
-            flops=32.0 * tiles * columns * form.tile_m * form.tile_n * form.steps,
-            loaded_bytes=columns * (tiles * (form.shared_bytes - form.weight_bytes) + walkers * form.weight_bytes),
+            shared_bytes=static.shared_bytes,
+            steps=static.steps,
+            flops=32.0 * tiles * columns * static.tile_m * static.tile_n * static.steps,
+            loaded_bytes=columns
+            * (tiles * (static.shared_bytes - static.weight_bytes) + walkers * static.weight_bytes),
             peak_share=ptx.mma_peak_share(device.sm),
         )
-        return Plan(form, sizes | {"tiles": tiles, "walkers": walkers}, footprint)
+        return Plan(static, sizes | {"tiles": tiles, "walkers": walkers}, footprint)
 
     return plan
 
 
 class _Kernel:
-    def __init__(self, p: Program, form: Form, s: Any) -> None:
-        self._p, self._form, self._s = p, form, s
+    def __init__(self, p: Program, static: StaticParams, s: Any) -> None:
+        self._p, self._static, self._s = p, static, s
         self._image, self._weights = p.tensor("a"), p.tensor("b")
-        self._epilogue = Epilogue(p, form.epilogue, form.dtype)
-        self._groups = form.tile_m // form.warps // 8  # of eight pixels, in a warp
-        self._run = form.tile_n // 8  # neighbouring channels of one thread
+        self._epilogue = Epilogue(p, static.epilogue, static.dtype)
+        self._groups = static.tile_m // static.warps // 8  # of eight pixels, in a warp
+        self._run = static.tile_n // 8  # neighbouring channels of one thread
 
     def write(self) -> None:
-        p, form, s = self._p, self._form, self._s
-        tile_height = form.tile_m // _TILE_WIDTH
+        p, static, s = self._p, self._static, self._s
+        tile_height = static.tile_m // _TILE_WIDTH
         by_walkers = Divisor(p, s.walkers)
         by_across = Divisor(p, (s.out_width + _TILE_WIDTH - 1) // _TILE_WIDTH)
         by_down = Divisor(p, (s.out_height + tile_height - 1) // tile_height)
-        blocks = s.walkers * ((s.out_channels + form.tile_n - 1) // form.tile_n)
-        with launch(p, blocks, 32 * form.warps, form.shared_bytes, resident=form.resident) as at:
+        blocks = s.walkers * ((s.out_channels + static.tile_n - 1) // static.tile_n)
+        with launch(p, blocks, 32 * static.warps, static.shared_bytes, resident=static.resident) as at:
             column, first_tile = by_walkers.divmod(at.block)
-            self._load_weights(at, column * form.tile_n)
+            self._load_weights(at, column * static.tile_n)
             with p.loop(by_walkers.divmod(s.tiles - first_tile + s.walkers - 1)[0], "turn") as turn:
                 rest, across = by_across.divmod(first_tile + turn * s.walkers)
                 image, down = by_down.divmod(rest)
                 top, left = p.let(down * tile_height, "top"), p.let(across * _TILE_WIDTH, "left")
-                self._load_patch(at, image, top * form.stride[0] - s.pad_h, left * form.stride[1] - s.pad_w)
+                self._load_patch(at, image, top * static.stride[0] - s.pad_h, left * static.stride[1] - s.pad_w)
                 ptx.sync_block(p)
                 sums = self._multiply(at)
                 ptx.sync_block(p)
-                self._store(at, sums, image, top, left, column * form.tile_n)
+                self._store(at, sums, image, top, left, column * static.tile_n)
 
     def _copy_pixels(
         self,
@@ -134,8 +137,8 @@ class _Kernel:
         put: Callable[..., None],
     ) -> None:
         """Read `count` pixels, several at a time, and hand each to `put` as two words."""
-        p, form = self._p, self._form
-        threads = 32 * form.warps
+        p, static = self._p, self._static
+        threads = 32 * static.warps
         turns = ceil_div(count, threads * _LOADS_IN_FLIGHT)
         batch = ceil_div(count, threads * turns)
         with p.loop(turns) as turn:
@@ -143,65 +146,68 @@ class _Kernel:
             with p.unrolled(batch) as at:
                 pixel = p.let((turn * batch + at) * threads + thread, "pixel")
                 exists, index = source(pixel)
-                with p.when(every(pixel < count, exists)), p.unrolled(form.channels) as channel:
-                    held[at * 4 + channel] = ptx.u32(tensor[index * form.channels + channel])
+                with p.when(every(pixel < count, exists)), p.unrolled(static.channels) as channel:
+                    held[at * 4 + channel] = ptx.u32(tensor[index * static.channels + channel])
             with p.unrolled(batch) as at:
                 pixel = p.let((turn * batch + at) * threads + thread, "pixel")
                 with p.when(pixel < count):
                     put(pixel, [held[at * 4 + low] | held[at * 4 + low + 1] << 16 for low in (0, 2)])
 
     def _load_weights(self, at: Position, first_channel: Expr) -> None:
-        p, form = self._p, self._form
+        p, static = self._p, self._static
 
         def source(pixel: Expr) -> tuple[Expr, Expr]:
-            channel, tap = p.divmod(pixel, 4 * form.steps)
+            channel, tap = p.divmod(pixel, 4 * static.steps)
             channel += first_channel
-            return every(tap < form.taps, channel < self._s.out_channels), channel * form.taps + tap
+            return every(tap < static.taps, channel < self._s.out_channels), channel * static.taps + tap
 
         def put(pixel: Expr, words: list[Expr]) -> None:
-            channel, tap = p.divmod(pixel, 4 * form.steps)
+            channel, tap = p.divmod(pixel, 4 * static.steps)
             owner, place = p.divmod(channel, self._run)
             fragment = (tap // 4 * (self._run // 2) + place // 2) * 32 + owner * 4 + tap % 4
             for half, word in enumerate(words):
                 ptx.store_shared(p, at.shared + fragment * 16 + place % 2 * 4 + half * 8, [word])
 
-        self._copy_pixels(at.thread, self._weights, form.tile_n * 4 * form.steps, source, put)
+        self._copy_pixels(at.thread, self._weights, static.tile_n * 4 * static.steps, source, put)
 
     def _load_patch(self, at: Position, image: Expr, top: Expr, left: Expr) -> None:
-        p, form, s = self._p, self._form, self._s
+        p, static, s = self._p, self._static, self._s
 
         def source(pixel: Expr) -> tuple[Expr, Expr]:
-            y, x = p.divmod(pixel, form.patch[1])
+            y, x = p.divmod(pixel, static.patch[1])
             y, x = y + top, x + left
             return every(within(y, s.height), within(x, s.width)), (image * s.height + y) * s.width + x
 
         def put(pixel: Expr, words: list[Expr]) -> None:
-            ptx.store_shared(p, at.shared + form.weight_bytes + pixel * _PIXEL_BYTES, words)
+            ptx.store_shared(p, at.shared + static.weight_bytes + pixel * _PIXEL_BYTES, words)
 
-        self._copy_pixels(at.thread, self._image, form.patch[0] * form.patch[1], source, put)
+        self._copy_pixels(at.thread, self._image, static.patch[0] * static.patch[1], source, put)
 
     def _place(self, thread: Expr, group: Expr, pixel: Expr) -> tuple[Expr, Expr]:
         """The y and x in the tile of one of a group's pixels."""
         return thread // 32 * (self._groups // 2) + group // 2, group % 2 * 8 + pixel
 
     def _multiply(self, at: Position) -> Array:
-        p, form, lane, blocks = self._p, self._form, at.thread % 32, self._run // 2
+        p, static, lane, blocks = self._p, self._static, at.thread % 32, self._run // 2
         sums = p.filled("float32", self._groups * blocks * 4, "sums")
         weights, pixels = p.array("uint32", blocks * 4, "weights"), p.array("uint32", 2, "pixels")
-        with p.unrolled(form.steps) as step:
-            tap_y, tap_x = p.divmod(minimum(step * 4 + lane % 4, form.taps - 1), form.kernel[1])
+        with p.unrolled(static.steps) as step:
+            tap_y, tap_x = p.divmod(minimum(step * 4 + lane % 4, static.taps - 1), static.kernel[1])
             with p.unrolled(blocks) as block:
                 ptx.load_shared(p, weights.run(block * 4, 4), at.shared + ((step * blocks + block) * 32 + lane) * 16)
             with p.unrolled(self._groups) as group:
                 y, x = self._place(at.thread, group, lane // 4)
-                y, x = y * form.stride[0] + tap_y * form.dilation[0], x * form.stride[1] + tap_x * form.dilation[1]
+                y, x = (
+                    y * static.stride[0] + tap_y * static.dilation[0],
+                    x * static.stride[1] + tap_x * static.dilation[1],
+                )
                 ptx.load_shared(
-                    p, pixels.run(0, 2), at.shared + form.weight_bytes + (y * form.patch[1] + x) * _PIXEL_BYTES
+                    p, pixels.run(0, 2), at.shared + static.weight_bytes + (y * static.patch[1] + x) * _PIXEL_BYTES
                 )
                 with p.unrolled(blocks) as block:
                     ptx.mma(
                         p,
-                        form.dtype,
+                        static.dtype,
                         sums.run((group * blocks + block) * 4, 4),
                         weights.run(block * 4, 4),
                         pixels.run(0, 2),
@@ -222,8 +228,8 @@ class _Kernel:
                 self._epilogue.store(values, run, index, channel)
 
 
-def _emit(p: Program, form: Form, s: Any) -> None:
-    _Kernel(p, form, s).write()
+def _emit(p: Program, static: StaticParams, s: Any) -> None:
+    _Kernel(p, static, s).write()
 
 
 FAMILY = Family("stem", 1, _KNOBS, _planner, _emit)

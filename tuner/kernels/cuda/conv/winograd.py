@@ -33,7 +33,7 @@ _FEWEST_CHANNELS = 8
 Matrix = list[list[float]]
 
 
-class Form(NamedTuple):
+class StaticParams(NamedTuple):
     dtype: str
     layout: str
     epilogue: tuple[str, ...]
@@ -63,9 +63,9 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
         split = step > 2 or (conv.dtype == "float32" and not conv.allow_tf32)
         product = Product(size * size, 1, split, spectral_product.product_tile(knobs))
         vector = math.gcd(conv.out_width, step) if conv.layout == "NCHW" else 1
-        form = Form(conv.dtype, conv.layout, conv.epilogue, size, lanes, vector, product)
+        static = StaticParams(conv.dtype, conv.layout, conv.epilogue, size, lanes, vector, product)
         tiles = ceil_div(conv.out_height, step) * ceil_div(conv.out_width, step)
-        return spectral_product.plan_around(conv, device, form, image_sizes(conv), tiles, lanes)
+        return spectral_product.plan_around(conv, device, static, image_sizes(conv), tiles, lanes)
 
     return plan
 
@@ -98,16 +98,16 @@ def _sandwich(p: Program, matrix: Matrix, values: Array) -> Array:
     return values
 
 
-def _place(p: Program, form: Form, groups: Divisor, block: Expr, thread: Expr) -> tuple[Expr, Expr]:
+def _place(p: Program, static: StaticParams, groups: Divisor, block: Expr, thread: Expr) -> tuple[Expr, Expr]:
     """The thread's row and channel in the matrices."""
     band, group = groups.divmod(block)
-    row, lane = p.divmod(thread, form.lanes)
-    return p.let(band * (_THREADS // form.lanes) + row, "row"), p.let(group * form.lanes + lane, "channel")
+    row, lane = p.divmod(thread, static.lanes)
+    return p.let(band * (_THREADS // static.lanes) + row, "row"), p.let(group * static.lanes + lane, "channel")
 
 
 def _forward(
     p: Program,
-    form: Form,
+    static: StaticParams,
     matrix: Matrix,
     tensor: Array,
     images: Images,
@@ -117,57 +117,60 @@ def _forward(
 ) -> None:
     """Transform the square at a corner (image, channel, top, left) into a row of the spectra."""
     side, (_, channel, top, left) = len(matrix[0]), corner
-    source, pixels = Pointer(p, tensor, images.index(*corner)), Vectors(p, form.dtype, 1, side * side, "pixels")
+    source, pixels = Pointer(p, tensor, images.index(*corner)), Vectors(p, static.dtype, 1, side * side, "pixels")
     height = p.let(select(channel < images.channels, images.height, 0), "height")
     with p.unrolled(side) as y, p.unrolled(side) as x:
         exists = every(within(top + y, height), within(left + x, images.width))
         pixels.load(y * side + x, source + y * images.row_step + x * images.pixel_step, exists)
     values, target = _sandwich(p, matrix, pixels.widened()), spectra.at(0, row, channel)
-    with p.unrolled(form.product.points) as point:
+    with p.unrolled(static.product.points) as point:
         ptx.store_global(p, (target + point * spectra.point_step).address, [values[point]])
 
 
-def _transform(p: Program, form: Form, s: Any, data: Spectra | None, filters: Spectra | None) -> None:
+def _transform(p: Program, static: StaticParams, s: Any, data: Spectra | None, filters: Spectra | None) -> None:
     """The data's rows come first, and then the filters'."""
     tensors = {name: p.tensor(name) for name, wanted in (("a", data), ("b", filters)) if wanted}
-    groups, grid = Divisor(p, s.depth // form.lanes), Grid(p, s, form.step, form.step)
+    groups, grid = Divisor(p, s.depth // static.lanes), Grid(p, s, static.step, static.step)
     data_rows, filter_rows = s.rows if data else 0, s.out_channels if filters else 0
-    for_data, for_filters, _ = _matrices(form.size)
-    blocks = ceil_div(data_rows + filter_rows, _THREADS // form.lanes) * groups.size
+    for_data, for_filters, _ = _matrices(static.size)
+    blocks = ceil_div(data_rows + filter_rows, _THREADS // static.lanes) * groups.size
     with launch(p, blocks, _THREADS, resident=6) as at:
-        row, channel = _place(p, form, groups, at.block, at.thread)
+        row, channel = _place(p, static, groups, at.block, at.thread)
         if data:
             with p.when(row < data_rows):
                 image, out_y, out_x = grid.locate(row)
                 corner = image, channel, out_y - s.pad_top, out_x - s.pad_left
-                _forward(p, form, for_data, tensors["a"], Images.inputs(form.layout, s), corner, data, row)
+                _forward(p, static, for_data, tensors["a"], Images.inputs(static.layout, s), corner, data, row)
         if filters:
             with p.when(within(row - data_rows, filter_rows)):
-                weights, corner = Images(form.layout, s.in_channels, _TAPS, _TAPS), (row - data_rows, channel, 0, 0)
-                _forward(p, form, for_filters, tensors["b"], weights, corner, filters, row - data_rows)
+                weights, corner = Images(static.layout, s.in_channels, _TAPS, _TAPS), (row - data_rows, channel, 0, 0)
+                _forward(p, static, for_filters, tensors["b"], weights, corner, filters, row - data_rows)
 
 
-def _transform_back(p: Program, form: Form, s: Any, result: Spectra) -> None:
-    epilogue, outputs = Epilogue(p, form.epilogue, form.dtype), Images.outputs(form.layout, s)
-    groups, grid = Divisor(p, s.columns // form.lanes), Grid(p, s, form.step, form.step)
-    with launch(p, ceil_div(s.rows, _THREADS // form.lanes) * groups.size, _THREADS, resident=6) as at:
-        row, channel = _place(p, form, groups, at.block, at.thread)
+def _transform_back(p: Program, static: StaticParams, s: Any, result: Spectra) -> None:
+    epilogue, outputs = Epilogue(p, static.epilogue, static.dtype), Images.outputs(static.layout, s)
+    groups, grid = Divisor(p, s.columns // static.lanes), Grid(p, s, static.step, static.step)
+    with launch(p, ceil_div(s.rows, _THREADS // static.lanes) * groups.size, _THREADS, resident=6) as at:
+        row, channel = _place(p, static, groups, at.block, at.thread)
         with p.when(every(row < s.rows, channel < s.out_channels)):
-            source, points = result.at(0, row, channel), Vectors(p, "float32", 1, form.product.points, "points")
-            with p.unrolled(form.product.points) as point:
+            source, points = result.at(0, row, channel), Vectors(p, "float32", 1, static.product.points, "points")
+            with p.unrolled(static.product.points) as point:
                 points.load(point, source + point * result.point_step, once=True)
             bias, (image, out_y, out_x) = fetch_bias(p, epilogue, channel), grid.locate(row)
-            values = _sandwich(p, _matrices(form.size)[2], points.widened())
+            values = _sandwich(p, _matrices(static.size)[2], points.widened())
             target = p.let(outputs.index(image, channel, out_y, out_x), "target")
-            with p.unrolled(form.step) as y, p.unrolled(form.step // form.vector) as run:
-                x = run * form.vector
-                sums, offset = values.run(y * form.step + x, form.vector), y * outputs.row_step + x * outputs.pixel_step
+            with p.unrolled(static.step) as y, p.unrolled(static.step // static.vector) as run:
+                x = run * static.vector
+                sums, offset = (
+                    values.run(y * static.step + x, static.vector),
+                    y * outputs.row_step + x * outputs.pixel_step,
+                )
                 exists = every(out_y + y < s.out_height, out_x + x < s.out_width)
                 store_run(p, epilogue, sums, target, offset, bias, exists)
 
 
-def _emit(p: Program, form: Form, s: Any) -> None:
-    spectral_product.emit_around(p, form, s, _transform, _transform_back)
+def _emit(p: Program, static: StaticParams, s: Any) -> None:
+    spectral_product.emit_around(p, static, s, _transform, _transform_back)
 
 
 FAMILY = Family("winograd", 1, _KNOBS, _planner, _emit)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tuner.kernels.cuda.gemm.tile_loader import Tile
-from tuner.kernels.cuda.gemm.tiled import Form, Planner, emit_tiled
+from tuner.kernels.cuda.gemm.tiled import Planner, StaticParams, emit_tiled
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.family import Family, Knobs, Plan, oversized
 from tuner.kernels.program import Expr, Program
@@ -73,41 +73,43 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
 
 
 class _Multiplier:
-    def __init__(self, p: Program, form: Form, thread: Expr) -> None:
-        self._p, self._form = p, form
+    def __init__(self, p: Program, static: StaticParams, thread: Expr) -> None:
+        self._p, self._static = p, static
         warp, self._lane = p.divmod(thread, 32)
-        places = p.divmod(warp, form.tiles[1].rows // form.piece[1])
-        self._corner = [p.let(place * size, "corner") for place, size in zip(places, form.piece, strict=True)]
-        self._sums = p.filled(ptx.fragment_dtype(form.dtype), form.piece[0] * form.piece[1] // 32, "sums")
+        places = p.divmod(warp, static.tiles[1].rows // static.piece[1])
+        self._corner = [p.let(place * size, "corner") for place, size in zip(places, static.piece, strict=True)]
+        self._sums = p.filled(ptx.fragment_dtype(static.dtype), static.piece[0] * static.piece[1] // 32, "sums")
         self._offsets = [p.let(self._lane_offset(side), "fragment") for side in (0, 1)]
-        self._fragments = [[p.array("uint32", size // 4, "fragments") for size in form.piece] for _ in range(2)]
-        self.slices = form.tiles[0].depth * form.tiles[0].item_bytes // 32
+        self._fragments = [[p.array("uint32", size // 4, "fragments") for size in static.piece] for _ in range(2)]
+        self.slices = static.tiles[0].depth * static.tiles[0].item_bytes // 32
 
     def _lane_offset(self, side: int) -> Expr:
         """One `ldmatrix` takes 16 rows by 32 bytes in quarters, which `mma` wants in another order for each side."""
-        tile, lane = self._form.tiles[side], self._lane
+        tile, lane = self._static.tiles[side], self._lane
         lower, deeper = (lane // 8 % 2, lane // 16) if side == 0 else (lane // 16, lane // 8 % 2)
         row, k = self._corner[side] + lower * 8, deeper * (16 // tile.item_bytes)
         return tile.offset(row + lane % 8, k) if tile.k_major else tile.offset(row, k + lane % 8)
 
     def read(self, a: Expr, b: Expr, index: int) -> None:
-        p, form = self._p, self._form
-        for side, (shared, tile, words) in enumerate(zip((a, b), form.tiles, self._fragments[index % 2], strict=True)):
-            with p.unrolled(form.piece[side] // 16) as at:
+        p, static = self._p, self._static
+        for side, (shared, tile, words) in enumerate(
+            zip((a, b), static.tiles, self._fragments[index % 2], strict=True)
+        ):
+            with p.unrolled(static.piece[side] // 16) as at:
                 address = shared + self._offsets[side] + tile.offset(at * 16, index * 32 // tile.item_bytes)
                 ptx.load_matrices(p, words.run(at * 4, 4), address, transpose=not tile.k_major)
-            if form.dtype == "float32":  # tensor cores drop the low bits, so this rounds to nearest
-                with p.unrolled(form.piece[side] // 4) as at:
+            if static.dtype == "float32":  # tensor cores drop the low bits, so this rounds to nearest
+                with p.unrolled(static.piece[side] // 4) as at:
                     words[at] = words[at] + ptx.u32(_HALF_OF_TF32_ULP)
 
     def multiply(self, index: int) -> None:
-        p, (rows, columns), (left, right) = self._p, self._form.piece, self._fragments[index % 2]
+        p, (rows, columns), (left, right) = self._p, self._static.piece, self._fragments[index % 2]
         with p.unrolled(rows // 16) as i, p.unrolled(columns // 8) as j:
             sums = self._sums.run((i * (columns // 8) + j) * 4, 4)
-            ptx.mma(p, self._form.dtype, sums, left.run(i * 4, 4), right.run(j * 2, 2))
+            ptx.mma(p, self._static.dtype, sums, left.run(i * 4, 4), right.run(j * 2, 2))
 
     def stage(self, staged: Expr, pitch: int) -> None:
-        p, (rows, columns) = self._p, self._form.piece
+        p, (rows, columns) = self._p, self._static.piece
         corner = p.let(
             staged + (self._corner[0] + self._lane // 4) * pitch + (self._corner[1] + self._lane % 4 * 2) * 4
         )
@@ -116,8 +118,8 @@ class _Multiplier:
             ptx.store_shared(p, corner + (i * 16 + half * 8) * pitch + j * 32, pair)
 
 
-def _emit(p: Program, form: Form, s: Any) -> None:
-    emit_tiled(p, form, s, _Multiplier)
+def _emit(p: Program, static: StaticParams, s: Any) -> None:
+    emit_tiled(p, static, s, _Multiplier)
 
 
 FAMILY = Family("mma", 1, _KNOBS, _planner, _emit)

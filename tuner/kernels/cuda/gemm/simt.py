@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tuner.kernels.cuda.gemm.tile_loader import Tile
-from tuner.kernels.cuda.gemm.tiled import Form, Planner, emit_tiled
+from tuner.kernels.cuda.gemm.tiled import Planner, StaticParams, emit_tiled
 from tuner.kernels.cuda.gemm.wgmma.plan import planner as wgmma_planner
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.family import Family, Knobs, Plan, oversized
@@ -61,23 +61,23 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
 
 
 class _Multiplier:
-    def __init__(self, p: Program, form: Form, thread: Expr) -> None:
-        self._p, self._form = p, form
-        self._places = p.divmod(thread, form.tiles[1].rows // form.piece[1])
-        self._sums = p.filled(form.output.sum_dtype, form.piece[0] * form.piece[1], "sums")
-        self._values = [[p.array(self._sums.dtype, size * 4, "values") for size in form.piece] for _ in range(2)]
-        self.slices = form.tiles[0].depth // 4
+    def __init__(self, p: Program, static: StaticParams, thread: Expr) -> None:
+        self._p, self._static = p, static
+        self._places = p.divmod(thread, static.tiles[1].rows // static.piece[1])
+        self._sums = p.filled(static.output.sum_dtype, static.piece[0] * static.piece[1], "sums")
+        self._values = [[p.array(self._sums.dtype, size * 4, "values") for size in static.piece] for _ in range(2)]
+        self.slices = static.tiles[0].depth // 4
 
     def _row(self, side: int, index: Expr) -> Expr:
         """Which of an operand's rows is this thread's `index`th: neighbouring threads read neighbouring banks."""
-        tile, place = self._form.tiles[side], self._places[side]
-        threads = tile.rows // self._form.piece[side]
+        tile, place = self._static.tiles[side], self._places[side]
+        threads = tile.rows // self._static.piece[side]
         return index * threads + place if tile.k_major else (index // 4 * threads + place) * 4 + index % 4
 
     def read(self, a: Expr, b: Expr, index: int) -> None:
-        p, form, k = self._p, self._form, 4 * index
-        for side, (shared, tile, values) in enumerate(zip((a, b), form.tiles, self._values[index % 2], strict=True)):
-            with p.unrolled(form.piece[side]) as at:
+        p, static, k = self._p, self._static, 4 * index
+        for side, (shared, tile, values) in enumerate(zip((a, b), static.tiles, self._values[index % 2], strict=True)):
+            with p.unrolled(static.piece[side]) as at:
                 if tile.k_major:
                     ptx.load_shared(p, values.run(at * 4, 4), shared + tile.offset(self._row(side, at), k))
                 else:
@@ -86,20 +86,20 @@ class _Multiplier:
                     ptx.load_shared(p, registers, shared + tile.offset(self._row(side, first), k + depth))
 
     def multiply(self, index: int) -> None:
-        p, (rows, columns), (left, right), sums = self._p, self._form.piece, self._values[index % 2], self._sums
+        p, (rows, columns), (left, right), sums = self._p, self._static.piece, self._values[index % 2], self._sums
         with p.unrolled(4) as k, p.unrolled(rows) as i, p.unrolled(columns) as j:
             sums[i * columns + j] = sums[i * columns + j] + left[i * 4 + k] * right[j * 4 + k]
 
     def stage(self, staged: Expr, pitch: int) -> None:
-        p, (rows, columns) = self._p, self._form.piece
-        run = 1 if self._form.tiles[1].k_major else 4
+        p, (rows, columns) = self._p, self._static.piece
+        run = 1 if self._static.tiles[1].k_major else 4
         with p.unrolled(rows) as i, p.unrolled(columns // run) as j:
             address = staged + self._row(0, i) * pitch + self._row(1, j * run) * 4
             ptx.store_shared(p, address, self._sums.run(i * columns + j * run, run))
 
 
-def _emit(p: Program, form: Form, s: Any) -> None:
-    emit_tiled(p, form, s, _Multiplier)
+def _emit(p: Program, static: StaticParams, s: Any) -> None:
+    emit_tiled(p, static, s, _Multiplier)
 
 
 FAMILY = Family("simt", 1, _KNOBS, _planner, _emit)

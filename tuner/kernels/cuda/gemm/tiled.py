@@ -23,7 +23,7 @@ _MAX_LOADS = 32
 _MAX_REGISTERS = 255
 
 
-class Form(NamedTuple):
+class StaticParams(NamedTuple):
     dtype: str
     tiles: tuple[Tile, Tile]
     output: Output
@@ -84,29 +84,31 @@ class Planner:
         output = with_split(self._output, sizes["outputs"], split, device)
         if output is None or registers > _MAX_REGISTERS + 32:
             return None
-        form = Form(self._workload.dtype, tiles, output[0], stages, threads, piece)
-        if form.shared_bytes > device.shared_bytes:
+        static = StaticParams(self._workload.dtype, tiles, output[0], stages, threads, piece)
+        if static.shared_bytes > device.shared_bytes:
             return None
         depth = count * split * steps * a.depth
         footprint = Footprint(
             blocks=count * split,
             threads=threads,
             registers=min(registers, _MAX_REGISTERS),
-            shared_bytes=form.shared_bytes,
+            shared_bytes=static.shared_bytes,
             steps=steps,
             flops=2.0 * depth * a.rows * b.rows,
-            loaded_bytes=depth * (a.rows + b.rows) * ITEM_BYTES[form.dtype],
+            loaded_bytes=depth * (a.rows + b.rows) * ITEM_BYTES[static.dtype],
             peak_share=peak_share,
             duplication=self._duplication,
             launches=1 + (output[0].split == "workspace"),
         )
-        return Plan(form, sizes | {"split_k": split, "steps": steps}, footprint, output[1])
+        return Plan(static, sizes | {"split_k": split, "steps": steps}, footprint, output[1])
 
 
-def emit_tiled(p: Program, form: Form, s: Any, multiplier: Callable[[Program, Form, Expr], Multiplier]) -> None:
-    a, b = form.tiles
-    addresses = [Addresses(p, tile.operand, s) for tile in form.tiles]
-    finish = Finish(p, form.output, s, b.rows, form.threads)
+def emit_tiled(
+    p: Program, static: StaticParams, s: Any, multiplier: Callable[[Program, StaticParams, Expr], Multiplier]
+) -> None:
+    a, b = static.tiles
+    addresses = [Addresses(p, tile.operand, s) for tile in static.tiles]
+    finish = Finish(p, static.output, s, b.rows, static.threads)
     rows, columns = (s.m + a.rows - 1) // a.rows, (s.n + b.rows - 1) // b.rows
     raster, by_split, by_plane = (
         Raster(p, rows, columns, minimum(rows, _BAND)),
@@ -114,15 +116,15 @@ def emit_tiled(p: Program, form: Form, s: Any, multiplier: Callable[[Program, Fo
         Divisor(p, s.plane),
     )
     blocks = s.batch * rows * columns * s.split_k
-    with launch(p, blocks, form.threads, form.shared_bytes, cluster=finish.cluster) as at:
+    with launch(p, blocks, static.threads, static.shared_bytes, cluster=finish.cluster) as at:
         tile, part = by_split.divmod(at.block)
         batch, tile_row, tile_column = raster.locate(tile)
         first_row, first_column = p.let(tile_row * a.rows, "first_row"), p.let(tile_column * b.rows, "first_column")
         first_k = p.let(part * s.steps * a.depth, "first_k")
         end_k = p.let(minimum(first_k + s.steps * a.depth, s.k), "end_k")
         loaders = [
-            TileLoader(p, *pair, form.dtype, at.thread, form.threads)
-            for pair in zip(form.tiles, addresses, strict=True)
+            TileLoader(p, *pair, static.dtype, at.thread, static.threads)
+            for pair in zip(static.tiles, addresses, strict=True)
         ]
         loaders[0].aim(batch, first_row, s.m)
         loaders[1].aim(batch, first_column, s.n)
@@ -145,32 +147,32 @@ def emit_tiled(p: Program, form: Form, s: Any, multiplier: Callable[[Program, Fo
         def locate(row: Expr, column: Expr) -> tuple[Expr, Expr, Expr]:
             row, column = p.let(first_row + row, "row"), p.let(first_column + column, "column")
             index, channel = batch * s.out_batch_stride + row * s.out_pitch, column
-            if form.output.channels_first:
+            if static.output.channels_first:
                 image, pixel = by_plane.divmod(column)
                 index, channel = index + image * s.out_channels * s.plane + pixel, batch * s.m + row
             else:  # the batch of a convolution is its groups, which lie side by side in a row
                 index, channel = index + column, select(s.out_pitch > s.n, batch * s.n, 0) + column
             return every(row < s.m, column < s.n), p.let(index, "index"), channel
 
-        with p.loop(form.stages - 1, "step") as step:
-            start(at.shared + step * form.stage_bytes, step)
-            land(at.shared + step * form.stage_bytes)
-        finish.prefetch(at.thread, form.threads, a.rows, locate)
-        sums = multiplier(p, form, at.thread)
-        last = at.shared + (form.stages - 1) * form.stage_bytes
+        with p.loop(static.stages - 1, "step") as step:
+            start(at.shared + step * static.stage_bytes, step)
+            land(at.shared + step * static.stage_bytes)
+        finish.prefetch(at.thread, static.threads, a.rows, locate)
+        sums = multiplier(p, static, at.thread)
+        last = at.shared + (static.stages - 1) * static.stage_bytes
         reading, writing = p.variable(at.shared, "reading"), p.variable(last, "writing")
-        synchronise(form.stages - 2)
+        synchronise(static.stages - 2)
         sums.read(at.shared, at.shared + a.nbytes, 0)
         with p.loop(s.steps, "step") as step:
             # Each slice is read while the one before is multiplied, and the loads are spread among the slices.
             for index in range(sums.slices - 1):
                 sums.read(reading[0], reading[0] + a.nbytes, index + 1)
-                start(writing[0], step + form.stages - 1, index, sums.slices - 1)
+                start(writing[0], step + static.stages - 1, index, sums.slices - 1)
                 sums.multiply(index)
             land(writing[0])
-            synchronise(form.stages - 2)
+            synchronise(static.stages - 2)
             writing[0] = reading[0]
-            reading[0] = select(reading[0] == last, at.shared, reading[0] + form.stage_bytes)
+            reading[0] = select(reading[0] == last, at.shared, reading[0] + static.stage_bytes)
             sums.read(reading[0], reading[0] + a.nbytes, 0)
             sums.multiply(sums.slices - 1)
         synchronise(0)

@@ -32,7 +32,7 @@ _SMALLEST_FLOAT = 2.0**-126
 _LOWEST_FLOAT = -3.4028234e38
 
 
-class Form(NamedTuple):
+class StaticParams(NamedTuple):
     op: str
     dtype: str
     eps: float
@@ -71,7 +71,9 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
         held = _STREAMED_SLOTS if streams else int(slots)
         if (sharers < 8 and held > 1) or (cluster > 1 and not streams and workload.rows > device.cores and held < 4):
             return None
-        form = Form(workload.op, workload.dtype, workload.eps, vector, threads, row_threads, cluster, held, streams)
+        static = StaticParams(
+            workload.op, workload.dtype, workload.eps, vector, threads, row_threads, cluster, held, streams
+        )
         steps = ceil_div(vectors, held * sharers)
         reads = (2 if workload.op == "rms_norm" else 3) if streams else 1
         footprint = Footprint(
@@ -85,7 +87,7 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
             peak_share=device.peak_float32_tflops / (device.peak_tflops(workload) or 1),
             duplication=reads,
         )
-        return Plan(form, {"rows": workload.rows, "cols": workload.cols}, footprint)
+        return Plan(static, {"rows": workload.rows, "cols": workload.cols}, footprint)
 
     return plan
 
@@ -93,61 +95,61 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
 class _Row:
     """A thread's share of one row."""
 
-    def __init__(self, p: Program, form: Form, s: Any, at: Position, x: Array) -> None:
-        self._p, self._form, self._s, self._at, self._x = p, form, s, at, x
-        block, rank = p.divmod(at.block, form.cluster)
-        place, lane = p.divmod(at.thread, form.row_threads)
-        row = p.let(block * (form.threads // form.row_threads) + place, "row")
+    def __init__(self, p: Program, static: StaticParams, s: Any, at: Position, x: Array) -> None:
+        self._p, self._static, self._s, self._at, self._x = p, static, s, at, x
+        block, rank = p.divmod(at.block, static.cluster)
+        place, lane = p.divmod(at.thread, static.row_threads)
+        row = p.let(block * (static.threads // static.row_threads) + place, "row")
         self.exists = row < s.rows  # the threads of a row past the end still take part in shuffles and barriers
         self.start = p.let(minimum(row, s.rows - 1) * s.cols, "start")
-        self._first = p.let((rank * form.row_threads + lane) * form.vector, "first")
-        self._gap = form.cluster * form.row_threads * form.vector
+        self._first = p.let((rank * static.row_threads + lane) * static.vector, "first")
+        self._gap = static.cluster * static.row_threads * static.vector
         self._reductions = 0
-        if not form.streams:
+        if not static.streams:
             self._held = self.fetch(x, self.start)
 
     def fetch(self, tensor: Array, start: Expr) -> Vectors:
-        p, form = self._p, self._form
-        vectors = Vectors(p, form.dtype, form.vector, form.slots, "loaded")
+        p, static = self._p, self._static
+        vectors = Vectors(p, static.dtype, static.vector, static.slots, "loaded")
         source = Pointer(p, tensor, start + self._first)
-        with p.unrolled(form.slots) as slot:
+        with p.unrolled(static.slots) as slot:
             offset = slot * self._gap
             vectors.load(slot, source + offset, self._first + offset < self._s.cols, once=tensor is self._x)
         return vectors
 
     def arrive(self) -> None:
         """Widen a held row, once whatever else should be in flight beside it has been asked for."""
-        if not self._form.streams:
+        if not self._static.streams:
             self._values = self._held.widened()
 
     @contextmanager
     def vectors(self) -> Iterator[tuple[Array, Expr, Expr]]:
         """Visit the share: gives the values, the place of a vector among them, and its column."""
-        p, form, first = self._p, self._form, self._first
-        span = form.slots * self._gap
-        with p.loop((self._s.cols + span - 1) // span if form.streams else 1) as step:
-            if form.streams:
+        p, static, first = self._p, self._static, self._first
+        span = static.slots * self._gap
+        with p.loop((self._s.cols + span - 1) // span if static.streams else 1) as step:
+            if static.streams:
                 self._first = p.let(first + step * span, "first")
                 self._values = self.fetch(self._x, self.start).widened()
-            with p.unrolled(form.slots) as slot, p.when(self._first + slot * self._gap < self._s.cols):
-                yield self._values, slot * form.vector, self._first + slot * self._gap
+            with p.unrolled(static.slots) as slot, p.when(self._first + slot * self._gap < self._s.cols):
+                yield self._values, slot * static.vector, self._first + slot * self._gap
         self._first = first
 
     def reduce(self, term: Callable[[Expr], Expr], *, largest: bool = False, keep: bool = False) -> Expr:
         """The sum or maximum of a term over the row. With `keep`, a held row is replaced by the terms."""
-        p, form = self._p, self._form
+        p, static = self._p, self._static
         combine, neutral = (tirx.max, _LOWEST_FLOAT) if largest else (operator.add, 0.0)
-        chains = p.filled("float32", form.vector, "chains", neutral)
-        with self.vectors() as (values, first, _), p.unrolled(form.vector) as at:
+        chains = p.filled("float32", static.vector, "chains", neutral)
+        with self.vectors() as (values, first, _), p.unrolled(static.vector) as at:
             value = p.let(term(values[first + at]), "term")
             chains[at] = combine(chains[at], value)
             if keep:
                 values[first + at] = value
-        partial = chains.run(0, form.vector)
+        partial = chains.run(0, static.vector)
         while len(partial) > 1:
             partial = list(map(combine, partial[::2], partial[1::2]))
-        total = self._across_lanes(p.let(partial[0]), min(form.row_threads, 32), combine)
-        return total if form.row_threads <= 32 else self._across_warps(total, combine)
+        total = self._across_lanes(p.let(partial[0]), min(static.row_threads, 32), combine)
+        return total if static.row_threads <= 32 else self._across_warps(total, combine)
 
     def _across_lanes(self, value: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
         for bit in range(lanes.bit_length() - 1):
@@ -155,72 +157,74 @@ class _Row:
         return value
 
     def _across_warps(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-        p, form, at = self._p, self._form, self._at
-        board, warps = at.shared + self._reductions * _REDUCTION_BYTES, form.row_threads // 32
+        p, static, at = self._p, self._static, self._at
+        board, warps = at.shared + self._reductions * _REDUCTION_BYTES, static.row_threads // 32
         self._reductions += 1
         ptx.store_shared(p, board + at.thread // 32 * 4, [value], at.thread % 32 == 0)
-        address = p.let(board + (at.thread // form.row_threads * warps + at.thread % warps) * 4)
-        parts = p.array("float32", form.cluster, "parts")
-        if form.cluster == 1:
+        address = p.let(board + (at.thread // static.row_threads * warps + at.thread % warps) * 4)
+        parts = p.array("float32", static.cluster, "parts")
+        if static.cluster == 1:
             ptx.sync_block(p)
             ptx.load_shared(p, [parts[0]], address)
         else:
             hopper.arrive_cluster(p)
             hopper.await_cluster(p)
-            with p.unrolled(form.cluster) as rank:
+            with p.unrolled(static.cluster) as rank:
                 hopper.load_remote(p, [parts[rank]], address, rank)
-            with p.unrolled(form.cluster - 1) as rank:
+            with p.unrolled(static.cluster - 1) as rank:
                 parts[0] = combine(parts[0], parts[rank + 1])
         return self._across_lanes(parts[0], warps, combine)
 
 
-def _normaliser(p: Program, form: Form, row: _Row, cols: Expr) -> Callable[[Expr], Expr]:
+def _normaliser(p: Program, static: StaticParams, row: _Row, cols: Expr) -> Callable[[Expr], Expr]:
     """Do the reductions, and give what turns a value of the row into its output, before gamma and beta."""
-    if form.op == "softmax":
+    if static.op == "softmax":
         peak = row.reduce(lambda x: x, largest=True)
 
         def shift(x: Expr) -> Expr:
             return ptx.approximate(p, "ex2", (x - peak) * math.log2(math.e))
 
         scale = ptx.approximate(p, "rcp", row.reduce(shift, keep=True))
-        return lambda x: (shift(x) if form.streams else x) * scale
+        return lambda x: (shift(x) if static.streams else x) * scale
     share = p.let(const(1, "float32") / cast(cols, "float32"), "share")
     # The variance comes from centred values: a mean of squares would cancel where the mean is large.
-    mean = p.let(row.reduce(lambda x: x) * share, "mean") if form.op == "layer_norm" else None
+    mean = p.let(row.reduce(lambda x: x) * share, "mean") if static.op == "layer_norm" else None
 
     def centre(x: Expr) -> Expr:
         return x if mean is None else x - mean
 
     variance = row.reduce(lambda x: centre(x) * centre(x)) * share
-    scale = ptx.approximate(p, "rsqrt", variance + max(form.eps, _SMALLEST_FLOAT))
+    scale = ptx.approximate(p, "rsqrt", variance + max(static.eps, _SMALLEST_FLOAT))
     return lambda x: centre(x) * scale
 
 
-def _emit(p: Program, form: Form, s: Any) -> None:
+def _emit(p: Program, static: StaticParams, s: Any) -> None:
     x, out = p.tensor("x"), p.tensor("out")
     tensors = [p.tensor(name) for name in ("gamma", "beta") if p.has(name)]
-    block_rows = form.threads // form.row_threads
-    blocks, shared_bytes = (s.rows + block_rows - 1) // block_rows, 2 * _REDUCTION_BYTES * (form.row_threads > 32)
-    resident = max(1, (1024 if form.slots * form.vector <= 32 else 512) // form.threads)
-    with launch(p, blocks * form.cluster, form.threads, shared_bytes, cluster=form.cluster, resident=resident) as at:
-        row = _Row(p, form, s, at, x)
-        early = [row.fetch(tensor, 0) for tensor in tensors if form.loads_scales_early]
+    block_rows = static.threads // static.row_threads
+    blocks, shared_bytes = (s.rows + block_rows - 1) // block_rows, 2 * _REDUCTION_BYTES * (static.row_threads > 32)
+    resident = max(1, (1024 if static.slots * static.vector <= 32 else 512) // static.threads)
+    with launch(
+        p, blocks * static.cluster, static.threads, shared_bytes, cluster=static.cluster, resident=resident
+    ) as at:
+        row = _Row(p, static, s, at, x)
+        early = [row.fetch(tensor, 0) for tensor in tensors if static.loads_scales_early]
         row.arrive()
-        normalise = _normaliser(p, form, row, s.cols)
-        if form.cluster > 1:  # shared memory has to outlive its readers
+        normalise = _normaliser(p, static, row, s.cols)
+        if static.cluster > 1:  # shared memory has to outlive its readers
             hopper.arrive_cluster(p)
         scales = [vectors.widened() for vectors in early]
         with row.vectors() as (values, first, column), p.when(row.exists):
             if not early:
-                scales = [ptx.load_values(p, tensor, column, form.vector, form.dtype) for tensor in tensors]
-            results = p.array("float32", form.vector, "results")
-            with p.unrolled(form.vector) as lane:
+                scales = [ptx.load_values(p, tensor, column, static.vector, static.dtype) for tensor in tensors]
+            results = p.array("float32", static.vector, "results")
+            with p.unrolled(static.vector) as lane:
                 result = normalise(values[first + lane])
                 for scale, apply in zip(scales, (operator.mul, operator.add), strict=False):
                     result = apply(result, scale[first + lane if early else lane])
                 results[lane] = result
-            ptx.store_values(p, out, row.start + column, results, form.vector, form.dtype)
-        if form.cluster > 1:
+            ptx.store_values(p, out, row.start + column, results, static.vector, static.dtype)
+        if static.cluster > 1:
             hopper.await_cluster(p)
 
 

@@ -7,9 +7,9 @@ from tvm import tirx
 
 from tuner.kernels.cuda.gemm.finish import Finish, staged_pitch
 from tuner.kernels.cuda.gemm.wgmma.boxes import Boxes
-from tuner.kernels.cuda.gemm.wgmma.form import Form
 from tuner.kernels.cuda.gemm.wgmma.producer import Producer, Tile
 from tuner.kernels.cuda.gemm.wgmma.ring import Cursor, Ring
+from tuner.kernels.cuda.gemm.wgmma.static import StaticParams
 from tuner.kernels.cuda.gemm.wgmma.store import Store
 from tuner.kernels.cuda.lib import hopper, ptx
 from tuner.kernels.cuda.lib.divisor import Divisor, Raster
@@ -25,32 +25,38 @@ _NO_WINDOW = dict.fromkeys(
 )
 
 
-def emit(p: Program, form: Form, s: Any) -> None:
-    if not form.windowed:
+def emit(p: Program, static: StaticParams, s: Any) -> None:
+    if not static.windowed:
         s = SimpleNamespace(**vars(s), **_NO_WINDOW, halo_h=0, halo_w=0, width=s.out_width, images=s.batch)
-    _Kernel(p, form, s).write()
+    _Kernel(p, static, s).write()
 
 
 class _Kernel:
-    def __init__(self, p: Program, form: Form, s: Any) -> None:
-        self._p, self._form, self._s = p, form, s
-        self._ring, self._boxes = Ring(p, form, s), Boxes(p, s)
+    def __init__(self, p: Program, static: StaticParams, s: Any) -> None:
+        self._p, self._static, self._s = p, static, s
+        self._ring, self._boxes = Ring(p, static, s), Boxes(p, s)
         self._raster = Raster(p, s.tile_rows, s.tile_columns, s.band)
-        self._producer = Producer(p, form, s, self._ring)
-        self._by_clusters = Divisor(p, s.blocks // form.cluster_blocks)
+        self._producer = Producer(p, static, s, self._ring)
+        self._by_clusters = Divisor(p, s.blocks // static.cluster_blocks)
         self._by_plane = Divisor(p, s.plane)
-        self._by_sharers = Divisor(p, form.cluster_blocks if form.slots else s.split_k)
+        self._by_sharers = Divisor(p, static.cluster_blocks if static.slots else s.split_k)
 
     def write(self) -> None:
-        p, form, s = self._p, self._form, self._s
+        p, static, s = self._p, self._static, self._s
         out = (
-            Store(p, form, s, self._ring, self._boxes)
-            if form.slots
-            else Finish(p, form.output, s, form.staged[1], form.threads)
+            Store(p, static, s, self._ring, self._boxes)
+            if static.slots
+            else Finish(p, static.output, s, static.staged[1], static.threads)
         )
-        cluster = out.cluster if isinstance(out, Finish) else form.cluster_blocks
+        cluster = out.cluster if isinstance(out, Finish) else static.cluster_blocks
         with launch(
-            p, s.blocks, form.threads, form.shared_bytes, cluster=cluster, resident=form.resident, await_previous=False
+            p,
+            s.blocks,
+            static.threads,
+            static.shared_bytes,
+            cluster=cluster,
+            resident=static.resident,
+            await_previous=False,
         ) as at:
             self._ring.place(at.shared)
             self._warp = p.let(ptx.shuffle(p, at.thread // 32, 0, "idx"), "warp")  # known to be the same in all lanes
@@ -66,24 +72,26 @@ class _Kernel:
 
     def _share_work(self, block: Expr) -> None:
         """`rank` is a block's place among those that multicast to each other, or among those that split a tile."""
-        p, form, s = self._p, self._form, self._s
+        p, static, s = self._p, self._static, self._s
         self._first_tile, self._rank = self._by_sharers.divmod(block)
         self._tiles, self._first_step, self._steps = 1, 0, s.steps
-        if form.slots:
+        if static.slots:
             left = s.batch * s.tile_rows * s.tile_columns - self._first_tile
             self._tiles, _ = self._by_clusters.divmod(left + self._by_clusters.size - 1, "tiles")
         else:
-            all_steps = (s.depth + form.depth - 1) // form.depth * s.kernel_h * s.kernel_w
+            all_steps = (s.depth + static.depth - 1) // static.depth * s.kernel_h * s.kernel_w
             self._first_step = p.let(self._rank * s.steps, "first_step")
             self._steps = p.let(minimum(s.steps, all_steps - self._first_step), "steps")
 
     def _locate(self, turn: Expr) -> Tile:
-        p, form = self._p, self._form
+        p, static = self._p, self._static
         matrix, *places = self._raster.locate(self._first_tile + turn * self._by_clusters.size)
-        row, column = (at * 2 + self._rank if pair == 2 else at for at, pair in zip(places, form.cluster, strict=True))
-        x, y, image = self._boxes.corner(matrix, row) if form.windowed else (row * form.tile_m, 0, matrix)
+        row, column = (
+            at * 2 + self._rank if pair == 2 else at for at, pair in zip(places, static.cluster, strict=True)
+        )
+        x, y, image = self._boxes.corner(matrix, row) if static.windowed else (row * static.tile_m, 0, matrix)
         return Tile(
-            matrix, (p.let(x, "x"), p.let(y, "y"), p.let(image, "image")), p.let(column * form.tile_n, "column")
+            matrix, (p.let(x, "x"), p.let(y, "y"), p.let(image, "image")), p.let(column * static.tile_n, "column")
         )
 
     def _set_up(self, out: Store | Finish) -> None:
@@ -92,11 +100,11 @@ class _Kernel:
         with p.when(hopper.elect(p)):
             with p.when(self._warp < 4):
                 self._ring.initialise(self._warp)
-            with p.when(tirx.EQ(self._warp, 4 * self._form.warpgroups)):
+            with p.when(tirx.EQ(self._warp, 4 * self._static.warpgroups)):
                 self._producer.warm()
                 if isinstance(out, Store):
                     out.warm()
-        if self._form.cluster_blocks > 1:
+        if self._static.cluster_blocks > 1:
             hopper.arrive_cluster(p, publish=False)
             hopper.await_cluster(p)
         else:
@@ -104,41 +112,41 @@ class _Kernel:
 
     def _produce(self) -> None:
         p = self._p
-        with p.when(tirx.EQ(self._warp, 4 * self._form.warpgroups)), p.when(hopper.elect(p)):
+        with p.when(tirx.EQ(self._warp, 4 * self._static.warpgroups)), p.when(hopper.elect(p)):
             await_previous_kernel(p)
             admit_next_kernel(p)
             self._producer.run(self._tiles, self._locate, self._first_step, self._steps, self._rank)
 
     def _run_persistent(self, store: Store) -> None:
-        p, form = self._p, self._form
-        with p.when(self._warp >= 4 * form.warpgroups):
-            if form.trades_registers:
+        p, static = self._p, self._static
+        with p.when(self._warp >= 4 * static.warpgroups):
+            if static.trades_registers:
                 hopper.set_registers(p, "dec", _PRODUCER_REGISTERS)
             self._produce()
         with p.otherwise():
-            if form.trades_registers:
+            if static.trades_registers:
                 hopper.set_registers(p, "inc", _CONSUMER_REGISTERS)
-            team, warp = p.divmod(self._warp, 4) if form.pingpong else (0, self._warp)
+            team, warp = p.divmod(self._warp, 4) if static.pingpong else (0, self._warp)
             store.join(team, warp, self._lane, self._first_row(warp))
             await_previous_kernel(p)
-            with p.loop((self._tiles - team + form.teams - 1) // form.teams, "done") as done:
-                turn = p.let(done * form.teams + team, "turn")
+            with p.loop((self._tiles - team + static.teams - 1) // static.teams, "done") as done:
+                turn = p.let(done * static.teams + team, "turn")
                 tile = self._locate(turn)
                 store.begin(tile)
                 store.finish(tile, self._multiply(turn, team, warp), done)
             store.drain()
-        if form.cluster_blocks > 1:  # the other block's warps still arrive at this one's barriers
+        if static.cluster_blocks > 1:  # the other block's warps still arrive at this one's barriers
             hopper.arrive_cluster(p, publish=False)
             hopper.await_cluster(p)
 
     def _run_one_tile(self, at: Position, finish: Finish) -> None:
-        p, form, s, channels_first = self._p, self._form, self._s, self._form.output.channels_first
-        tile, staged = self._locate(0), at.shared + form.ring_offset
-        rows = form.tile_n if channels_first else s.box_rows
+        p, static, s, channels_first = self._p, self._static, self._s, self._static.output.channels_first
+        tile, staged = self._locate(0), at.shared + static.ring_offset
+        rows = static.tile_n if channels_first else s.box_rows
 
         def locate(row: Expr, column: Expr) -> tuple[Expr, Expr, Expr]:
             row, column = (column, row) if channels_first else (row, column)
-            in_box, place = self._boxes.pixel(row) if form.windowed else (True, (row, 0, 0))
+            in_box, place = self._boxes.pixel(row) if static.windowed else (True, (row, 0, 0))
             x, y, image = (p.let(a + b) for a, b in zip(tile.corner, place, strict=True))
             channel, pixel = p.let(tile.column + column, "channel"), (image * s.out_height + y) * s.out_width + x
             exists = every(in_box, x < s.out_width, y < s.out_height, image < s.images, channel < s.n)
@@ -147,76 +155,76 @@ class _Kernel:
                 return exists, p.let((image * s.n + channel) * s.plane + pixel, "index"), channel
             return exists, p.let(pixel * s.n + channel, "index"), channel
 
-        with p.when(self._warp >= 4 * form.warpgroups):
+        with p.when(self._warp >= 4 * static.warpgroups):
             self._produce()
         with p.otherwise():
             await_previous_kernel(p)
-            finish.prefetch(at.thread, form.team_threads, rows, locate)
+            finish.prefetch(at.thread, static.team_threads, rows, locate)
             sums = self._multiply(0, 0, self._warp)
-            hopper.sync_threads(p, 1, form.team_threads)  # the sums take the ring's place
+            hopper.sync_threads(p, 1, static.team_threads)  # the sums take the ring's place
             self._stage(sums, staged)
         ptx.sync_warp(p)
         await_previous_kernel(p)
         finish.store(at.thread, staged, rows, locate, self._rank)
 
     def _stage(self, sums: Array, staged: Expr) -> None:
-        p, form, pitch = self._p, self._form, staged_pitch(self._form.staged[1])
-        down, across, run = (4, pitch, 1) if form.output.channels_first else (pitch, 4, 2)
+        p, static, pitch = self._p, self._static, staged_pitch(self._static.staged[1])
+        down, across, run = (4, pitch, 1) if static.output.channels_first else (pitch, 4, 2)
         corner = p.let(staged + (self._first_row(self._warp) + self._lane // 4) * down + self._lane % 4 * 2 * across)
-        with p.unrolled(form.bands) as band, p.unrolled(form.tile_n // 8) as part, p.unrolled(4 // run) as piece:
+        with p.unrolled(static.bands) as band, p.unrolled(static.tile_n // 8) as part, p.unrolled(4 // run) as piece:
             at = piece * run
             address = corner + (band * 64 + at // 2 * 8) * down + (part * 8 + at % 2) * across
-            ptx.store_shared(p, address, sums.run(band * (form.tile_n // 2) + part * 4 + at, run))
+            ptx.store_shared(p, address, sums.run(band * (static.tile_n // 2) + part * 4 + at, run))
 
     def _first_row(self, warp: Expr) -> Expr:
-        return warp // 4 * (64 * self._form.bands) + warp % 4 * 16
+        return warp // 4 * (64 * self._static.bands) + warp % 4 * 16
 
     def _multiply(self, turn: Expr, team: Expr, warp: Expr) -> Array:
         """One tile's products. Each step's run while the next step's are being issued."""
-        p, form, ring = self._p, self._form, self._ring
-        sums = p.array(ptx.fragment_dtype(form.dtype), form.sums, "sums")
+        p, static, ring = self._p, self._static, self._ring
+        sums = p.array(ptx.fragment_dtype(static.dtype), static.sums, "sums")
         at, previous = Cursor(ring, turn, self._first_step), p.variable(0, "previous")
-        with p.when(every(form.pingpong, turn > 0)):
+        with p.when(every(static.pingpong, turn > 0)):
             hopper.sync_threads(p, _TURN_BARRIER + team, 256)
         with p.loop(self._steps, "step") as step:
             hopper.await_barrier(p, ring.filled(at.stage[0]), at.parity[0])
-            self._issue(sums, at, warp // 4 * form.bands, const(step, "int32"))
+            self._issue(sums, at, warp // 4 * static.bands, const(step, "int32"))
             hopper.await_products(p, 1)
             with p.when(step > 0):
                 ring.release(previous[0], self._lane)
             previous[0] = at.stage[0]
             at.advance()
-        with p.when(every(form.pingpong, turn + 1 < self._tiles)):
+        with p.when(every(static.pingpong, turn + 1 < self._tiles)):
             hopper.sync_threads(p, _TURN_BARRIER + 1 - team, 256, "arrive")
         hopper.await_products(p, 0)
-        hopper.pin(p, sums, form.sums)
+        hopper.pin(p, sums, static.sums)
         ring.release(previous[0], self._lane)
         return sums
 
     def _issue(self, sums: Array, at: Cursor, first_band: Expr, step: Expr) -> None:
-        p, form, s, ring = self._p, self._form, self._s, self._ring
+        p, static, s, ring = self._p, self._static, self._s, self._ring
         row = first_band * 64
-        if form.halo:  # the swizzle goes by address bits, so a tile may start at any row
+        if static.halo:  # the swizzle goes by address bits, so a tile may start at any row
             row += at.tap_y[0] * s.dilation_h * (s.box_w + s.halo_w) + at.tap_x[0] * s.dilation_w
         base = ring.shared & _OFFSET_MASK
-        a = p.let((base + ring.a_offset(at.a_stage[0]) + row * form.k_bytes) // 16, "a")
+        a = p.let((base + ring.a_offset(at.a_stage[0]) + row * static.k_bytes) // 16, "a")
         b = p.let((base + ring.b_offset(at.stage[0])) // 16, "b")
 
         def describe(start: Expr, part: Expr, k_major: bool, panel: int) -> Expr:
             """The `part`th 32 bytes of k: further along each row, or 16 rows further down where k runs that way."""
             if k_major:
-                return hopper.descriptor(start + part * 2, form.k_bytes)
-            return hopper.descriptor(start + part * (2 * panel), 2 * panel, panel * form.k_bytes)
+                return hopper.descriptor(start + part * 2, static.k_bytes)
+            return hopper.descriptor(start + part * (2 * panel), 2 * panel, panel * static.k_bytes)
 
         hopper.begin_products(p)
-        with p.unrolled(form.k_bytes // 32) as part, p.unrolled(form.bands) as band:
+        with p.unrolled(static.k_bytes // 32) as part, p.unrolled(static.bands) as band:
             hopper.wgmma(
                 p,
-                form.dtype,
-                sums.run(band * (form.tile_n // 2), form.tile_n // 2),
-                describe(a + band * (4 * form.k_bytes), part, form.k_major[0], 64),
-                describe(b, part, form.k_major[1], form.panel_n),
+                static.dtype,
+                sums.run(band * (static.tile_n // 2), static.tile_n // 2),
+                describe(a + band * (4 * static.k_bytes), part, static.k_major[0], 64),
+                describe(b, part, static.k_major[1], static.panel_n),
                 tirx.Or(const(part, "int32") > 0, step > 0),
-                (not form.k_major[0], not form.k_major[1]),
+                (not static.k_major[0], not static.k_major[1]),
             )
         hopper.commit_products(p)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from tuner.kernels.cuda.gemm.finish import describe_output, staged_pitch, with_split
 from tuner.kernels.cuda.gemm.operands import is_pointwise, lowered_duplication, window_sizes
 from tuner.kernels.cuda.gemm.wgmma.boxes import Box, best_box
-from tuner.kernels.cuda.gemm.wgmma.form import MAX_STAGES, SWIZZLE_PERIOD, Form
 from tuner.kernels.cuda.gemm.wgmma.repack import Reading, choose_reading
+from tuner.kernels.cuda.gemm.wgmma.static import MAX_STAGES, SWIZZLE_PERIOD, StaticParams
 from tuner.kernels.family import Footprint, Knobs, Plan, ceil_div, oversized, round_up, splits_evenly
 from tuner.workload import ITEM_BYTES, Conv2d, Matmul, Rowwise, Workload
 from warmtune._runtime.device import Device
@@ -88,7 +88,7 @@ class _Planner:
         output = with_split(self._output, self._sizes["outputs"], split, self._device)
         if output is None:
             return None
-        form = Form(
+        static = StaticParams(
             dtype=self._workload.dtype,
             output=self._output if store else output[0],
             windowed=self._conv is not None,
@@ -106,59 +106,62 @@ class _Planner:
             shared_bytes=(self._device.shared_bytes + _RESERVED_SHARED_BYTES) // knobs["resident"]
             - _RESERVED_SHARED_BYTES,
         )
-        chunks = form.tile_n // form.chunk_n
-        if store == 1 and (chunks <= 2 or "residual" in form.output.epilogue):  # a residual arrives in the slots
+        chunks = static.tile_n // static.chunk_n
+        if store == 1 and (chunks <= 2 or "residual" in static.output.epilogue):  # a residual arrives in the slots
             return None
-        return self._fit(form._replace(slots=chunks) if store == 2 else form, split, output[1])
+        return self._fit(static._replace(slots=chunks) if store == 2 else static, split, output[1])
 
-    def _fit(self, form: Form, split: int, workspace_bytes: int) -> Plan | None:
-        if form.bands > (3 if form.pingpong else 2) or form.sums + _SPARE_REGISTERS > _registers(form):
+    def _fit(self, static: StaticParams, split: int, workspace_bytes: int) -> Plan | None:
+        if static.bands > (3 if static.pingpong else 2) or static.sums + _SPARE_REGISTERS > _registers(static):
             return None
-        box, sizes, places = self._box(form.tile_m, form.halo), self._sizes, self._device.cores * form.resident
-        grid = box.tiles, ceil_div(sizes["n"], form.tile_n)
-        tile_rows, tile_columns = ceil_div(grid[0], form.cluster[0]), ceil_div(grid[1], form.cluster[1])
-        tiles = sizes["batch"] * tile_rows * tile_columns * form.cluster_blocks
-        if form.cluster_blocks > 1 and (2 * tiles < self._device.cores or not _pairs_up(form, grid)):
+        box, sizes, places = self._box(static.tile_m, static.halo), self._sizes, self._device.cores * static.resident
+        grid = box.tiles, ceil_div(sizes["n"], static.tile_n)
+        tile_rows, tile_columns = ceil_div(grid[0], static.cluster[0]), ceil_div(grid[1], static.cluster[1])
+        tiles = sizes["batch"] * tile_rows * tile_columns * static.cluster_blocks
+        if static.cluster_blocks > 1 and (2 * tiles < self._device.cores or not _pairs_up(static, grid)):
             return None
-        if form.pingpong and tiles <= self._device.cores:
+        if static.pingpong and tiles <= self._device.cores:
             return None
-        if not form.slots and (split > 1 or self._storable) and tiles * split > places:
+        if not static.slots and (split > 1 or self._storable) and tiles * split > places:
             return None
-        reuse = self._taps if form.halo else 1
-        all_loads = ceil_div(sizes["depth"], form.depth) * self._taps // reuse
+        reuse = self._taps if static.halo else 1
+        all_loads = ceil_div(sizes["depth"], static.depth) * self._taps // reuse
         if not splits_evenly(all_loads, split):
             return None
         steps = ceil_div(all_loads, split) * reuse
-        ring = self._ring(form, box, reuse, steps * ceil_div(tiles, places - 1))
+        ring = self._ring(static, box, reuse, steps * ceil_div(tiles, places - 1))
         if ring is None:
             return None
-        a_bytes = box.loaded * form.k_bytes
+        a_bytes = box.loaded * static.k_bytes
         footprint = Footprint(
             blocks=tiles * split,
-            threads=form.threads,
-            registers=min(form.sums + 2 * _SPARE_REGISTERS, 65536 // (form.threads * form.resident)),
-            shared_bytes=form.shared_bytes,
+            threads=static.threads,
+            registers=min(static.sums + 2 * _SPARE_REGISTERS, 65536 // (static.threads * static.resident)),
+            shared_bytes=static.shared_bytes,
             steps=steps,
-            flops=2.0 * tiles * split * steps * form.tile_m * form.tile_n * form.depth,
-            loaded_bytes=tiles * split * steps * (a_bytes / reuse / form.cluster[1] + form.b_bytes / form.cluster[0]),
-            duplication=1.0 if form.halo else lowered_duplication(self._workload),
-            launches=1 + (form.output.split == "workspace"),
+            flops=2.0 * tiles * split * steps * static.tile_m * static.tile_n * static.depth,
+            loaded_bytes=tiles
+            * split
+            * steps
+            * (a_bytes / reuse / static.cluster[1] + static.b_bytes / static.cluster[0]),
+            duplication=1.0 if static.halo else lowered_duplication(self._workload),
+            launches=1 + (static.output.split == "workspace"),
         )
         schedule = {
-            "blocks": min(tiles, places - places % form.cluster_blocks) if form.slots else tiles * split,
+            "blocks": min(tiles, places - places % static.cluster_blocks) if static.slots else tiles * split,
             "tile_rows": tile_rows,
             "tile_columns": tile_columns,
-            "band": 1 if tile_columns * form.cluster[1] <= 8 else min(tile_rows, _BAND // form.cluster[0]),
+            "band": 1 if tile_columns * static.cluster[1] <= 8 else min(tile_rows, _BAND // static.cluster[0]),
             "split_k": split,
             "steps": steps,
             "box_w": box.width,
             "box_rows": box.rows,
             "a_bytes": a_bytes,
         }
-        if form.windowed:
-            halo = self._halo if form.halo else (0, 0)
+        if static.windowed:
+            halo = self._halo if static.halo else (0, 0)
             schedule |= {"box_h": box.height, "box_n": box.images, "halo_h": halo[0], "halo_w": halo[1]}
-        return self._with_repacks(Plan(form, sizes | schedule | ring, footprint, workspace_bytes))
+        return self._with_repacks(Plan(static, sizes | schedule | ring, footprint, workspace_bytes))
 
     def _with_repacks(self, plan: Plan) -> Plan:
         for name, (_, repack, nbytes, _) in zip("ab", self._readings, strict=True):
@@ -167,32 +170,34 @@ class _Planner:
             elif repack:
                 offset, cost = round_up(plan.workspace_bytes, 256), plan.footprint
                 cost = cost._replace(launches=cost.launches + 1, loaded_bytes=cost.loaded_bytes + 2 * nbytes)
-                plan = Plan(plan.form, {**plan.sizes, f"{name}_offset": offset}, cost, offset + nbytes)
+                plan = Plan(
+                    plan.static_params, {**plan.runtime_params, f"{name}_offset": offset}, cost, offset + nbytes
+                )
         return plan
 
-    def _ring(self, form: Form, box: Box, reuse: int, most_steps: int) -> dict[str, int] | None:
+    def _ring(self, static: StaticParams, box: Box, reuse: int, most_steps: int) -> dict[str, int] | None:
         """The deepest ring that fits. A box of a lasts `reuse` steps, and is overwritten only after the last."""
-        room = form.shared_bytes - form.ring_offset
-        a_pitch = round_up(box.loaded * form.k_bytes, SWIZZLE_PERIOD)
-        if not form.slots and form.staged[0] * staged_pitch(form.staged[1]) > room:
+        room = static.shared_bytes - static.ring_offset
+        a_pitch = round_up(box.loaded * static.k_bytes, SWIZZLE_PERIOD)
+        if not static.slots and static.staged[0] * staged_pitch(static.staged[1]) > room:
             return None
         # Rows past the box are multiplied and thrown away: they may be anything, as long as they are in shared memory.
-        reach = (form.tile_m + box.loaded - box.rows) * form.k_bytes
-        for stages in range(min(MAX_STAGES, room // form.b_bytes, max(most_steps, 2)), 1, -1):
+        reach = (static.tile_m + box.loaded - box.rows) * static.k_bytes
+        for stages in range(min(MAX_STAGES, room // static.b_bytes, max(most_steps, 2)), 1, -1):
             a_stages = ceil_div(stages - 1, reuse) + 1
-            if (a_stages - 1) * a_pitch + max(a_pitch + stages * form.b_bytes, reach) <= room:
+            if (a_stages - 1) * a_pitch + max(a_pitch + stages * static.b_bytes, reach) <= room:
                 return {"stages": stages, "a_stages": a_stages, "a_pitch": a_pitch}
         return None
 
 
-def _pairs_up(form: Form, grid: tuple[int, int]) -> bool:
+def _pairs_up(static: StaticParams, grid: tuple[int, int]) -> bool:
     """An odd tile out has an idle partner, which is tolerable only among many."""
-    count = grid[0] if form.cluster[0] > 1 else grid[1]
+    count = grid[0] if static.cluster[0] > 1 else grid[1]
     return count % 2 == 0 or count > 8
 
 
-def _registers(form: Form) -> int:
+def _registers(static: StaticParams) -> int:
     """What a consumer thread can have. A quarter of a multiprocessor has 16,384 registers for its share of warps."""
-    if form.trades_registers:
-        return 232 if form.resident == 1 else 0
-    return min(248, 512 // ceil_div(form.resident * form.threads // 32, 4) // 8 * 8)
+    if static.trades_registers:
+        return 232 if static.resident == 1 else 0
+    return min(248, 512 // ceil_div(static.resident * static.threads // 32, 4) // 8 * 8)

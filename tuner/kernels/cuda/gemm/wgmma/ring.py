@@ -5,7 +5,7 @@ Each stage has a barrier that opens when its bytes have landed, and one that ope
 
 from typing import Any
 
-from tuner.kernels.cuda.gemm.wgmma.form import MAX_STAGES, Form
+from tuner.kernels.cuda.gemm.wgmma.static import MAX_STAGES, StaticParams
 from tuner.kernels.cuda.lib import hopper
 from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.program import Expr, Program, select
@@ -14,8 +14,8 @@ from tuner.kernels.program import Expr, Program, select
 class Ring:
     """Addresses in the ring. Create it outside the launch, and `place` it inside."""
 
-    def __init__(self, p: Program, form: Form, s: Any) -> None:
-        self.p, self.form, self.s = p, form, s
+    def __init__(self, p: Program, static: StaticParams, s: Any) -> None:
+        self.p, self.static, self.s = p, static, s
         self.by_stages, self.by_a_stages = Divisor(p, s.stages), Divisor(p, s.a_stages)
         self.by_kernel_w, self.by_taps = Divisor(p, s.kernel_w), Divisor(p, s.kernel_h * s.kernel_w)
 
@@ -32,24 +32,24 @@ class Ring:
         return self.filled(2 * MAX_STAGES + team)
 
     def a_offset(self, stage: Expr) -> Expr:
-        return self.form.ring_offset + stage * self.s.a_pitch
+        return self.static.ring_offset + stage * self.s.a_pitch
 
     def b_offset(self, stage: Expr) -> Expr:
-        return self.a_offset(self.s.a_stages) + stage * self.form.b_bytes
+        return self.a_offset(self.s.a_stages) + stage * self.static.b_bytes
 
     def initialise(self, warp: Expr) -> None:
         """One thread in each of four warps calls this. Barriers are set up one at a time, even by a whole warp."""
-        p, form = self.p, self.form
+        p, static = self.p, self.static
         with p.loop((self.s.stages + 3) // 4, rolled=False) as turn:
             hopper.init_barrier(p, self.filled(turn * 4 + warp), 1)
-            hopper.init_barrier(p, self.emptied(turn * 4 + warp), form.team_threads // 32 * form.cluster_blocks)
-        if form.slots and "residual" in form.output.epilogue:
+            hopper.init_barrier(p, self.emptied(turn * 4 + warp), static.team_threads // 32 * static.cluster_blocks)
+        if static.slots and "residual" in static.output.epilogue:
             hopper.init_barrier(p, self.residual_landed(warp), 1)
         hopper.publish_barriers(p)
 
     def release(self, stage: Expr, lane: Expr) -> None:
         """A warp tells every producer that writes to this stage that it is done with it."""
-        blocks = self.form.cluster_blocks
+        blocks = self.static.cluster_blocks
         with self.p.when(lane < blocks):
             hopper.arrive(self.p, self.emptied(stage), lane if blocks > 1 else None)
 
@@ -63,7 +63,7 @@ class Cursor:
         laps, stage = ring.by_stages.divmod(tiles_done * s.steps)
         self.stage, self.parity = p.variable(stage, "stage"), p.variable(laps % 2, "parity")
         self.a_stage = self.stage
-        if ring.form.halo:
+        if ring.static.halo:
             loads, _ = ring.by_taps.divmod(tiles_done * s.steps)
             self.a_stage = p.variable(ring.by_a_stages.divmod(loads)[1], "a_stage")
         chunk, tap = ring.by_taps.divmod(first_step)
@@ -75,7 +75,7 @@ class Cursor:
         lapped = p.let(self.stage[0] + 1 == s.stages, "lapped")
         self.stage[0] = select(lapped, 0, self.stage[0] + 1)
         self.parity[0] = select(lapped, 1 - self.parity[0], self.parity[0])
-        if not self._ring.form.windowed:
+        if not self._ring.static.windowed:
             self.chunk[0] = self.chunk[0] + 1
             return
         line_done = p.let(self.tap_x[0] + 1 == s.kernel_w, "line_done")
@@ -84,6 +84,6 @@ class Cursor:
         window_done = p.let(self.tap_y[0] == s.kernel_h, "window_done")
         self.tap_y[0] = select(window_done, 0, self.tap_y[0])
         self.chunk[0] = select(window_done, self.chunk[0] + 1, self.chunk[0])
-        if self._ring.form.halo:
+        if self._ring.static.halo:
             following = select(self.a_stage[0] + 1 == s.a_stages, 0, self.a_stage[0] + 1)
             self.a_stage[0] = select(window_done, following, self.a_stage[0])

@@ -8,9 +8,9 @@ from typing import Any
 from tvm import tirx
 
 from tuner.kernels.cuda.gemm.wgmma.boxes import Boxes
-from tuner.kernels.cuda.gemm.wgmma.form import BARRIER_BYTES, Form
 from tuner.kernels.cuda.gemm.wgmma.producer import Tile
 from tuner.kernels.cuda.gemm.wgmma.ring import Ring
+from tuner.kernels.cuda.gemm.wgmma.static import BARRIER_BYTES, StaticParams
 from tuner.kernels.cuda.lib import hopper, ptx
 from tuner.kernels.cuda.lib.epilogue import Epilogue
 from tuner.kernels.family import ceil_div
@@ -21,11 +21,11 @@ from tuner.workload import ITEM_BYTES
 class Store:
     """Create it outside the launch, and have each consumer thread `join` it inside."""
 
-    def __init__(self, p: Program, form: Form, s: Any, ring: Ring, boxes: Boxes) -> None:
-        self._p, self._form, self._s, self._ring, self._boxes = p, form, s, ring, boxes
-        self._epilogue = Epilogue(p, form.output.epilogue, form.output.dtype)
-        self._item = ITEM_BYTES[form.output.dtype]
-        shape, box = (s.n, s.out_width, s.out_height, s.images), (form.chunk_n, s.box_w, s.box_h, s.box_n)
+    def __init__(self, p: Program, static: StaticParams, s: Any, ring: Ring, boxes: Boxes) -> None:
+        self._p, self._static, self._s, self._ring, self._boxes = p, static, s, ring, boxes
+        self._epilogue = Epilogue(p, static.output.epilogue, static.output.dtype)
+        self._item = ITEM_BYTES[static.output.dtype]
+        shape, box = (s.n, s.out_width, s.out_height, s.images), (static.chunk_n, s.box_w, s.box_h, s.box_n)
         tensors = self._epilogue.tensors
         self._maps = {name: hopper.TensorMap(p, tensors[name], shape, box) for name in tensors if name != "bias"}
         self._bias = tensors.get("bias")
@@ -36,64 +36,66 @@ class Store:
 
     def join(self, team: Expr, warp: Expr, lane: Expr, first_row: Expr) -> None:
         """`warp` counts within the team, and `first_row` is that of the warp's first band."""
-        p, form, shared = self._p, self._form, self._ring.shared
+        p, static, shared = self._p, self._static, self._ring.shared
         self._team, self._lane, self._thread = team, lane, warp * 32 + lane
         self._leads = tirx.EQ(self._thread, 0)
-        self._slots = p.let(shared + form.slots_offset + team * (form.slots * form.chunk_bytes), "slots")
-        self._biases = p.let(shared + BARRIER_BYTES + team * (4 * form.tile_n), "biases")
+        self._slots = p.let(shared + static.slots_offset + team * (static.slots * static.chunk_bytes), "slots")
+        self._biases = p.let(shared + BARRIER_BYTES + team * (4 * static.tile_n), "biases")
         # `stmatrix` takes 16 rows by 16 columns from a warp. Wider types go as pairs, to two rows from each lane.
         rows, place = ((lane % 16,), lane // 16 * 16) if self._item == 2 else ((lane // 4, lane // 4 + 8), lane % 4 * 8)
-        self._places = p.array("int32", form.bands * len(rows), "places")
-        for band in range(form.bands):
+        self._places = p.array("int32", static.bands * len(rows), "places")
+        for band in range(static.bands):
             for half, row in enumerate(rows):
                 self._places[band * len(rows) + half] = self._swizzled(first_row + band * 64 + row, place)
 
     def _swizzled(self, row: Expr, place: Expr) -> Expr:
-        p, form, s = self._p, self._form, self._s
-        if form.halo:  # close the gaps that the halo leaves; its rows go to the last one, which is then beyond the box
+        p, static, s = self._p, self._static, self._s
+        if (
+            static.halo
+        ):  # close the gaps that the halo leaves; its rows go to the last one, which is then beyond the box
             is_output, (x, y, image) = self._boxes.pixel(row)
-            row = select(is_output, (image * s.box_h + y) * s.box_w + x, form.tile_m - 1)
-        row_bytes = form.chunk_n * self._item
+            row = select(is_output, (image * s.box_h + y) * s.box_w + x, static.tile_m - 1)
+        row_bytes = static.chunk_n * self._item
         start = p.let(row * row_bytes)
         return (start + place) ^ (start // 128 % (row_bytes // 16) * 16)
 
     def _corner(self, tile: Tile, chunk: Expr) -> tuple[Expr, ...]:
-        return (tile.column + chunk * self._form.chunk_n, *tile.corner)
+        return (tile.column + chunk * self._static.chunk_n, *tile.corner)
 
     def begin(self, tile: Tile) -> None:
-        p, form, s = self._p, self._form, self._s
+        p, static, s = self._p, self._static, self._s
         if self._bias:
-            self._held = p.array(self._bias.dtype, ceil_div(form.tile_n, form.team_threads), "held_bias")
-            with p.unrolled(ceil_div(form.tile_n, form.team_threads)) as at:
-                self._held[at] = self._bias[minimum(tile.column + at * form.team_threads + self._thread, s.n - 1)]
+            self._held = p.array(self._bias.dtype, ceil_div(static.tile_n, static.team_threads), "held_bias")
+            with p.unrolled(ceil_div(static.tile_n, static.team_threads)) as at:
+                self._held[at] = self._bias[minimum(tile.column + at * static.team_threads + self._thread, s.n - 1)]
         if "residual" in self._maps:
             with p.when(self._leads):
                 barrier = self._ring.residual_landed(self._team)
                 hopper.await_stores(p, 0)
-                hopper.expect_bytes(p, barrier, s.box_w * s.box_h * s.box_n * (form.tile_n * self._item))
-                with p.unrolled(form.slots) as chunk:
+                hopper.expect_bytes(p, barrier, s.box_w * s.box_h * s.box_n * (static.tile_n * self._item))
+                with p.unrolled(static.slots) as chunk:
                     self._maps["residual"].load(
-                        self._slots + chunk * form.chunk_bytes, self._corner(tile, chunk), barrier
+                        self._slots + chunk * static.chunk_bytes, self._corner(tile, chunk), barrier
                     )
 
     def finish(self, tile: Tile, sums: Array, tiles_done: Expr) -> None:
-        p, form = self._p, self._form
+        p, static = self._p, self._static
         if self._bias:
-            with p.unrolled(ceil_div(form.tile_n, form.team_threads)) as at:
-                column = at * form.team_threads + self._thread
-                value = ptx.widen(p, self._held[at], form.output.dtype)
-                ptx.store_shared(p, self._biases + 4 * column, [value], column < form.tile_n)
+            with p.unrolled(ceil_div(static.tile_n, static.team_threads)) as at:
+                column = at * static.team_threads + self._thread
+                value = ptx.widen(p, self._held[at], static.output.dtype)
+                ptx.store_shared(p, self._biases + 4 * column, [value], column < static.tile_n)
         self._free_slots(0)
         if "residual" in self._maps:
             hopper.await_barrier(p, self._ring.residual_landed(self._team), tiles_done % 2)
-        with p.unrolled(form.tile_n // form.chunk_n) as chunk:
-            with p.when(chunk >= form.slots):
-                self._free_slots(form.slots - 1)
-            slot = p.let(self._slots + chunk % form.slots * form.chunk_bytes, "slot")
-            with p.unrolled(form.chunk_n // 16) as part:
-                self._write(sums, slot, chunk * (form.chunk_n // 16) + part, part * (16 * self._item))
+        with p.unrolled(static.tile_n // static.chunk_n) as chunk:
+            with p.when(chunk >= static.slots):
+                self._free_slots(static.slots - 1)
+            slot = p.let(self._slots + chunk % static.slots * static.chunk_bytes, "slot")
+            with p.unrolled(static.chunk_n // 16) as part:
+                self._write(sums, slot, chunk * (static.chunk_n // 16) + part, part * (16 * self._item))
             hopper.publish_to_copy_engine(p)
-            hopper.sync_threads(p, 1 + self._team, form.team_threads)
+            hopper.sync_threads(p, 1 + self._team, static.team_threads)
             with p.when(self._leads):
                 self._maps["out"].store(slot, self._corner(tile, chunk))
 
@@ -105,19 +107,19 @@ class Store:
     def _free_slots(self, pending: int) -> None:
         with self._p.when(self._leads):
             hopper.await_stores(self._p, pending)
-        hopper.sync_threads(self._p, 1 + self._team, self._form.team_threads)
+        hopper.sync_threads(self._p, 1 + self._team, self._static.team_threads)
 
     def _write(self, sums: Array, slot: Expr, part: Expr, shift: Expr) -> None:
         """Finish the tile's `part`th 16 columns. In each band a thread has four pairs of them: two rows, twice."""
-        p, form, dtype = self._p, self._form, self._form.output.dtype
-        values, bias, residual = (p.array(form.output.sum_dtype, 8, name) for name in ("values", "bias", "residual"))
+        p, static, dtype = self._p, self._static, self._static.output.dtype
+        values, bias, residual = (p.array(static.output.sum_dtype, 8, name) for name in ("values", "bias", "residual"))
         words = p.array("uint32", 4, "words")
         if self._bias:
             with p.unrolled(2) as side:
                 ptx.load_shared(
                     p, bias.run(side * 2, 2), self._biases + (part * 16 + side * 8 + self._lane % 4 * 2) * 4
                 )
-        with p.unrolled(form.bands) as band:
+        with p.unrolled(static.bands) as band:
 
             def address(pair: Expr) -> Expr:
                 if self._item == 2:
@@ -133,7 +135,7 @@ class Store:
                     ptx.load_shared(p, residual.run(2 * pair, 2), address(pair))
                 with p.unrolled(2) as side:
                     at = 2 * pair + side
-                    total = cast(sums[band * (form.tile_n // 2) + part * 8 + at], values.dtype)
+                    total = cast(sums[band * (static.tile_n // 2) + part * 8 + at], values.dtype)
                     values[at] = self._epilogue.apply(
                         total, {"bias": bias[pair // 2 * 2 + side], "residual": residual[at]}
                     )

@@ -13,7 +13,7 @@ BARRIER_BYTES = 1024
 SWIZZLE_PERIOD = 1024
 
 
-class Form(NamedTuple):
+class StaticParams(NamedTuple):
     dtype: str
     output: Output
     windowed: bool
