@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from tuner.devices.limits import refusal
 from tuner.execution.pools import DevicePools
 from tuner.learning.starter import Starter
 from tuner.records import Config, Neighbour, Result, Task, Trial, Winner
@@ -134,8 +135,8 @@ class Tuner:
             return self._cost_model
 
     def _space(self, workload: Workload) -> "Space":
-        if refusal := self.local.device.refusal(workload):
-            raise KernelError(f"{workload.label} does not fit: {refusal}")
+        if reason := refusal(self.local.device, workload):
+            raise KernelError(f"{workload.label} does not fit: {reason}")
         self.wait_ready()
         from tuner.search.space import Space
 

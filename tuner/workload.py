@@ -15,6 +15,8 @@ from pydantic import (
     field_validator,
 )
 
+from warmtune._runtime.signature import Tensor as Tensor
+
 MAX_DIMENSION = 2**31 - 1
 MAX_WINDOW = 2**15
 MAX_EPILOGUE_STEPS = 8
@@ -85,22 +87,6 @@ _Sides = Annotated[
     ),
 ]
 _EpilogueStep = Annotated[Literal["bias", "residual", "relu", "relu6", "gelu", "silu"], BeforeValidator(_lower)]
-
-
-class Tensor(NamedTuple):
-    """One argument of a kernel's `main`."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * ITEM_BYTES[self.dtype]
 
 
 class Gemm(NamedTuple):

@@ -23,6 +23,7 @@ import tvm_ffi
 from benchmarks.harness.processes import Command, finished
 from benchmarks.harness.suites import suite
 from benchmarks.kernels import vendor_kernels
+from tuner.devices.roofline import floor_us
 from tuner.execution.measuring.gpu import Gpu
 from tuner.execution.measuring.timing import take_turns
 from tuner.workload import Workload
@@ -38,7 +39,7 @@ def served_launches(
     library: Any, schedule: dict[str, Any], workload: Workload, copies: Sequence[vendor_kernels.Tensors]
 ) -> tuple[Launches, Any]:
     """A launch for each copy of the inputs, and the first one's output."""
-    _, shape, dtype = workload.tensors[-1]
+    shape, dtype = workload.tensors[-1].shape, workload.tensors[-1].dtype
     outputs = [torch.full(shape, 127, dtype=getattr(torch, dtype), device="cuda") for _ in copies]
     workspace = torch.full((schedule["workspace_bytes"],), 255, dtype=torch.uint8, device="cuda")
     launches = []
@@ -107,7 +108,7 @@ def compare(gpu: Gpu, library: Any, schedule: dict[str, Any], workload: Workload
         "vendor_us": best_us,
         "ours_apart_us": apart_us[0],
         "vendor_apart_us": apart_us[1],
-        "floor_us": gpu.device.floor_us(workload),
+        "floor_us": floor_us(gpu.device, workload),
         "route": best.name,
         "unfused": best.unfused,
         "refused": refused,

@@ -29,7 +29,8 @@ class Route(NamedTuple):
 def random_inputs(workload: Workload) -> Tensors:
     """Weights are scaled so that sums stay near 1, where the activations bend."""
     tensors = {}
-    for name, shape, dtype in workload.tensors[:-1]:
+    for given in workload.tensors[:-1]:
+        name, shape, dtype = given.name, given.shape, given.dtype
         if "int" in dtype:
             tensors[name] = torch.randint(-128, 128, shape, dtype=getattr(torch, dtype), device="cuda")
         else:

@@ -184,7 +184,7 @@ def main() -> None:
             url = stack.enter_context(Postgres()).new_database() if database == "postgresql" else None
             sizes = arguments.workloads // share, arguments.trials // share
             figures = measure(Settings(home=Path(home), database_url=url), *sizes, arguments.requests)
-        columns[f"{database}, {sizes[0]:,} / {runtime_params[1]:,}"] = figures | {"load average": os.getloadavg()[0]}
+        columns[f"{database}, {sizes[0]:,} / {sizes[1]:,}"] = figures | {"load average": os.getloadavg()[0]}
 
     cpu = local_devices()[-1].device
     print(f"{cpu.model}, {cpu.cores} cores; each column gives its workloads / trials\n")

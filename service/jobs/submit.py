@@ -18,6 +18,7 @@ from service.jobs import transitions
 from service.jobs.devices import resolve
 from service.jobs.requests import JobRequest
 from service.problems import ProblemError, bad_field
+from tuner.devices.limits import refusal
 from tuner.records import Budget
 
 _RETRY = {"Retry-After": "5"}
@@ -42,8 +43,8 @@ def submit(service: Service, request: JobRequest, token: Token | None = None, ke
 def admit(service: Service, connection: sa.Connection, request: JobRequest, token: Token | None) -> JobRow:
     """The job that serves the request, within the caller's transaction, which a `ProblemError` must undo."""
     target = resolve(connection, request.device)
-    if refusal := target.device.refusal(request.workload):
-        raise bad_field("workload", refusal)
+    if reason := refusal(target.device, request.workload):
+        raise bad_field("workload", reason)
     if request.compare and not request.history:
         raise bad_field("compare", "a job without history is itself a control; leave out one of the two")
     request = request.model_copy(update={"device": target.device.id})

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.tuner.faults import local_gpu
+from tuner.devices.roofline import floor_us
 from tuner.execution.executor import LiveExecutor
 from tuner.execution.measuring.messages import Case, Request
 from tuner.kernels.nvrtc import compile_cubin
@@ -62,7 +63,7 @@ def test_identical_kernels_time_alike_and_above_the_roofline(built):
     twin = kernel._replace(workspace_bytes=kernel.workspace_bytes + 64)
     first, second = (statistics.median(m.samples_us) for m in executor.compare([kernel, twin]).result().measurements)
     assert first == pytest.approx(second, rel=0.02)
-    assert first > executor.space.device.floor_us(WORKLOAD)
+    assert first > floor_us(executor.space.device, WORKLOAD)
 
 
 @pytest.mark.gpu

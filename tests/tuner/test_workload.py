@@ -4,6 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from tests.tuner.kernels.cuda_check import H100
+from tuner.devices.roofline import floor_us
 from tuner.workload import parse_workload
 
 CONV = {"op": "conv2d", "height": 8, "width": 8, "in_channels": 4, "out_channels": 6, "kernel": 3}
@@ -53,7 +54,7 @@ def test_a_refusal_names_the_field(fields, field):
 def test_the_roofline_leaves_out_inputs_that_a_stride_skips():
     strided = parse_workload(CONV | {"kernel": 1, "stride": 2})
     assert strided.moved_bytes == 4 * (4 * 4 * 4 + 6 * 4 + 6 * 4 * 4)
-    assert H100.floor_us(strided) == pytest.approx(strided.moved_bytes / 3350e3)
+    assert floor_us(H100, strided) == pytest.approx(strided.moved_bytes / 3350e3)
     dense = parse_workload(CONV | {"padding": 1, "stride": 2})
     assert dense.moved_bytes == dense.nbytes
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tuner.devices.roofline import floor_us, peak_tflops
 from tuner.kernels import families
 from tuner.kernels.family import Footprint
 from tuner.records import Config
@@ -40,22 +41,22 @@ def features(space: Space, configs: Sequence[Config]) -> Array:
         resident = np.maximum(np.floor(np.minimum.reduce(limits)), 1)
     busiest = np.ceil(blocks / device.cores)
     waves = blocks / (device.cores * resident)
-    core_flops_per_us = (device.peak_tflops(workload) or 0.05 * device.cores) * 1e6 / device.cores
+    core_flops_per_us = (peak_tflops(device, workload) or 0.05 * device.cores) * 1e6 / device.cores
     arithmetic_us = f.flops / blocks * busiest / (core_flops_per_us * f.peak_share)
     loading_us = f.loaded_bytes / blocks * busiest / _LOADED_BYTES_PER_US[device.kind]
     waiting_us = np.ceil(waves) * f.steps * _STEP_US[device.kind]
-    floor_us = max(device.floor_us(workload), 1e-3) + _LAUNCH_US
-    estimate_us = np.hypot(np.hypot(arithmetic_us, loading_us), waiting_us).clip(floor_us - _LAUNCH_US)
+    roofline_us = max(floor_us(device, workload), 1e-3) + _LAUNCH_US
+    estimate_us = np.hypot(np.hypot(arithmetic_us, loading_us), waiting_us).clip(roofline_us - _LAUNCH_US)
     times = (estimate_us + f.launches * _LAUNCH_US, arithmetic_us, loading_us, waiting_us)
     gemm = workload.gemm
     columns = (
-        *(np.log(time_us / floor_us + 1e-6) for time_us in times),
+        *(np.log(time_us / roofline_us + 1e-6) for time_us in times),
         *(blocks / device.cores, blocks / (busiest * device.cores), waves, waves / np.ceil(waves)),
         *(resident, np.minimum(resident, busiest) * f.threads, f.threads, f.registers, f.shared_bytes, f.steps),
         *(f.flops / workload.flops, f.loaded_bytes / workload.nbytes, f.flops / np.maximum(f.loaded_bytes, 1)),
         *(f.flops / blocks / np.maximum(f.steps * f.threads, 1), f.peak_share, f.duplication, f.launches),
         np.array([plan.workspace_bytes for plan in plans]) / workload.nbytes,
-        *(floor_us, workload.flops / workload.nbytes, gemm.batch * gemm.m * gemm.n, gemm.m, gemm.n, gemm.k),
+        *(roofline_us, workload.flops / workload.nbytes, gemm.batch * gemm.m * gemm.n, gemm.m, gemm.n, gemm.k),
         *(ITEM_BYTES[workload.dtype], math.prod(getattr(workload, "kernel", ()))),
     )
     return np.column_stack([*np.broadcast_arrays(*columns), _knobs(device.kind, configs)]).astype(np.float32)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tuner import transfer
+from tuner.devices.roofline import floor_us
 from tuner.records import Budget
 from tuner.workload import Workload
 from warmtune._runtime.device import Device
@@ -77,10 +78,10 @@ def next_searches(
 
 def stake_us(standing: Standing, device: Device) -> float:
     """Headroom is the share of the latency that lies above the roofline; unmeasured, it is taken to be half."""
-    floor_us = device.floor_us(standing.workload)
+    roofline_us = floor_us(device, standing.workload)
     if standing.latency_us is None:
-        return standing.count * ((floor_us or standing.workload.flops / _ASSUMED_FLOPS_PER_US) + _LAUNCH_US)
-    return standing.count * standing.latency_us * max(1 - floor_us / standing.latency_us, _LEAST_HEADROOM)
+        return standing.count * ((roofline_us or standing.workload.flops / _ASSUMED_FLOPS_PER_US) + _LAUNCH_US)
+    return standing.count * standing.latency_us * max(1 - roofline_us / standing.latency_us, _LEAST_HEADROOM)
 
 
 def _portion(left: Budget, share: float, lanes: int, least: Budget) -> Budget:

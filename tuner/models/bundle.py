@@ -1,24 +1,34 @@
 """The folder that a compiled model is: `model.json`, `weights.bin`, and libraries named by their content."""
 
+from dataclasses import astuple
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, PlainSerializer, ValidationError
 
 from tuner.models import ModelError
-from tuner.workload import Tensor
 from warmtune._runtime.device import Device
+from warmtune._runtime.signature import Tensor
 
 MANIFEST = "model.json"
 WEIGHTS = "weights.bin"
+
+_StoredTensor = Annotated[
+    Tensor,
+    BeforeValidator(
+        lambda given: dict(zip(("name", "shape", "dtype"), given, strict=True)) if isinstance(given, list) else given
+    ),
+    PlainSerializer(astuple),
+]
+"""A tensor as `model.json` spells it: a list of its name, shape and type."""
 
 
 class Manifest(BaseModel):
     format: Literal["warmtune-model-1"] = "warmtune-model-1"
     device: Device
-    inputs: list[Tensor]
+    inputs: list[_StoredTensor]
     outputs: list[str]
-    weights: list[Tensor]
+    weights: list[_StoredTensor]
     """As they follow each other in `weights.bin`. The program takes them after the inputs."""
     program: str
     kernels: dict[str, str]

@@ -7,9 +7,8 @@ from typing import Any
 
 import tvm_ffi
 
-from tuner.workload import ITEM_BYTES
+from warmtune._runtime.dtypes import DTYPES
 
-_TYPE_CODES = {"int8": 0, "int32": 0, "uint8": 1, "float16": 2, "float32": 2, "bfloat16": 4}
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
@@ -27,7 +26,7 @@ def view(address: int, shape: Sequence[int], dtype: str, kind: str, ordinal: int
     extents = struct.pack(f"{len(shape)}q", *shape)
     if not (block := _malloc(_HEADER.size + len(extents))):
         raise MemoryError
-    device, element = (_DEVICE_TYPES[kind], ordinal), (_TYPE_CODES[dtype], 8 * ITEM_BYTES[dtype], 1)
+    device, element = (_DEVICE_TYPES[kind], ordinal), (DTYPES[dtype].dlpack_code, DTYPES[dtype].bits, 1)
     header = _HEADER.pack(address, *device, len(shape), *element, block + _HEADER.size, 0, 0, 0, _FREE)
     ctypes.memmove(block, header + extents, _HEADER.size + len(extents))
     return tvm_ffi.from_dlpack(_new_capsule(block, _CAPSULE_NAME, None))

@@ -20,6 +20,7 @@ from service.jobs import model_scheduler, submit, transitions
 from service.jobs.devices import resolve
 from service.jobs.requests import MAX_SECONDS, MAX_TRIALS, BudgetRequest, DeviceChoice, JobRequest, Request
 from service.problems import ProblemError, bad_field, not_found
+from tuner.devices.limits import refusal
 from tuner.records import Budget
 from tuner.workload import Number, Workload, WorkloadField
 
@@ -94,8 +95,8 @@ def _admit(service: Service, connection: sa.Connection, request: ModelRequest, t
     target = resolve(connection, request.device)
     counts: Counter[Workload] = Counter()
     for position, layer in enumerate(request.layers):
-        if refusal := target.device.refusal(layer.workload):
-            raise bad_field(f"layers.{position}.workload", refusal)
+        if reason := refusal(target.device, layer.workload):
+            raise bad_field(f"layers.{position}.workload", reason)
         counts[layer.workload] += layer.count
     columns: dict[str, Any] = {
         "name": request.name,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from service.http.dashboard.formats import quantity
+from tuner.devices.roofline import floor_us, peak_tflops
 from tuner.workload import Rowwise, Workload
 from warmtune._runtime.device import Device
 
@@ -29,7 +30,7 @@ class Speed:
 
     @property
     def peak_tflops(self) -> float:
-        return self.device.peak_tflops(self.workload)
+        return peak_tflops(self.device, self.workload)
 
     @property
     def memory_bound(self) -> bool:
@@ -41,7 +42,7 @@ class Speed:
     def share(self) -> float | None:
         """Of the ceiling that binds it, if that is known."""
         peak = self.device.peak_gbps if self.memory_bound else self.peak_tflops
-        return self.device.floor_us(self.workload) / self.latency_us if peak else None
+        return floor_us(self.device, self.workload) / self.latency_us if peak else None
 
     @property
     def arithmetic(self) -> str:

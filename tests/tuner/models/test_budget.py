@@ -1,6 +1,7 @@
 """How one budget is shared among a model's workloads."""
 
 from tests.fixtures import GPU, matmul
+from tuner.devices.roofline import floor_us
 from tuner.models.budget import Standing, next_searches
 from tuner.records import Budget
 from tuner.workload import parse_workload
@@ -14,7 +15,7 @@ def standing(size, count=1, **state):
 
 
 def measured(size, times_floor, count=1, cut_short_at=SHORT):
-    latency_us = times_floor * GPU.floor_us(standing(size).workload)
+    latency_us = times_floor * floor_us(GPU, standing(size).workload)
     return standing(size, count, searches=1, latency_us=latency_us, cut_short_at=cut_short_at)
 
 

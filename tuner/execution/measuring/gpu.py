@@ -20,6 +20,7 @@ import numpy as np
 import tvm_ffi
 from cuda.bindings import driver
 
+from tuner.devices.roofline import floor_us
 from tuner.execution.measuring.messages import Launch, Sampler
 from tuner.execution.measuring.nvml import Watch
 from tuner.kernels.nvrtc import compile_cubin
@@ -74,7 +75,7 @@ class Gpu:
             return statistics.median(sample(samples))
 
     def copies(self, workload: Workload) -> int:
-        return min(math.ceil(_SAMPLE_US / max(self.device.floor_us(workload), 1.0)), _MOST_COPIES)
+        return min(math.ceil(_SAMPLE_US / max(floor_us(self.device, workload), 1.0)), _MOST_COPIES)
 
     @contextmanager
     def sampler(self, launches: Sequence[Launch]) -> Iterator[Sampler]:

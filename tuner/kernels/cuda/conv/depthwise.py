@@ -7,6 +7,7 @@ down the input rows of its tile, a few loads ahead, and adds each row to every o
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tuner.devices.roofline import peak_tflops
 from tuner.kernels.cuda.conv.images import Images, image_sizes
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.cuda.lib.divisor import Divisor
@@ -110,7 +111,7 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
             steps=len(static.reach(0)),
             flops=2.0 * tiles * tile[0] * tile[1] * conv.out_channels * taps,
             loaded_bytes=tiles * conv.out_channels * (pixels + taps) * item,
-            peak_share=device.peak_float32_tflops / (device.peak_tflops(conv) or 1),
+            peak_share=device.peak_float32_tflops / (peak_tflops(device, conv) or 1),
             duplication=max(1, tiles * pixels / (conv.batch * conv.height * conv.width)),
         )
         return Plan(static, sizes, footprint)

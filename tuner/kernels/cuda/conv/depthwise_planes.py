@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tuner.devices.roofline import peak_tflops
 from tuner.kernels.cuda.conv.images import Grid, Images, balanced, image_sizes
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.cuda.lib.divisor import Divisor
@@ -89,7 +90,7 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
             steps=static.halo(0, thread_h),
             flops=2.0 * blocks * threads * thread_h * _RUN * conv.gemm.k,
             loaded_bytes=blocks * loaded * ITEM_BYTES[conv.dtype],
-            peak_share=device.peak_float32_tflops / (device.peak_tflops(conv) or 1),
+            peak_share=device.peak_float32_tflops / (peak_tflops(device, conv) or 1),
             duplication=max(1, tiles * halo / (conv.height * conv.width)),
         )
         sizes = {"multiplier": conv.gemm.n, "across": across, "down": down, "planes": planes}

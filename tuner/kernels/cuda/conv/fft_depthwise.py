@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from tuner.devices.roofline import peak_tflops
 from tuner.kernels.cuda.conv import fft_tiles
 from tuner.kernels.cuda.conv.fft_tiles import Tiles, Transformer
 from tuner.kernels.cuda.conv.images import Grid, Images
@@ -45,7 +46,7 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
             steps=1,
             flops=blocks * points * 14 * math.log2(tiles.points),
             loaded_bytes=blocks * points * (8 + 2 * ITEM_BYTES[conv.dtype]),
-            peak_share=device.peak_float32_tflops / (device.peak_tflops(conv) or 1),
+            peak_share=device.peak_float32_tflops / (peak_tflops(device, conv) or 1),
             duplication=max(1, count * tiles.size**2 / (conv.height * conv.width)),
             launches=2 - conv.constant_weights,
         )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
+from tuner.devices.roofline import peak_tflops
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.launch import Position, launch
@@ -75,7 +76,7 @@ def plan_around(
         steps=steps,
         flops=2.0 * blocks * tile_m * tile_n * steps * 2 * _SLAB * product.parts,
         loaded_bytes=conv.nbytes + 2 * spectra_bytes + filter_bytes + blocks * steps * 2 * product.slab_bytes,
-        peak_share=share / (device.peak_tflops(conv) or 1),
+        peak_share=share / (peak_tflops(device, conv) or 1),
         launches=3,
     )
     sizes = sizes | {"rows": rows, "depth": depth, "columns": columns}

@@ -7,6 +7,7 @@ reads its operands four at a time along whichever axis is contiguous there.
 from collections.abc import Callable
 from typing import Any
 
+from tuner.devices.roofline import peak_tflops
 from tuner.kernels.cuda.gemm.tile_loader import Tile
 from tuner.kernels.cuda.gemm.tiled import Planner, StaticParams, emit_tiled
 from tuner.kernels.cuda.gemm.wgmma.plan import planner as wgmma_planner
@@ -42,7 +43,7 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
     common = Planner(workload, device)
     if _suits_tensor_cores(workload, device, common):
         return None
-    peak_share = device.peak_float32_tflops / device.peak_tflops(workload) if device.peak_tflops(workload) else 1.0
+    peak_share = device.peak_float32_tflops / peak_tflops(device, workload) if peak_tflops(device, workload) else 1.0
 
     def plan(knobs: Knobs) -> Plan | None:
         rows, piece = (knobs["tile_m"], knobs["tile_n"]), (knobs["thread_m"], knobs["thread_n"])

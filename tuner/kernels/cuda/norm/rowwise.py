@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
+from tuner.devices.roofline import peak_tflops
 from tuner.kernels.cuda.lib import hopper, ptx
 from tuner.kernels.cuda.lib.launch import Position, launch
 from tuner.kernels.cuda.lib.vectors import Pointer, Vectors, widest_vector, words_in
@@ -84,7 +85,7 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
             steps=steps,
             flops=workload.flops * steps * held * sharers / vectors,
             loaded_bytes=workload.rows * row_bytes * reads,
-            peak_share=device.peak_float32_tflops / (device.peak_tflops(workload) or 1),
+            peak_share=device.peak_float32_tflops / (peak_tflops(device, workload) or 1),
             duplication=reads,
         )
         return Plan(static, {"rows": workload.rows, "cols": workload.cols}, footprint)

@@ -5,6 +5,7 @@ the workspace or, for constant weights, into what `prepare` packs.
 """
 
 import contextlib
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ class Reading(NamedTuple):
 
 
 def choose_reading(workload: Matmul | Conv2d, side: int) -> Reading:
-    name, shape, dtype = workload.tensors[side]
+    name, shape, dtype = dataclasses.astuple(workload.tensors[side])
     if isinstance(workload, Matmul):
         k_major = workload.transpose_b if side else not workload.transpose_a
         matrices, rows, depth = workload.batch, workload.n if side else workload.m, workload.k

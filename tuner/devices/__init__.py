@@ -1,0 +1,1 @@
+"""What the tuner works out about a device: its ceilings, its limits, and its distance from another."""

@@ -1,0 +1,88 @@
+"""What a kernel's library takes. The compiler, the checker, the model linker and the client all go by it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeVar
+
+from warmtune._runtime.dtypes import size_in_bytes
+
+ALIGNMENT = 16
+"""The bytes to which the arguments of a newly built library must be aligned."""
+
+Role = Literal["input", "constant", "packed", "output", "workspace"]
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """The name, shape and element type of a dense, row-major array."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return size_in_bytes(self.dtype, self.size)
+
+
+@dataclass(frozen=True)
+class Argument(Tensor):
+    """One argument of `main` or `prepare`."""
+
+    role: Role
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The arguments of a library's functions, in order.
+
+    `main` takes the inputs, the outputs and then a workspace. With constant weights, `prepare` takes the constant
+    inputs and writes `packed`, which replaces them in `main` at the first one's place. Otherwise `prepare` is empty.
+    """
+
+    main: tuple[Argument, ...]
+    prepare: tuple[Argument, ...]
+    inputs: tuple[str, ...]
+    """The names of all the operator's inputs, constant or not, in the order in which a caller gives them."""
+    alignment: int
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        """Read the `signature` of a schedule. Fields that a newer service adds are passed over."""
+        main, prepare = (
+            tuple(
+                Argument(each["name"], tuple(each["shape"]), each["dtype"], each["role"]) for each in fields[function]
+            )
+            for function in ("main", "prepare")
+        )
+        return cls(main, prepare, tuple(fields["inputs"]), fields["alignment"])
+
+    def __getitem__(self, name: str) -> Argument:
+        return {argument.name: argument for argument in (*self.main, *self.prepare)}[name]
+
+    @property
+    def constants(self) -> tuple[Argument, ...]:
+        return self.prepare[:-1]
+
+    @property
+    def outputs(self) -> tuple[Argument, ...]:
+        return tuple(argument for argument in self.main if argument.role == "output")
+
+    @property
+    def packed(self) -> Argument | None:
+        return self.prepare[-1] if self.prepare else None
+
+    @property
+    def workspace(self) -> Argument:
+        return self.main[-1]
+
+
+def in_order(arguments: Sequence[Argument], values: Mapping[str, Value]) -> list[Value]:
+    """The values to pass to a function, picked by its arguments' names."""
+    return [values[argument.name] for argument in arguments]
