@@ -23,7 +23,7 @@ class Model:
 
     def __init__(self, folder: str | os.PathLike[str], *, gpu: int | None = None) -> None:
         _load_runtime()
-        from tuner.models.runtime import CompiledModel
+        from warmtune._runtime.model import CompiledModel
 
         with _raising(WarmtuneError):
             self._compiled = CompiledModel(Path(folder), gpu)
@@ -94,7 +94,7 @@ def relax_pass(client: Client, *, device: str = "auto") -> Any:
 def register_library(library: str | os.PathLike[str]) -> None:
     """Let a module that `relax_pass` rewrote in another process call this one of its libraries."""
     _load_runtime()
-    from tuner.models.compile.linking import register
+    from warmtune._runtime.registry import register
 
     register(Path(library))
 
@@ -107,7 +107,7 @@ def _load_runtime() -> None:
 
 @contextmanager
 def _raising(kind: type[Exception]) -> Iterator[None]:
-    from tuner.models import ModelError
+    from warmtune._runtime.bundle import ModelError
 
     try:
         yield

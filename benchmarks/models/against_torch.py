@@ -89,7 +89,7 @@ class Entry:
 
     def load(self) -> None:
         from tuner.models.compile.profile import profile
-        from tuner.models.runtime import CompiledModel
+        from warmtune._runtime.model import CompiledModel
 
         self._model = CompiledModel(self._out, self._local.ordinal)
         self.row["error"] = max(self._example.errors(self._model.run(dict(self._example.inputs))).values())

@@ -18,15 +18,15 @@ from service.http.api.models import ModelBudget
 from service.problems import ProblemError, invalid
 from service.worker.supervisor import choose_devices
 from tuner.models import ModelError
-from tuner.models.bundle import check_destination
 from tuner.models.compile.compiler import compile_network
 from tuner.models.compile.linking import Kernel
 from tuner.models.compile.profile import latency_us, profile
 from tuner.models.network import Network, read_network
 from tuner.models.onnx import check
 from tuner.models.onnx.onnx_file import Shapes
-from tuner.models.runtime import CompiledModel
 from tuner.workload import Workload, parse_workload
+from warmtune._runtime.bundle import check_destination
+from warmtune._runtime.model import CompiledModel
 
 POLL_S = 0.25
 

@@ -1,8 +1,6 @@
 """Whole models: from an ONNX file to workloads, and from their winners to a compiled model."""
 
-
-class ModelError(ValueError):
-    """A model cannot be read, compiled or loaded. The message names the cause."""
+from warmtune._runtime.bundle import ModelError as ModelError
 
 
 def first_line(error: Exception) -> str:

@@ -10,16 +10,16 @@ from tests.fixtures import GPU
 from tests.tuner.models.small_models import TRANSFORMER_SHAPES, Builder, cnn, transformer
 from tuner.kernels.compiler import compile_kernel, packed_bytes
 from tuner.models import ModelError
-from tuner.models.bundle import read_manifest
 from tuner.models.compile import defaults
 from tuner.models.compile.compiler import compile_network
 from tuner.models.compile.linking import Kernel
 from tuner.models.compile.profile import profile
 from tuner.models.network import read_network
 from tuner.models.onnx.check import HALF_TOLERANCE, run_onnx_runtime
-from tuner.models.runtime import CompiledModel
 from tuner.search.space import Space
+from warmtune._runtime.bundle import read_manifest
 from warmtune._runtime.detect import local_devices
+from warmtune._runtime.model import CompiledModel
 
 CPU = local_devices()[-1]
 MODELS = {"cnn": (cnn, {}), "transformer": (transformer, TRANSFORMER_SHAPES)}

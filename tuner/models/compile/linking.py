@@ -1,49 +1,23 @@
-"""Calls from Relax to winners' libraries, exactly as they were checked, timed and served.
+"""Calls from Relax to winners' libraries, exactly as they were checked, timed and served."""
 
-Every library calls its function `main`, so they cannot be linked into one. Each is instead registered in the process
-under a name made from its content, where Relax's virtual machine looks for what its own library lacks.
-"""
-
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tvm
-import tvm_ffi
 from tvm import relax
 
 from tuner.models.passes.graph import Expr, array_of, constant
 from tuner.models.passes.layers import find_layers, replace_layers
 from tuner.workload import Workload
 from warmtune._runtime.detect import LocalDevice
-from warmtune._runtime.libraries import use_threads_as_timed
-
-_LOADED: dict[str, Any] = {}
+from warmtune._runtime.registry import open_device, register, registered_module
 
 
 class Kernel(NamedTuple):
     library: Path
     workspace_bytes: int
     packed_bytes: int
-
-
-def open_device(local: LocalDevice) -> Any:
-    use_threads_as_timed(local.device)
-    return tvm.device(local.device.kind, local.ordinal)
-
-
-def digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:24]
-
-
-def register(library: Path) -> str:
-    """Make the library's `main` callable from Relax in this process, and give its name there."""
-    name = f"warmtune.{digest(library)}"
-    if tvm_ffi.get_global_func(name, allow_missing=True) is None:
-        module = _LOADED[name] = tvm_ffi.load_module(str(library.resolve()))
-        tvm_ffi.register_global_func(name, module["main"], override=True)
-    return name
 
 
 def link(module: Any, find: Callable[[Workload], Kernel | None], local: LocalDevice) -> tuple[Any, dict[str, Workload]]:
@@ -58,7 +32,7 @@ def link(module: Any, find: Callable[[Workload], Kernel | None], local: LocalDev
         used[name] = workload
         if kernel.packed_bytes:
             weights, packed = tvm.runtime.tensor(array_of(inputs[1]), device), _bytes(kernel.packed_bytes, device)
-            _LOADED[name]["prepare"](weights, packed)
+            registered_module(name)["prepare"](weights, packed)
             device.sync()
             inputs[1] = constant(packed.numpy())
         # As a second output, the workspace shares memory with the tensors that are not alive at the time.

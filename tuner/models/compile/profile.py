@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tuner.models.runtime import CompiledModel, Step, run_steps
+from warmtune._runtime.model import CompiledModel, Step, run_steps
 
 _SAMPLES = 7
 _REPEATS = 16

@@ -15,11 +15,10 @@ import tvm
 from numpy.typing import ArrayLike, NDArray
 from tvm.runtime.vm import VirtualMachine, VMInstrumentReturnKind
 
-from tuner.models import ModelError
-from tuner.models.bundle import WEIGHTS, Manifest, read_manifest
-from tuner.models.compile.linking import digest, open_device, register
-from tuner.reference import numpy_dtype
+from warmtune._runtime.bundle import WEIGHTS, Manifest, ModelError, read_manifest
 from warmtune._runtime.detect import local_devices
+from warmtune._runtime.dtypes import numpy_dtype
+from warmtune._runtime.registry import digest, open_device, register
 
 
 class Step(NamedTuple):

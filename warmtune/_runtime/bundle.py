@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, PlainSerializer, ValidationError
 
-from tuner.models import ModelError
 from warmtune._runtime.device import Device
 from warmtune._runtime.signature import Tensor
 
@@ -21,6 +20,10 @@ _StoredTensor = Annotated[
     PlainSerializer(astuple),
 ]
 """A tensor as `model.json` spells it: a list of its name, shape and type."""
+
+
+class ModelError(ValueError):
+    """A model cannot be read, compiled or loaded. The message names the cause."""
 
 
 class Manifest(BaseModel):
