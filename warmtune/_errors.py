@@ -1,12 +1,15 @@
-"""What the client raises. A wrong argument raises Python's own `TypeError` or `ValueError`."""
+"""The errors that the client raises. A wrong argument raises Python's own `TypeError` or `ValueError`."""
 
 
 class WarmtuneError(Exception):
-    """The base of the errors below."""
+    """The base class of all the client's own errors."""
 
 
 class RefusedError(WarmtuneError):
-    """The request is at fault, and sending it again will not help. `status` is HTTP's."""
+    """The request is at fault, and sending it again will not help. `status` is the HTTP status code."""
+
+    _fields: tuple[str, ...] = ()
+    """The fields of the request that the service found fault with."""
 
     def __init__(self, message: str, status: int = 422) -> None:
         super().__init__(message)

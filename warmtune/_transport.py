@@ -1,75 +1,64 @@
-"""Requests to the service, sent again while it is down or full."""
+"""The client's requests: how long it waits for the service, and which of its errors each failure becomes."""
 
-import contextlib
-import random
 import time
 from typing import Any
 
 import httpx
 
 from warmtune._errors import RefusedError, UnavailableError, WarmtuneError
+from warmtune._http import Endpoint, Policy, RequestError
 
-_PASSING = (429, 502, 503, 504)
+_POLICY = Policy(
+    accepts=lambda content_type: content_type in ("application/json", "application/octet-stream"),
+    retried_statuses=(429, 502, 503, 504),
+    first_pause_s=0.05,
+    longest_pause_s=5.0,
+)
 _TIMEOUT = httpx.Timeout(60.0, connect=5.0)
 _BRIEF_TIMEOUT = httpx.Timeout(3.0)
-_LONGEST_PAUSE_S = 5.0
 _DOWN_S = 10.0
-"""After a failure, those who have an answer to fall back on do not ask for this long."""
+"""After the service was found to be down, brief requests are not sent for this long."""
 
 
 class Transport:
+    """Sends one client's requests, and remembers whether the service was down a moment ago."""
+
     def __init__(self, server: str, token: str | None, patience_s: float) -> None:
-        if token and not (token.isascii() and token.strip().isprintable()):
-            raise ValueError("that is not a token")
-        headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
-        try:
-            url = httpx.URL(server if "://" in server else f"http://{server}")
-        except httpx.InvalidURL as error:
-            raise ValueError(f"{server!r} is not a URL: {error}") from None
-        if url.scheme not in ("http", "https") or not url.host:
-            raise ValueError(f"{server!r} is not an http or https URL")
-        self._http = httpx.Client(base_url=url, headers=headers)
-        self.server = str(url.copy_with(userinfo=b"")).rstrip("/")
+        self._endpoint = Endpoint(server, token, _POLICY)
+        self.server = self._endpoint.server
         self._patience_s = patience_s
         self._down_until = 0.0
 
-    def send(self, method: str, path: str, *, brief: bool = False, **options: Any) -> httpx.Response:
-        """The request must be safe to repeat. With `brief`, it is tried at most once, and not waited for long."""
+    def send(
+        self, method: str, path: str, *, brief: bool = False, once: bool = False, **options: Any
+    ) -> httpx.Response:
+        """Send a request that is safe to repeat. With `once`, it is not repeated.
+
+        A caller that has an answer to fall back on sets `brief`. Such a request is sent at most once, with a short
+        timeout.
+        """
         if brief and time.monotonic() < self._down_until:
             raise UnavailableError(f"{self.server} was down a moment ago")
-        deadline, pause_s = time.monotonic() + (0.0 if brief else self._patience_s), 0.05
-        while True:
-            try:
-                response = self._http.request(method, path, timeout=_BRIEF_TIMEOUT if brief else _TIMEOUT, **options)
-            except httpx.RequestError as error:
-                why = f"cannot reach {self.server}: {str(error) or type(error).__name__}"
-            else:
-                if response.status_code not in _PASSING:
-                    self._down_until = 0.0
-                    return self._checked(response)
-                why = self._detail(response)
-                with contextlib.suppress(KeyError, ValueError):
-                    pause_s = max(pause_s, float(response.headers["Retry-After"]))
-            if (left_s := deadline - time.monotonic()) <= 0:
-                self._down_until = time.monotonic() + _DOWN_S
-                raise UnavailableError(why)
-            # At random, so that the clients of a restarted service do not all come back at once.
-            time.sleep(min(pause_s * random.uniform(1.0, 1.5), left_s))
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+        patience_s = 0.0 if brief or once else self._patience_s
+        timeout = _BRIEF_TIMEOUT if brief else _TIMEOUT
+        try:
+            response = self._endpoint.send(method, path, patience_s=patience_s, timeout=timeout, **options)
+        except RequestError as error:
+            is_down = error.status in _POLICY.retried_statuses
+            self._down_until = time.monotonic() + _DOWN_S if is_down else 0.0
+            raise _public_error(error) from None
+        self._down_until = 0.0
+        return response
 
     def close(self) -> None:
-        self._http.close()
+        self._endpoint.close()
 
-    def _checked(self, response: httpx.Response) -> httpx.Response:
-        kind = response.headers.get("content-type", "")
-        if response.is_success and kind in ("application/json", "application/octet-stream"):
-            return response
-        if response.is_client_error and kind == "application/problem+json":
-            raise RefusedError(self._detail(response), response.status_code)
-        raise (UnavailableError if response.is_server_error else WarmtuneError)(self._detail(response))
 
-    def _detail(self, response: httpx.Response) -> str:
-        if response.headers.get("content-type") == "application/problem+json":
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                return str(response.json()["detail"])
-        return f"{self.server} answered {response.status_code}, and not as warmtune does"
+def _public_error(error: RequestError) -> WarmtuneError:
+    if error.status >= 500 or error.status in _POLICY.retried_statuses:
+        return UnavailableError(error.detail)
+    if error.status < 400 or not error.from_service:
+        return WarmtuneError(error.detail)
+    refusal = RefusedError(error.detail, error.status)
+    refusal._fields = tuple(field for field, _ in error.errors)
+    return refusal

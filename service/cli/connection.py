@@ -1,15 +1,15 @@
-"""What a command talks to: a service, or the same routes in this process, over the local store."""
+"""A command's connection, either to a service or to the same routes run in this process over the local store."""
 
 import asyncio
 import threading
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import httpx
 
 from service.problems import ProblemError, bad_field
+from warmtune._http import BadAddressError, BadTokenError, Endpoint, Policy, RequestError
 
 if TYPE_CHECKING:
     from service.context import Service
@@ -19,21 +19,30 @@ if TYPE_CHECKING:
 PATIENCE_S = 30.0
 """How long a service that has answered before may be away, as for a restart."""
 MAX_FAILED_STARTS = 6
+_POLICY = Policy(
+    accepts=lambda content_type: "html" not in content_type,
+    retried_statuses=(502, 503, 504),
+    first_pause_s=0.5,
+    longest_pause_s=0.5,
+)
 
 
 class Connection:
+    """Sends a command's requests to a service, and raises each failure as a `ProblemError`."""
+
     patience_s = PATIENCE_S
 
-    def __init__(self, http: httpx.Client) -> None:
-        self.http = http
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self.http = endpoint.http
         self._answered = False
 
     def call(self, method: str, path: str, **options: Any) -> Any:
-        """The answer's JSON. A problem is raised as `ProblemError`."""
+        """Send a request, and give the JSON of its answer."""
         return self.send(method, path, **options).json()
 
     def items(self, path: str, **filters: Any) -> Iterator[Any]:
-        """Every item of a list, page after page."""
+        """Give every item of a list, fetching its pages as they are needed."""
         while True:
             page = self.call("GET", path, params=filters)
             yield from page["items"]
@@ -42,50 +51,35 @@ class Connection:
             filters["cursor"] = page["next"]
 
     def send(self, method: str, path: str, **options: Any) -> httpx.Response:
-        deadline = time.monotonic() + (self.patience_s if self._answered else 0.0)
-        while True:
-            try:
-                return self._send_once(method, path, **options)
-            except ProblemError as problem:
-                if problem.status not in (502, 503, 504) or time.monotonic() >= deadline:
-                    raise
-            time.sleep(0.5)
+        """Send a request. It is repeated only if the service has answered before, so a wrong address fails at once."""
+        patience_s = self.patience_s if self._answered else 0.0
+        try:
+            response = self._endpoint.send(method, path, patience_s=patience_s, **options)
+        except RequestError as error:
+            status = error.status if error.from_service or error.status >= 500 else 500
+            hint = " (give --token, or set WARMTUNE_TOKEN)" if status == 401 else ""
+            raise ProblemError(status, error.detail + hint, errors=error.errors) from None
+        self._answered = True
+        return response
 
     def offer(self, device: str) -> str:
-        """What to put in the `device` field of a request that tunes."""
+        """Give the value for the `device` field of a request that tunes on the device that the user chose."""
         return device
 
     def need_worker(self) -> None:
-        """Call it while waiting for a job. On the local store, the first call starts a worker."""
-
-    def _send_once(self, method: str, path: str, **options: Any) -> httpx.Response:
-        try:
-            response = self.http.request(method, path, **options)
-        except httpx.RequestError as error:
-            raise ProblemError(503, f"cannot reach {self.http.base_url}: {error}") from None
-        kind = response.headers.get("content-type", "")
-        if response.is_success and "html" not in kind:
-            self._answered = True
-            return response
-        if kind != "application/problem+json":
-            status = response.status_code if response.is_server_error else 500
-            raise ProblemError(
-                status, f"{self.http.base_url} answered {response.status_code}, and not as warmtune does"
-            )
-        problem = response.json()
-        hint = " (give --token, or set WARMTUNE_TOKEN)" if response.status_code == 401 else ""
-        errors = [(error["field"], error["message"]) for error in problem["errors"]]
-        raise ProblemError(response.status_code, problem["detail"] + hint, errors=errors)
+        """A command calls this while it waits for a job. On the local store, the first call starts a worker."""
 
 
 class LocalConnection(Connection):
+    """Runs the service's routes in this process, over the local store."""
+
     patience_s = 0.0
 
     def __init__(self, service: "Service", stack: ExitStack) -> None:
         from service.http.app import create_app
 
         transport = _InProcess(httpx.ASGITransport(create_app(service, guarded=False)))
-        super().__init__(httpx.Client(transport=transport, base_url="http://localhost", trust_env=False))
+        super().__init__(Endpoint("http://localhost", None, _POLICY, transport))
         self.service = service
         self._stack = stack
         self._devices: list[LocalDevice] = []
@@ -111,7 +105,7 @@ class LocalConnection(Connection):
 
 
 class _InProcess(httpx.BaseTransport):
-    """httpx reaches an ASGI application only from asynchronous code."""
+    """Passes requests to an ASGI application on an event loop, since httpx reaches one only from asynchronous code."""
 
     def __init__(self, transport: httpx.ASGITransport) -> None:
         self._transport = transport
@@ -129,6 +123,7 @@ class _InProcess(httpx.BaseTransport):
 
 @contextmanager
 def connect(server: str | None, token: str | None) -> Iterator[Connection]:
+    """Connect to the service at `server`, or to the local store if there is no address."""
     if server is None:
         from service.context import open_service
         from service.logs import configure_logs
@@ -141,14 +136,11 @@ def connect(server: str | None, token: str | None) -> Iterator[Connection]:
         with ExitStack() as stack:
             yield LocalConnection(open_service(settings), stack)
         return
-    if token and not (token.isascii() and token.strip().isprintable()):
-        raise bad_field("--token", "that is not a token")
-    headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
     try:
-        url = httpx.URL(server if "://" in server else f"http://{server}")
-    except httpx.InvalidURL as error:
-        raise bad_field("--server", str(error)) from None
-    if url.scheme not in ("http", "https") or not url.host:
-        raise bad_field("--server", "should be an http or https URL")
-    with httpx.Client(base_url=url, headers=headers, timeout=60) as http:
-        yield Connection(http)
+        endpoint = Endpoint(server, token, _POLICY)
+    except BadAddressError as error:
+        raise bad_field("--server", error.reason) from None
+    except BadTokenError as error:
+        raise bad_field("--token", str(error)) from None
+    with closing(endpoint):
+        yield Connection(endpoint)
