@@ -98,6 +98,7 @@ jobs = sa.Table(
     _required("max_trials", sa.Integer),
     _required("max_seconds", sa.Double),
     _required("seed", sa.BigInteger),
+    sa.Column("families", sa.JSON),  # the version of each family that its search could use; NULL if not recorded
     _required("priority", sa.Integer, default=0),
     _required("imported", sa.Boolean, default=False),
     sa.Column("open_key", sa.Text, unique=True),  # the request's digest, for as long as equal ones may join
@@ -202,6 +203,7 @@ libraries = sa.Table(
     _link("schedule_pk", "schedules", primary_key=True, autoincrement=False),
     _required("source", sa.LargeBinary),  # both zlib-compressed
     _required("library", sa.LargeBinary),
+    sa.Column("alignment", sa.Integer, nullable=False, server_default="64"),  # what the first release's libraries need
 )
 
 idempotency_keys = sa.Table(

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from history_db.database import insert
 from history_db.tables import workloads
-from tuner.workload import Workload, parse_workload
+from tuner.ops import Workload, parse_workload
 
 
 @lru_cache(maxsize=4096)

@@ -3,9 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-OPS = ("matmul", "conv2d", "softmax", "layer_norm", "rms_norm")
 MAX_ERRORS = 20
-_PAIRS = ("kernel", "stride", "padding", "dilation")
 _PATTERNS = {
     "device": "should be auto, cuda, cpu, or an id from /v1/devices",
     "cursor": "should be the `next` of the page before",
@@ -50,6 +48,8 @@ def invalid(errors: Iterable[Mapping[str, Any]]) -> ProblemError:
 
 
 def _describe(error: Mapping[str, Any]) -> tuple[str, str]:
+    from service.workload_fields import FIELDS, OPS  # Here, so that `--help` does not wait for NumPy and pydantic.
+
     kind, location = error["type"], list(error["loc"])
     if kind == "json_invalid" and location[:1] == ["body"]:
         return "body", f"not valid JSON at character {location[-1]}: {error['ctx']['error']}"
@@ -58,7 +58,8 @@ def _describe(error: Mapping[str, Any]) -> tuple[str, str]:
     # pydantic names the member of the union that it tried, which is not a field.
     tags = [i for i, part in enumerate(location[:-1]) if part in OPS and (i == 0 or location[i - 1] == "workload")]
     location = [part for i, part in enumerate(location) if i not in tags]
-    if len(location) > 1 and location[-2] in _PAIRS and isinstance(location[-1], int):
+    field = FIELDS.get(location[-2]) if len(location) > 1 else None
+    if field and field.kind == "sizes" and isinstance(location[-1], int):
         del location[-1]  # one value stands for every side, and is not wrong once for each
     message = error["msg"].removeprefix("Value error, ")
     if kind.startswith("union_tag"):

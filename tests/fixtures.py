@@ -14,7 +14,8 @@ from service.context import open_service
 from service.http.app import create_app
 from service.settings import Settings
 from service.worker.job import WorkerContext, run_job
-from tuner.records import Config, Result, Trial, Winner
+from tuner.records import Config, Trial
+from tuner.task import Result, Winner
 from warmtune._runtime.device import Device
 
 CPU = Device("cpu", "Test CPU", "avx2", 2, "tvm 1", 2**34, 2**25, 2**19, 0.0, 0.2, 0.2)

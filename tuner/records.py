@@ -1,11 +1,8 @@
-"""The values that pass between the search, the history and the service."""
+"""Configs, trials and budgets: the values that a search of any space works with."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, Self
-
-from tuner.workload import Workload
-from warmtune._runtime.device import Device
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, Self
 
 StrategyName = Literal["xgboost", "genetic"]
 Status = Literal["ok", "compile_error", "compile_timeout", "wrong", "crash", "timeout"]
@@ -42,12 +39,12 @@ class Trial:
     status: Status
     latency_us: float | None
     elapsed_s: float
-    """Since the job started."""
+    """The seconds since the job started."""
     compile_s: float = 0.0
     measure_s: float = 0.0
     message: str = ""
     disturbed: bool = False
-    """Something else was using the device, even when the candidate was timed again."""
+    """Whether something else was using the device, even when the candidate was timed again."""
 
 
 @dataclass(frozen=True)
@@ -56,55 +53,16 @@ class Budget:
     max_seconds: float = 120.0
 
 
-@dataclass(frozen=True)
-class Neighbour:
-    """A past workload near the one being tuned, with its trials there, fastest first."""
+class PastSearch(Protocol):
+    """The trials of an earlier search, which can seed a new one and train its cost model."""
 
-    workload: Workload
-    device: Device
-    distance: float
-    trials: tuple[Trial, ...]
+    @property
+    def key(self) -> Hashable:
+        """What was tuned, and where."""
 
+    @property
+    def distance(self) -> float:
+        """How far that is from what is being tuned now."""
 
-@dataclass(frozen=True)
-class Winner:
-    """A checked kernel, compiled for exactly one workload."""
-
-    config: Config
-    family_version: int
-    latency_us: float
-    workspace_bytes: int
-    packed_bytes: int
-    """0 unless the weights are constant."""
-    source: str = field(repr=False)
-    library: bytes = field(repr=False)
-
-
-@dataclass(frozen=True)
-class Task:
-    """Everything that a search starts from."""
-
-    workload: Workload
-    strategy: StrategyName = "xgboost"
-    budget: Budget = Budget()
-    seed: int = 0
-    history: bool = True
-    """False for a control: no neighbours, no starter history and no cached binaries."""
-    neighbours: tuple[Neighbour, ...] = ()
-    """Nearest first."""
-    done: tuple[Trial, ...] = ()
-    """What an interrupted attempt at this job had measured. It is not measured again, and counts in the budget."""
-    incumbent: Winner | None = None
-    """The stored winner for this workload, device and toolchain, which is timed again beside the finalists."""
-
-
-@dataclass(frozen=True)
-class Result:
-    winner: Winner | None
-    """The fastest finalist, or None if no candidate worked. If it is not `improved`, the incumbent stays."""
-    improved: bool
-    """There is no incumbent, or the winner beat it beyond the noise."""
-    stop_reason: StopReason
-    seconds: float
-    phases_s: Mapping[str, float] = field(default_factory=dict)
-    """Where the wall-clock time went: `choosing`, `compiling`, `measuring` and `finalists`."""
+    @property
+    def trials(self) -> tuple[Trial, ...]: ...

@@ -8,19 +8,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from tuner.devices.limits import refusal
+from tuner.execution.executor import LiveExecutor
 from tuner.execution.pools import DevicePools
+from tuner.kernels import families
+from tuner.kernels.space import KernelSpace
 from tuner.learning.starter import Starter
-from tuner.records import Config, Neighbour, Result, Task, Trial, Winner
-from tuner.workload import Workload
+from tuner.ops import Workload
+from tuner.records import Config, Trial
+from tuner.search.final_selection import FinalSelection
+from tuner.task import Neighbour, Result, Task, Winner
 from warmtune._runtime.detect import LocalDevice
-from warmtune._runtime.libraries import load_runtime
 
 if TYPE_CHECKING:
+    from tuner.kernels.space import KernelSpace
     from tuner.learning.cost_model import CostModel
-    from tuner.search.space import Space
 
 _REPORT_EVERY_S = 0.1
-"""The callbacks go to a database, which a trial of a millisecond should not wait for."""
+"""The least time between calls to a job's callbacks. They go to a database, which is slower than a trial."""
 
 
 class KernelError(Exception):
@@ -28,16 +32,16 @@ class KernelError(Exception):
 
 
 class Tuner:
-    """Several threads may run tasks at once. They share the compilers, and take turns on the device.
+    """Tunes workloads on one device. Threads may run tasks at once, sharing the compilers and the device.
 
-    TVM and XGBoost are imported only after the child processes have been started, so that all warm up side by side.
+    XGBoost is imported only after the child processes have been started, so that all warm up side by side.
     """
 
     def __init__(self, local: LocalDevice, home: Path, *, starter: bool = True, compilers: int | None = None) -> None:
         """`compilers` fixes the size of the pool, which is otherwise sized to the host and shared out by feedback."""
         self.local, self._home, self._use_starter, self._compilers = local, home, starter, compilers
         self._warming = threading.Lock()
-        self._cost_model: CostModel | None = None
+        self._cost_model: CostModel[Neighbour] | None = None
         self._starter = Starter([])
 
     def __enter__(self) -> Self:
@@ -69,10 +73,8 @@ class Tuner:
         cancelled: Callable[[], bool] = lambda: False,
         on_neighbours: Callable[[Sequence[Neighbour]], None] = lambda neighbours: None,
     ) -> Result:
-        """The clock starts once the tuner is warm. An exception from a callback ends the run."""
+        """Search, and select a winner. The clock starts once the tuner is warm. A callback that raises ends the run."""
         space = self._space(task.workload)
-        from tuner.execution.executor import LiveExecutor
-        from tuner.search.final_selection import FinalSelection
         from tuner.search.loop import Search
 
         with LiveExecutor(self.pools, space, self.pools.binaries if task.history else None) as executor:
@@ -105,10 +107,8 @@ class Tuner:
     def rebuild(self, workload: Workload, config: Config) -> Winner:
         """Compile one config for exactly this workload, check it and time it."""
         space = self._space(workload)
-        from tuner.execution.executor import LiveExecutor
-        from tuner.search.final_selection import FinalSelection
 
-        if space.plan(config) is None:
+        if config not in space:
             raise KernelError(f"{config.to_json()} does not fit {workload.label} on {self.local.device.id}")
         with LiveExecutor(self.pools, space, self.pools.binaries) as executor:
             selection = FinalSelection(executor)
@@ -116,31 +116,25 @@ class Tuner:
                 raise KernelError(self.pools.lack_of_room() or selection.problem)
             return winner
 
-    def _warm_up(self) -> "CostModel":
+    def _warm_up(self) -> "CostModel[Neighbour]":
         with self._warming:
             if self._cost_model is None:
-                load_runtime()
-                import tuner.search.final_selection
                 import tuner.search.loop  # noqa: F401
-                from tuner.kernels import families
                 from tuner.learning.cost_model import CostModel
 
                 families(self.local.device.kind)
-                self._cost_model = CostModel(
-                    in_background=self.local.device.kind == "cuda"
-                )  # never beside a CPU timing
+                # On a CPU it must not learn in the background, where it would disturb a timing.
+                self._cost_model = CostModel(KernelSpace.of, in_background=self.local.device.kind == "cuda")
                 if self._use_starter:
                     self._starter = Starter.packaged(self.local.device.kind)
                     self._cost_model.informed_by(self._starter.records)
             return self._cost_model
 
-    def _space(self, workload: Workload) -> "Space":
+    def _space(self, workload: Workload) -> KernelSpace:
         if reason := refusal(self.local.device, workload):
             raise KernelError(f"{workload.label} does not fit: {reason}")
         self.wait_ready()
-        from tuner.search.space import Space
-
-        if not (space := Space(workload, self.local.device)).families:
+        if not (space := KernelSpace(workload, self.local.device)).families:
             raise KernelError(f"no kernel family serves {workload.label} on {self.local.device.id}")
         return space
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tvm_ffi
 
-from tuner.workload import Tensor
+from warmtune._runtime.signature import Tensor
 from warmtune._runtime.views import view
 
 ALIGNMENT = 64

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tuner.workload import Tensor, parse_workload
+from tuner.ops import parse_workload
 from warmtune import _host
 from warmtune._arrays import ALIGNMENT, NumPy, Place, library_of, overlap
 from warmtune._records import Schedule
+from warmtune._runtime.signature import Tensor
 
 
 class Argument(NamedTuple):

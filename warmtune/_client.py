@@ -14,7 +14,7 @@ from warmtune._kernel import Kernel
 from warmtune._records import Job, Match, Schedule, job_from, schedule_from
 
 if TYPE_CHECKING:
-    from tuner.workload import Workload
+    from tuner.ops import Workload
 
 _DEFAULT_SERVER = "http://127.0.0.1:8000"
 _LONGEST_POLL_S = 0.5
@@ -175,7 +175,7 @@ def _parse(workload: Mapping[str, Any]) -> "Workload":
     from pydantic import ValidationError
 
     from service.problems import invalid
-    from tuner.workload import parse_workload
+    from tuner.ops import parse_workload
 
     try:
         return parse_workload(dict(workload) if isinstance(workload, Mapping) else workload)

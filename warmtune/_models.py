@@ -65,7 +65,7 @@ def relax_pass(client: Client, *, device: str = "auto") -> Any:
     import tvm
 
     from tuner.models.compile import linking
-    from tuner.workload import Workload
+    from tuner.ops import Workload
     from warmtune._host import device_id
     from warmtune._runtime.detect import local_devices
 

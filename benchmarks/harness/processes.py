@@ -36,11 +36,17 @@ class Command:
     """A long-running command. Entering waits until it is ready; leaving interrupts it and waits for its end."""
 
     def __init__(
-        self, *arguments: str, settings: Mapping[str, object], module: str = "service", log: IO[Any] | None = None
+        self,
+        *arguments: str,
+        settings: Mapping[str, object],
+        module: str = "service",
+        log: IO[Any] | None = None,
+        source: Path = ROOT,
     ) -> None:
+        """`source` is the tree that it runs from."""
         command = [sys.executable, "-m", module, *arguments, "--json"]
         self.process = subprocess.Popen(
-            command, cwd=ROOT, env=environment(settings), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
+            command, cwd=source, env=environment(settings), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
         )
         self.url = ""
 

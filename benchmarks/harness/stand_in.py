@@ -16,8 +16,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
-from tuner.records import Config, Neighbour, Origin, Result, StopReason, Task, Trial, Winner
-from tuner.workload import Workload
+from tuner.ops import Workload
+from tuner.records import Config, Origin, StopReason, Trial
+from tuner.task import Neighbour, Result, Task, Winner
 
 TRIAL_S = 0.02
 FATAL_SEED = 666

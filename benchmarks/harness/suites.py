@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tuner.workload import Workload, parse_workload
+from tuner.ops import Workload, parse_workload
 
 _FOLDER = Path(__file__).parents[1] / "workloads"
 _DEEPBENCH_LINES = 41

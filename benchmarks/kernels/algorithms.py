@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from benchmarks.search import inputs
+from tuner.kernels.space import KernelSpace
 from tuner.learning.tables import Table, read_tables
+from tuner.ops.conv2d import Conv2d
 from tuner.records import Config
-from tuner.search.space import Space
-from tuner.workload import Conv2d
 
 _ALGORITHMS = {"simt": ("implicit GEMM", "#d9d9d9"), "winograd": ("Winograd", "#fdc086"), "fft": ("FFT", "#9ecae1")}
 
@@ -52,9 +52,9 @@ def print_halo(tables: Sequence[Table]) -> None:
         twins = {on: off for on in with_halo if (off := Config.of(on.family, on.knobs | {"halo": 0})) in table.rows}
         on, best_off = fastest(table, twins), fastest(table, (c for c in table.rows if not c.knobs.get("halo")))
         if on and best_off:
-            space, pair = Space(table.workload, table.device), (on[1], twins[on[1]])
+            space, pair = KernelSpace(table.workload, table.device), (on[1], twins[on[1]])
             cells = [*(table.rows[config].latency_us for config in pair), best_off[0]]
-            cells += [plan.footprint.loaded_bytes / 1e6 for config in pair if (plan := space.plan(config))]
+            cells += [space.plan(config).footprint.loaded_bytes / 1e6 for config in pair]
             print(f"| {table.workload.label.split(' NHWC')[0]} | {' | '.join(f'{cell:.1f}' for cell in cells)} |")
             gains.append(best_off[0] / on[0])
     print(f"\nThe best with the halo is {statistics.geometric_mean(gains):.2f} times as fast as the best without.")

@@ -26,9 +26,12 @@ from onnx import helper, numpy_helper
 
 from service.cli.connection import connect
 from service.cli.model_build import fetch_kernels
-from tuner import reference
+from tuner.arrays import Array
 from tuner.models.compile.linking import Kernel
-from tuner.workload import Conv2d, Matmul, Workload, parse_workload
+from tuner.ops import Workload, parse_workload
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.lib import reference
+from tuner.ops.matmul import Matmul
 from warmtune._runtime.detect import local_devices
 
 _ROUNDS, _RUNS = 5, 12
@@ -40,7 +43,7 @@ _NOT_THE_LAYER = ("ReorderInput", "ReorderOutput", "MaxPool")
 def resnet50_layers() -> list[Workload]:
     lines = map(json.loads, (Path(__file__).parents[1] / "workloads/resnet50.jsonl").read_text().splitlines())
     layers = [parse_workload(line | {"dtype": "float32", "constant_weights": True}) for line in lines]
-    return [w for w in layers if (w.batch if isinstance(w, Conv2d) else w.gemm.m) == 1]
+    return [w for w in layers if (w.batch if isinstance(w, Conv2d) else w.features.rows) == 1]
 
 
 def tune(layers: list[Workload], max_seconds: float, folder: Path) -> dict[Workload, Kernel]:
@@ -57,18 +60,18 @@ def tune(layers: list[Workload], max_seconds: float, folder: Path) -> dict[Workl
         return fetch_kernels(connection, model, folder)
 
 
-def ours(w: Workload, kernel: Kernel, inputs: list[reference.Array]) -> tuple[Callable[[], None], Any]:
+def ours(w: Workload, kernel: Kernel, inputs: list[Array]) -> tuple[Callable[[], None], Any]:
     import tvm
 
     library = tvm.runtime.load_module(str(kernel.library))
     a, b, *addends = map(tvm.runtime.tensor, inputs)
     packed, workspace = (tvm.runtime.empty((size,), "uint8") for size in (kernel.packed_bytes, kernel.workspace_bytes))
-    out, main = tvm.runtime.empty(w.tensors[-1].shape, w.out_dtype), library["main"]
+    out, main = tvm.runtime.empty(w.tensors[-1].shape, w.outputs[0].dtype), library["main"]
     library["prepare"](b, packed)
     return lambda: main(a, packed, *addends, out, workspace), out
 
 
-def as_onnx(w: Workload, inputs: list[reference.Array]) -> tuple[bytes, dict[str, reference.Array]]:
+def as_onnx(w: Workload, inputs: list[Array]) -> tuple[bytes, dict[str, Array]]:
     """The layer, channels first as ONNX has it, and what to feed it."""
     assert isinstance(w, Conv2d | Matmul)
     named = {
@@ -93,7 +96,7 @@ def as_onnx(w: Workload, inputs: list[reference.Array]) -> tuple[bytes, dict[str
     ).SerializeToString(), named
 
 
-def theirs(w: Workload, threads: int, folder: Path) -> tuple[list[float], reference.Array]:
+def theirs(w: Workload, threads: int, folder: Path) -> tuple[list[float], Array]:
     """One round of ONNX Runtime's times, and its output."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.enable_profiling = threads, True

@@ -9,13 +9,13 @@ from pathlib import Path
 from benchmarks.search import inputs
 from tuner.execution.executor import LiveExecutor
 from tuner.execution.pools import FINALISTS, DevicePools
+from tuner.kernels.space import KernelSpace
 from tuner.learning.tables import Table, read_tables
-from tuner.search.space import Space
 
 
-def compare(pools: DevicePools, table: Table, space: Space, count: int) -> str:
+def compare(pools: DevicePools, table: Table, space: KernelSpace, count: int) -> str:
     ranked = sorted((row.latency_us, config) for config, row in table.rows.items() if row.latency_us)
-    configs = [config for _, config in ranked if space.plan(config)][:count]
+    configs = [config for _, config in ranked if config in space][:count]
     with LiveExecutor(pools, space, pools.binaries) as executor:
         builds = [(config, generic) for generic in (True, False) for config in configs]
         for build in [executor.compile(config, generic=generic) for config, generic in builds]:
@@ -39,7 +39,7 @@ def main() -> None:
     print("| --- " * 4 + "|")
     with tempfile.TemporaryDirectory() as home, contextlib.closing(DevicePools(local, Path(home))) as pools:
         for table in read_tables(*options.tables)[:: options.every]:
-            print(compare(pools, table, Space(table.workload, local.device), options.configs), flush=True)
+            print(compare(pools, table, KernelSpace(table.workload, local.device), options.configs), flush=True)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from benchmarks.kernels import vendor_kernels
 from tuner.devices.roofline import floor_us
 from tuner.execution.measuring.gpu import Gpu
 from tuner.execution.measuring.timing import take_turns
-from tuner.workload import Workload
+from tuner.ops import Workload
 from warmtune._runtime.detect import local_devices
 from warmtune._runtime.libraries import load_runtime
 

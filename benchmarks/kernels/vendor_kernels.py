@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from tuner.workload import Conv2d, Matmul, Rowwise, Workload
+from tuner.ops import Workload
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
+from tuner.ops.rowwise import Rowwise
 
 Tensors = dict[str, Any]
 _ACTIVATIONS = {
@@ -34,7 +37,7 @@ def random_inputs(workload: Workload) -> Tensors:
         if "int" in dtype:
             tensors[name] = torch.randint(-128, 128, shape, dtype=getattr(torch, dtype), device="cuda")
         else:
-            scale = workload.gemm.k**-0.5 if name == "b" else 1.0
+            scale = workload.features.reduction**-0.5 if name == "b" else 1.0
             tensors[name] = (torch.randn(shape, device="cuda") * scale).to(getattr(torch, dtype))
     return tensors
 
@@ -57,7 +60,10 @@ def routes(workload: Workload) -> Iterator[Route]:
     """The plain route first, then those that fuse more or use another layout."""
     if isinstance(workload, Rowwise):
         return iter([Route(workload.op, functools.partial(_rowwise, workload), ())])
-    return _matmul_routes(workload) if isinstance(workload, Matmul) else _conv_routes(workload)
+    if isinstance(workload, Matmul):
+        return _matmul_routes(workload)
+    assert isinstance(workload, Conv2d)
+    return _conv_routes(workload)
 
 
 def _rowwise(workload: Rowwise, t: Tensors) -> Callable[[], Any]:

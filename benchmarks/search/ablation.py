@@ -10,11 +10,11 @@ from unittest import mock
 from benchmarks.search.replayed import History, misleading, run_job
 from benchmarks.search.scoring import Run
 from benchmarks.search.variants import Blind, Persistent
+from tuner.execution.replay import Conditions, TableSpace
 from tuner.learning.starter import Starter
 from tuner.records import StrategyName
 from tuner.search import guided, loop, seeds
 from tuner.search.loop import Search
-from tuner.search.replay import Conditions, TableSpace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ def arms(history: History, starter: History) -> Iterator[Arm]:
 
     nothing, records = History.of([]), history._replace(binaries=frozenset())
     no_descent = mock.patch.object(guided, "DESCENT", 0)
-    alike = mock.patch.multiple(seeds, _DISTANCE_PER_RANK=0.0, _PER_FORM=seeds.COUNT)
+    alike = mock.patch.multiple(seeds, _DISTANCE_PER_RANK=0.0, _PER_BUILD=seeds.COUNT)
     for strategy in ("xgboost", "genetic"):
         yield Arm(f"{strategy}, control", nothing)
         yield Arm(f"{strategy}, history", history)
@@ -71,7 +71,9 @@ def arms(history: History, starter: History) -> Iterator[Arm]:
     yield Arm("xgboost, replaced by random search", nothing, Blind)
     yield Arm("xgboost, history without seeds", history, patch=mock.patch.object(loop, "choose_seeds", lambda *_: {}))
     yield Arm("xgboost, history without diverse seeds", history, patch=alike)
-    yield Arm("xgboost, history without the ranker", history._replace(cost_model=mock.Mock(informed_by=lambda _: None)))
+    yield Arm(
+        "xgboost, history without the cost model", history._replace(cost_model=mock.Mock(informed_by=lambda _: None))
+    )
     yield Arm("xgboost, history without the distance", history._replace(records=_AnyWorkloads(history.records.records)))
     yield Arm("xgboost, history without descent", history, patch=no_descent)
     yield Arm("xgboost, records of the other operator", with_another("op"))

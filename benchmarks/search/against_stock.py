@@ -22,9 +22,12 @@ from typing import Any, NamedTuple
 from benchmarks.search import inputs
 from benchmarks.search.scoring import NEAR
 from tuner.execution.measuring.messages import Kernel
-from tuner.records import Budget, Task, Trial
+from tuner.ops import Workload
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
+from tuner.records import Budget, Trial
+from tuner.task import Task
 from tuner.tune import Tuner
-from tuner.workload import Rowwise, Workload
 from warmtune._runtime.libraries import load_runtime
 
 
@@ -97,7 +100,8 @@ def main() -> None:
     effort = Effort(options.trials, options.per_round, options.population, options.stock_seconds)
 
     # Stock has no tensor-core rule for bfloat16.
-    workloads = [w for w in inputs.held_out(local.device.kind) if not isinstance(w, Rowwise) and w.dtype != "bfloat16"]
+    held_out = inputs.held_out(local.device.kind)
+    workloads = [w for w in held_out if isinstance(w, Matmul | Conv2d) and w.dtype != "bfloat16"]
     workloads = workloads[-options.workloads :]
     rows: dict[str, list[dict[str, Any]]] = {model: [] for model in options.models}
     with contextlib.ExitStack() as stack:

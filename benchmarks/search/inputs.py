@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.harness.suites import suite
-from tuner.workload import Workload
+from tuner.ops import Workload
 from warmtune._runtime.detect import LocalDevice, local_devices
 
 RESULTS = Path(__file__).parent.parent / "results"

@@ -15,12 +15,13 @@ from benchmarks.search.scoring import NEAR, Run
 from benchmarks.search.survey import survey
 from benchmarks.search.variants import Persistent
 from tuner.execution.executor import LiveExecutor
+from tuner.kernels.space import KernelSpace
 from tuner.learning.starter import Starter
-from tuner.records import Budget, Config, Neighbour, StrategyName, Task, Trial
+from tuner.ops import Workload
+from tuner.records import Budget, Config, StrategyName, Trial
 from tuner.search.loop import Search
-from tuner.search.space import Space
+from tuner.task import Neighbour, Task
 from tuner.tune import Tuner
-from tuner.workload import Workload
 
 _WORTH_RETIMING = 1.04 * NEAR
 
@@ -47,7 +48,7 @@ class Subject:
 
     def __init__(self, tuner: Tuner, workload: Workload, budget: Budget) -> None:
         self._tuner, self._pools, self._budget = tuner, tuner.pools, budget
-        self.space = Space(workload, tuner.local.device)
+        self.space = KernelSpace(workload, tuner.local.device)
         self.retimed_us: dict[Config, float] = {}
 
     @property
@@ -57,7 +58,7 @@ class Subject:
     def include(self, configs: Sequence[Config]) -> None:
         """Let configs that are known from elsewhere set the reference."""
         with LiveExecutor(self._pools, self.space, None) as executor:
-            builds = {config: executor.compile(config) for config in configs if self.space.plan(config)}
+            builds = {config: executor.compile(config) for config in configs if config in self.space}
             for config in [config for config, build in builds.items() if build.result().status == "ok"]:
                 self._retime(executor, config)
 
@@ -68,7 +69,7 @@ class Subject:
 
     def search(self, history: History, strategy: StrategyName, seed: int, kind: type[Search] = Persistent) -> Run:
         """The product's own search runs until it stops; any other kind, until it arrives."""
-        space = Space(self.space.workload, self.space.device)
+        space = KernelSpace(self.space.workload, self.space.device)
         steps: list[tuple[float, float]] = []
         with self._cache(history) as folder, LiveExecutor(self._pools, space, folder) as executor:
             start, best_us = time.monotonic(), math.inf

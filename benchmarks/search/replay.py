@@ -16,9 +16,9 @@ from benchmarks.search import inputs, scoring
 from benchmarks.search.ablation import arms
 from benchmarks.search.curves import draw
 from benchmarks.search.replayed import gather, starter_history
+from tuner.execution.replay import Conditions, TableSpace
 from tuner.learning.tables import read_tables
 from tuner.search.loop import Search
-from tuner.search.replay import Conditions, TableSpace
 
 
 def main() -> None:
@@ -36,7 +36,7 @@ def main() -> None:
     device, conditions = spaces[0].device, Conditions(options.compilers)
     tests = [space for space in spaces if space.workload in inputs.held_out(device.kind)]
     past = [space for space in spaces if space not in tests]
-    print(f"{device.model}: {sum(len(space.configs) for space in spaces):,} configs of {len(spaces)} workloads.")
+    print(f"{device.model}: {sum(len(space.sample()) for space in spaces):,} configs of {len(spaces)} workloads.")
     references_us, starter = {space.workload.label: space.table.best_us for space in tests}, starter_history(past)
     results: dict[str, dict[str, list[scoring.Run]]] = defaultdict(lambda: defaultdict(list))
     for number in range(options.histories):

@@ -5,25 +5,26 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.search.scoring import NEAR, Run
+from tuner.execution.replay import Conditions, TableSpace, replay
+from tuner.kernels.space import KernelSpace
 from tuner.learning.cost_model import CostModel
 from tuner.learning.starter import Starter, digest
-from tuner.records import Config, Neighbour, StrategyName, Task, Trial
+from tuner.records import Config, StrategyName, Trial
 from tuner.search.loop import Search
-from tuner.search.replay import Conditions, TableSpace, replay
-from tuner.search.space import Space
+from tuner.task import Neighbour, Task
 
 
 class History(NamedTuple):
     """What earlier jobs left behind."""
 
     records: Starter
-    cost_model: CostModel
+    cost_model: CostModel[Neighbour]
     binaries: frozenset[str] = frozenset()
     seconds: float = 0.0
 
     @classmethod
     def of(cls, records: Sequence[Neighbour], binaries: frozenset[str] = frozenset(), seconds: float = 0) -> "History":
-        cost_model = CostModel()
+        cost_model = CostModel(KernelSpace.of)
         cost_model.informed_by(records)
         return cls(Starter(records), cost_model, binaries, seconds)
 
@@ -48,7 +49,7 @@ def starter_history(spaces: Sequence[TableSpace]) -> History:
     return History.of([digest(space.table).as_neighbour() for space in spaces])
 
 
-def misleading(history: History, space: Space, best: Config) -> History:
+def misleading(history: History, space: KernelSpace, best: Config) -> History:
     """The four least similar workloads; on a GPU, as if from an older one that lacks the best config's family."""
     on_gpu = space.device.kind == "cuda"
     older, lacking = (dataclasses.replace(space.device, arch="sm_80"), best.family) if on_gpu else (space.device, "")

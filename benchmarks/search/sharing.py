@@ -24,7 +24,7 @@ from benchmarks.search import inputs
 from tuner.execution.measuring.measurer import Measurer
 from tuner.execution.measuring.messages import Case, Kernel, Request
 from tuner.execution.pools import compile_cores
-from tuner.workload import Workload
+from tuner.ops import Workload
 
 _WARM_UP = {"workload": {"op": "softmax", "rows": 1, "cols": 8}, "budget": {"max_trials": 1}}
 _RETIMING_LIMIT_S = 60.0

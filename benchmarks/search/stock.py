@@ -23,11 +23,11 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 
-from tuner import reference
 from tuner.execution.measuring.buffers import DeviceBuffers, Hardware
 from tuner.execution.measuring.messages import Case, Kernel, Launch
 from tuner.execution.measuring.timing import race, take_turns
-from tuner.workload import ITEM_BYTES, Conv2d, Matmul
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
 from warmtune._runtime.detect import LocalDevice, usable_cores
 
 _BUILD_LIMIT_S = 10.0
@@ -98,8 +98,10 @@ def _buffers(local: LocalDevice, workload: Matmul | Conv2d) -> DeviceBuffers:
 
 def _run_once(buffers: DeviceBuffers, path: str) -> list[Launch]:
     main = tvm_ffi.load_module(path)["main"]
-    launches: list[Launch] = [functools.partial(main, *buffers.arguments(i, flat=False)) for i in range(buffers.copies)]
-    buffers.hardware.set(buffers.address(0, -1), 0, buffers.tensors[-1].nbytes)
+    launches: list[Launch] = [
+        functools.partial(main, *buffers.views(i, flat=False).values()) for i in range(buffers.copies)
+    ]
+    buffers.hardware.set(buffers.address(0, "out"), 0, buffers.workload.outputs[0].nbytes)
     launches[0]()
     return launches
 
@@ -113,9 +115,8 @@ def _latency_us(local: LocalDevice, workload: Matmul | Conv2d, path: str, best_u
 def _ratio(local: LocalDevice, workload: Matmul | Conv2d, path: str, ours: Kernel) -> float:
     """The kernel's latency over warmtune's, from taking turns."""
     buffers = _buffers(local, workload)
-    hardware, answers, launches = buffers.hardware, buffers.answers, _run_once(buffers, path)
-    raw = hardware.gather(buffers.address(0, -1), ITEM_BYTES[answers.dtype], buffers.indices, answers.values.size)
-    error = np.frombuffer(raw, reference.numpy_dtype(answers.dtype)).astype(np.float64) - answers.values
+    hardware, (answers,), launches = buffers.hardware, buffers.answers, _run_once(buffers, path)
+    error = buffers.sampled_outputs()[0].astype(np.float64) - answers.values
     if not np.linalg.norm(error) < _ROUGHLY_RIGHT * np.linalg.norm(answers.values):
         print(f"    stock's kernel for {workload.label} is wrong; it is timed all the same", flush=True)
     buffers.reserve([ours])
@@ -207,7 +208,10 @@ class Stock:
                 num_trials_per_iter=effort.per_round,
                 builder=_builder(build),
                 runner=_runner(run_round),
-                measure_callbacks=[callbacks.AddToDatabase(), callbacks.UpdateCostModel()],  # the binaries are kept
+                measure_callbacks=[
+                    callbacks.AddToDatabase(),
+                    callbacks.UpdateCostModel(),
+                ],  # the binaries are kept
                 database=meta_schedule.database.MemoryDatabase(),
                 cost_model=_cost_model(model, effort.per_round),
                 strategy=meta_schedule.search_strategy.EvolutionarySearch(

@@ -16,7 +16,7 @@ _ROUNDS = ((None, 1), (64, 2), (24, 6))
 
 def survey(executor: LiveExecutor) -> dict[Config, float]:
     """The latencies of the configs that work. Each comes from heats in which it took turns with one yardstick."""
-    builds = {config: executor.compile(config) for config in executor.space.configs}
+    builds = {config: executor.compile(config) for config in executor.space.sample()}
     field = [config for config, build in builds.items() if build.result().status == "ok"]
     shuffler, yardstick = random.Random(0), next(config for config in field if _heat(executor, [config]))
     relative = dict.fromkeys(field, math.inf)

@@ -27,7 +27,7 @@ from warmtune._runtime.libraries import load_runtime
 load_runtime()
 
 from tuner.execution.executor import LiveExecutor  # noqa: E402  (it imports TVM
-from tuner.search.space import Space  # noqa: E402
+from tuner.kernels.space import KernelSpace  # noqa: E402
 
 _FEW_BINARIES = 64
 _QUEUED = 16
@@ -42,7 +42,7 @@ def choose_grid(executor: LiveExecutor, share: float, at_least: int, seed: int) 
     A family with few binaries is kept whole.
     """
     groups: dict[str, list[Config]] = {}
-    for config in executor.space.configs:
+    for config in executor.space.sample():
         groups.setdefault(executor.binary(config), []).append(config)
     draws = {binary: random.Random(f"{seed}{min(configs)}").random() for binary, configs in groups.items()}
     per_family = Counter(configs[0].family for configs in groups.values())
@@ -149,7 +149,7 @@ def main() -> None:
         pools = DevicePools(local, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         stack.callback(pools.close)
         rigs = [
-            stack.enter_context(LiveExecutor(pools, Space(workload, local.device), pools.binaries))
+            stack.enter_context(LiveExecutor(pools, KernelSpace(workload, local.device), pools.binaries))
             for workload in workloads
         ]
         grids: list[dict[str, list[Config]]] = []
@@ -167,7 +167,7 @@ def main() -> None:
                 print(f"out of time, {len(recorder.rows)} rows into table {place + 1} of {len(rigs)}")
                 break
             executor.end_search()
-            table = Table(executor.space.workload, local.device, recorder.rows, len(executor.space.configs))
+            table = Table(executor.space.workload, local.device, recorder.rows, len(executor.space.sample()))
             write_tables(options.out, [table], append=True)
             print(f"[{time.monotonic() - start:3.0f} s] {describe(table, recorder)}", flush=True)
         compiled = [build.result().seconds for build in builds.values() if build.done()]

@@ -4,8 +4,9 @@ import random
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tuner.search.loop import Search, Strategy
+from tuner.search.loop import Search
 from tuner.search.progress import Candidate
+from tuner.search.strategies import Strategy
 
 
 class _Unending(NamedTuple):
@@ -39,5 +40,5 @@ class Blind(Search):
     """Uniform random search."""
 
     def strategy(self) -> Strategy:
-        configs = random.Random(self.task.seed).sample(self.space.configs, len(self.space.configs))
+        configs = random.Random(self.task.seed).sample(self.space.sample(), len(self.space.sample()))
         return _Shuffled([Candidate(config, "random") for config in configs])

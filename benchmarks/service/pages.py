@@ -20,7 +20,7 @@ from benchmarks.harness.processes import Command
 from benchmarks.service.store import fill, milliseconds, shapes
 from service.context import open_service
 from service.settings import Settings
-from tuner.workload import Workload
+from tuner.ops import Workload
 from warmtune._runtime.detect import local_devices
 
 LONGEST_JOB = 20_000

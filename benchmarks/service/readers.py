@@ -21,7 +21,7 @@ from history_db.database import Database
 from history_db.migrate import migrate
 from service.importing import import_history
 from service.reader import read_workloads
-from tuner.workload import parse_workload
+from tuner.ops import parse_workload
 
 TRIALS_PER_JOB = 100
 _SAMPLE = Path(__file__).parents[2] / "tests/service/history-v1.jsonl"

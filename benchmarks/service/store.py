@@ -28,8 +28,8 @@ from history_db.jobs import trials
 from history_db.search import neighbours
 from service.context import Service, open_service
 from service.settings import Settings
+from tuner.ops import Workload, parse_workload
 from tuner.records import Config
-from tuner.workload import Workload, parse_workload
 from warmtune._runtime.detect import local_devices
 from warmtune._runtime.device import Device
 

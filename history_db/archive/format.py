@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, TypeAdapter, m
 from history_db.savings.savings import Kind
 from history_db.search.outside import MAX_CONFIGS
 from history_db.winners.schedules import Standing
+from tuner.ops import WorkloadField
 from tuner.records import Config, Origin, Status, StopReason, StrategyName
-from tuner.workload import WorkloadField
 from warmtune._runtime.device import Device
 
 FORMAT = "warmtune-history"

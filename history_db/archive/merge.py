@@ -20,7 +20,7 @@ from history_db.search import outside
 from history_db.tables import jobs, schedules, workloads
 from history_db.winners.schedules import CLEAR_WIN, HAS_LIBRARY, IS_CURRENT
 from history_db.workloads import decode
-from tuner.workload import Workload
+from tuner.ops import Workload
 
 _BATCH = 500
 _TRIALS_BATCH = 5000

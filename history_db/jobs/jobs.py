@@ -14,8 +14,8 @@ from history_db.devices import chosen
 from history_db.savings.savings import Saving
 from history_db.tables import devices, jobs, savings, schedules, seeds, workloads
 from history_db.workloads import decode
+from tuner.ops import Workload, WorkloadField
 from tuner.records import Budget, StopReason, StrategyName
-from tuner.workload import Workload, WorkloadField
 
 JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 OPEN = ("queued", "running")

@@ -1,6 +1,6 @@
 """Every change of a job's state. A running job is written only by the attempt that holds its lease."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
@@ -10,10 +10,18 @@ from history_db.jobs import trials
 from history_db.jobs.jobs import OPEN, JobStatus
 from history_db.tables import jobs, seeds, workers
 from history_db.winners import schedules
-from tuner.records import Budget, Neighbour, Trial
+from tuner.records import Budget, Trial
+from tuner.task import Neighbour
 
 JobRow = Row
 """A whole row of the jobs table."""
+
+_FIRST_RELEASE_FAMILIES = {
+    **dict.fromkeys(("depthwise", "depthwise_planes", "fft", "fft_depthwise", "grouped", "stem", "winograd"), 1),
+    **dict.fromkeys(("mma", "rowwise", "simt", "wgmma", "cpu_depthwise", "cpu_dot", "cpu_rowwise"), 1),
+    "cpu_gemm": 2,
+}
+"""What is assumed of a job that has no record of its families: one from the first release, or an imported one."""
 
 
 class LeaseLostError(Exception):
@@ -34,17 +42,28 @@ def change(connection: sa.Connection, job: JobRow, **columns: object) -> JobRow:
     return connection.execute(jobs.update().where(jobs.c.pk == job.pk).values(**columns).returning(jobs)).one()
 
 
-def covering(connection: sa.Connection, workload_pk: int, device_pk: int, budget: Budget) -> tuple[JobRow, int] | None:
-    """A search that succeeded with both limits at least as large, and the key of the winner that stands now."""
+def covering(
+    connection: sa.Connection, workload_pk: int, device_pk: int, budget: Budget, families: Mapping[str, int]
+) -> tuple[JobRow, int] | None:
+    """A past search that makes a new one needless, and the key of the winner that stands now.
+
+    It succeeded with both limits at least as large, and could use each of these families in this version or later.
+    """
     here = {"workload_pk": workload_pk, "device_pk": device_pk}
     query = sa.select(jobs).filter_by(**here, status="succeeded", repeat_of=None)
     query = query.where(jobs.c.max_trials >= budget.max_trials, jobs.c.max_seconds >= budget.max_seconds)
-    job = connection.execute(query.order_by(jobs.c.seconds).limit(1)).first()
+    searches = connection.execute(query.order_by(jobs.c.seconds)).all()
+    job = next((search for search in searches if _could_use(search, families)), None)
     if job is None:
         return None
     winner = sa.select(tables.schedules.c.pk).filter_by(**here).where(schedules.IS_CURRENT, schedules.HAS_LIBRARY)
     schedule_pk = connection.scalar(winner)
     return None if schedule_pk is None else (job, schedule_pk)
+
+
+def _could_use(job: JobRow, families: Mapping[str, int]) -> bool:
+    known = _FIRST_RELEASE_FAMILIES if job.families is None else job.families
+    return all(known.get(name, 0) >= version for name, version in families.items())
 
 
 def start(connection: sa.Connection, job_id: str, worker_id: str, device_pk: int, lease: str) -> JobRow | None:

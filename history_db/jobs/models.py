@@ -15,8 +15,8 @@ from history_db.jobs import jobs as job_store
 from history_db.jobs.jobs import Job, JobStatus
 from history_db.tables import devices, jobs, layers, model_jobs, models
 from history_db.tables import workloads as workload_table
+from tuner.ops import Workload, WorkloadField
 from tuner.records import Budget
-from tuner.workload import Workload, WorkloadField
 
 ModelRow = Row
 """A whole row of the models table."""

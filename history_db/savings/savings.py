@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from history_db.database import Row, insert, lock
 from history_db.search.nearest import NearestIndex
 from history_db.tables import jobs, savings
-from tuner.workload import Workload
+from tuner.ops import Workload
 from warmtune._runtime.device import Device
 
 WITHIN = 1.05

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from history_db import devices
 from history_db.database import Query
 from history_db.tables import schedules, workloads
-from tuner.transfer import comparable, coordinates, device_distance
-from tuner.workload import Workload, parse_workload
+from tuner.devices.distance import device_distance
+from tuner.ops import Workload, parse_workload
 from warmtune._runtime.device import Device
 
 MAX_GAPS = 32
@@ -36,6 +36,12 @@ class Near(NamedTuple):
     same_workload: bool
 
 
+class _Group(NamedTuple):
+    name: str
+    in_first_release: bool
+    device_pk: int
+
+
 @dataclass(frozen=True)
 class _Points:
     """Comparable workloads that have a schedule on one device and toolchain."""
@@ -49,7 +55,7 @@ class NearestIndex:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._points: dict[tuple[str, int], _Points] = {}
+        self._points: dict[_Group, _Points] = {}
         self._devices: dict[int, Device] = {}
         self._known: set[tuple[int, int]] = set()
         self._last_pk = 0
@@ -64,17 +70,18 @@ class NearestIndex:
         count: int,
         *,
         only_here: bool = False,
+        first_release_only: bool = False,
         but_job_id: str = "",
     ) -> list[Near]:
         """The `count` nearest on each device (or only on this device and toolchain), merged, nearest first."""
         self.refresh(connection, but_job_id)
         with self._lock:
             groups = [
-                (pk, self._devices[pk], points)
-                for (kind, pk), points in self._points.items()
-                if kind == comparable(workload)
+                (group.device_pk, self._devices[group.device_pk], points)
+                for group, points in self._points.items()
+                if group.name == workload.group and (group.in_first_release or not first_release_only)
             ]
-        here = np.array(coordinates(workload), np.float32)
+        here = np.array(workload.coordinates, np.float32)
         found = []
         for device_pk, other, points in groups:
             apart = device_distance(device, other)
@@ -100,13 +107,14 @@ class NearestIndex:
         rows = connection.execute(query, values).all()
         if any(row.device_pk not in self._devices for row in rows):
             self._devices = {entry.pk: entry.device for entry in devices.stored(connection)}
-        added: dict[tuple[str, int], dict[int, tuple[float, ...]]] = {}
+        added: dict[_Group, dict[int, tuple[float, ...]]] = {}
         for pk, workload_pk, device_pk, key in rows:
             self._saw(pk)
             if (workload_pk, device_pk) not in self._known:
                 self._known.add((workload_pk, device_pk))
                 workload = parse_workload(json.loads(key))
-                added.setdefault((comparable(workload), device_pk), {})[workload_pk] = coordinates(workload)
+                group = _Group(workload.group, workload.in_first_release, device_pk)
+                added.setdefault(group, {})[workload_pk] = workload.coordinates
         for group, new in added.items():
             pks, matrix = np.array(list(new), np.int64), np.array(list(new.values()), np.float32)
             if old := self._points.get(group):

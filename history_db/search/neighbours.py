@@ -10,8 +10,9 @@ from history_db.database import Row
 from history_db.jobs import trials
 from history_db.search.nearest import NearestIndex
 from history_db.tables import jobs
-from tuner.records import Neighbour, Trial
-from tuner.workload import Workload
+from tuner.ops import Workload
+from tuner.records import Trial
+from tuner.task import Neighbour
 from warmtune._runtime.device import Device
 
 NEIGHBOURS = 16

@@ -10,8 +10,9 @@ from history_db import workloads
 from history_db.database import insert
 from history_db.tables import outside_records
 from history_db.tables import workloads as workload_table
-from tuner.records import Config, Neighbour, Trial
-from tuner.workload import Workload
+from tuner.ops import Workload
+from tuner.records import Config, Trial
+from tuner.task import Neighbour
 from warmtune._runtime.device import Device
 
 MAX_CONFIGS = 16

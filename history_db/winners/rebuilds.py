@@ -6,7 +6,7 @@ from history_db.database import lock, storable
 from history_db.tables import schedules
 from history_db.winners import schedules as schedule_store
 from history_db.winners.schedules import CLEAR_WIN, HAS_LIBRARY, IS_CURRENT
-from tuner.records import Winner
+from tuner.task import Winner
 
 
 def latest(connection: sa.Connection) -> int | None:

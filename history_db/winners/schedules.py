@@ -14,8 +14,9 @@ from history_db.devices import chosen
 from history_db.jobs import trials
 from history_db.tables import devices, libraries, outside_records, schedules, workloads
 from history_db.workloads import decode
-from tuner.records import Winner
-from tuner.workload import Workload, WorkloadField
+from tuner.ops import Workload, WorkloadField
+from tuner.task import Winner
+from warmtune._runtime.signature import ALIGNMENT, Signature
 
 Standing = Literal["current", "replaced", "beaten", "waiting"]
 CLEAR_WIN = 0.97
@@ -34,6 +35,7 @@ class Schedule(BaseModel):
     latency_us: float
     workspace_bytes: int
     packed_bytes: int
+    signature: Signature = Field(description="The arguments of the library's functions, and the alignment they need.")
     standing: Standing = Field(
         description="`current`: what a lookup gives. `replaced`: an earlier winner. `beaten`: a control's best, "
         "or an imported winner, which did not beat the winner. `waiting`: an imported winner that seems faster, "
@@ -51,7 +53,8 @@ IS_CURRENT = schedules.c.standing == sa.literal_column("'current'")  # a literal
 _SELECT = sa.select(
     schedules, workloads.c.key, workloads.c.label, devices.c.id.label("device"), devices.c.toolchain
 ).select_from(schedules.join(workloads).join(devices))
-_SELECT = _SELECT.add_columns(HAS_LIBRARY.label("has_library"))
+_ALIGNMENT = sa.select(libraries.c.alignment).where(libraries.c.schedule_pk == schedules.c.pk).scalar_subquery()
+_SELECT = _SELECT.add_columns(_ALIGNMENT.label("alignment"))  # NULL where there is no library
 _CURRENT = _SELECT.where(IS_CURRENT, schedules.c.device_pk == sa.bindparam("device_pk"))
 _IS_LOGGED = sa.exists().where(outside_records.c.workload_pk == workloads.c.pk).label("is_logged")
 _CURRENT_BY_KEY = _CURRENT.add_columns(_IS_LOGGED).where(workloads.c.key == sa.bindparam("key"))
@@ -59,7 +62,14 @@ _CURRENT_BY_PK = _CURRENT.where(schedules.c.workload_pk == sa.bindparam("workloa
 
 
 def _schedule(row: Row) -> Schedule:
-    return Schedule(**{**row._asdict(), "workload": decode(row.key), "config": json.loads(row.config)})
+    workload = decode(row.key)
+    derived = {
+        "workload": workload,
+        "config": json.loads(row.config),
+        "signature": workload.signature(row.workspace_bytes, row.packed_bytes, row.alignment or ALIGNMENT),
+        "has_library": row.alignment is not None,
+    }
+    return Schedule(**row._asdict() | derived)
 
 
 def get(connection: sa.Connection, schedule_id: str) -> Schedule | None:
@@ -116,7 +126,7 @@ def part(connection: sa.Connection, schedule_id: str, name: Literal["source", "l
 def incumbent(connection: sa.Connection, workload_pk: int, device_pk: int) -> tuple[int, Winner] | None:
     """The current schedule's key and kernel, if it has a library."""
     row = _current_row(connection, workload_pk, device_pk)
-    if row is None or not row.has_library:
+    if row is None or row.alignment is None:
         return None
     code = connection.execute(sa.select(libraries).where(libraries.c.schedule_pk == row.pk)).one()
     return row.pk, Winner(
@@ -127,18 +137,20 @@ def incumbent(connection: sa.Connection, workload_pk: int, device_pk: int) -> tu
         packed_bytes=row.packed_bytes,
         source=zlib.decompress(code.source).decode(),
         library=zlib.decompress(code.library),
+        alignment=code.alignment,
     )
 
 
 def attach_library(connection: sa.Connection, schedule_pk: int, winner: Winner) -> None:
     code = {"source": zlib.compress(winner.source.encode(), 1), "library": zlib.compress(winner.library, 1)}
-    connection.execute(insert(connection, libraries).on_conflict_do_nothing(), {"schedule_pk": schedule_pk, **code})
+    row = {"schedule_pk": schedule_pk, "alignment": winner.alignment, **code}
+    connection.execute(insert(connection, libraries).on_conflict_do_nothing(), row)
 
 
 def contest(connection: sa.Connection, job: Row, winner: Winner, incumbent_pk: int | None, improved: bool) -> int:
     """Make a job's winner current if it earned that, and give the key of the schedule that answers the job.
 
-    `improved` is the tuner's verdict against `rival_pk`, the schedule that was current when the job started.
+    `improved` is the tuner's verdict against `incumbent_pk`, the schedule that was current when the job started.
     """
     lock(connection, f"schedule {job.workload_pk}")
     holder = _current_row(connection, job.workload_pk, job.device_pk)
@@ -146,7 +158,7 @@ def contest(connection: sa.Connection, job: Row, winner: Winner, incumbent_pk: i
     standing: Standing = "current"
     if holder is not None:
         wins = improved if holder.pk == incumbent_pk else winner.latency_us < CLEAR_WIN * holder.latency_us
-        if wins or not holder.has_library:
+        if wins or holder.alignment is None:
             connection.execute(schedules.update().where(schedules.c.pk == holder.pk).values(standing="replaced"))
         elif job.history or config == holder.config:
             return int(holder.pk)

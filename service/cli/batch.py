@@ -16,7 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from service.cli.connection import Connection
 from service.jobs.requests import JobRequest
 from service.problems import ProblemError, invalid
-from tuner.workload import Workload
+from tuner.ops import Workload
 
 WINDOW = 64
 """Enough jobs in the queue to keep a small fleet busy, and few enough to cancel at once."""

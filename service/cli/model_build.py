@@ -24,7 +24,7 @@ from tuner.models.compile.profile import latency_us, profile
 from tuner.models.network import Network, read_network
 from tuner.models.onnx import check
 from tuner.models.onnx.onnx_file import Shapes
-from tuner.workload import Workload, parse_workload
+from tuner.ops import Workload, parse_workload
 from warmtune._runtime.bundle import check_destination
 from warmtune._runtime.model import CompiledModel
 

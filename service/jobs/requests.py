@@ -4,8 +4,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
+from tuner.ops import WorkloadField
+from tuner.ops.lib.fields import Number
 from tuner.records import Budget, StrategyName
-from tuner.workload import Number, WorkloadField
 
 MAX_PRIORITY = 100
 MAX_TRIALS = 1_000_000

@@ -19,6 +19,7 @@ from service.jobs.devices import resolve
 from service.jobs.requests import JobRequest
 from service.problems import ProblemError, bad_field
 from tuner.devices.limits import refusal
+from tuner.kernels import family_versions
 from tuner.records import Budget
 
 _RETRY = {"Retry-After": "5"}
@@ -53,7 +54,7 @@ def admit(service: Service, connection: sa.Connection, request: JobRequest, toke
     if joined := lifecycle.find(connection, open_key=_digest(request)):
         return joined
     columns = _columns(connection, request, target, token.pk if token else None)
-    job = _repeat(connection, request, columns) if request.history and not request.force else None
+    job = _repeat(connection, request, target, columns) if request.history and not request.force else None
     if job is None:
         job = lifecycle.add(connection, **columns, open_key=_digest(request))
         transitions.enqueue(service, connection, job)
@@ -84,9 +85,12 @@ def _columns(
     }
 
 
-def _repeat(connection: sa.Connection, request: JobRequest, columns: dict[str, Any]) -> JobRow | None:
+def _repeat(
+    connection: sa.Connection, request: JobRequest, target: StoredDevice, columns: dict[str, Any]
+) -> JobRow | None:
     budget = Budget(**request.budget.model_dump())
-    covering = lifecycle.covering(connection, columns["workload_pk"], columns["device_pk"], budget)
+    families = family_versions(request.workload, target.device)
+    covering = lifecycle.covering(connection, columns["workload_pk"], target.pk, budget, families)
     if covering is None:
         return None
     search, schedule_pk = covering

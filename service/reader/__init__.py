@@ -11,7 +11,7 @@ from service.problems import ProblemError
 from service.reader import json_values, miopen, table
 from service.reader.skipped import Skipped
 from service.reader.text import InputError, naming, open_file, whole_text
-from tuner.workload import Workload
+from tuner.ops import Workload
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_WORKLOADS = 500_000

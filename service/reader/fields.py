@@ -9,17 +9,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from service.problems import OPS, invalid
+from service.problems import invalid
 from service.reader.text import InputError
-from tuner.workload import Conv2d, Matmul, Rowwise, Workload, parse_workload
+from service.workload_fields import FIELDS, OPS
+from tuner.ops import Workload, parse_workload
 
-_MODELS = (Matmul, Conv2d, Rowwise)
-NAMES = frozenset(name for model in _MODELS for name in model.model_fields)
-_SIZES = {name for model in _MODELS for name, field in model.model_fields.items() if field.annotation is int}
-_FLAGS = {name for model in _MODELS for name, field in model.model_fields.items() if field.annotation is bool}
-_PAIRS = {"kernel", "stride", "padding", "dilation"}
+NAMES = frozenset(FIELDS)
 _BY_LETTERS = {name.replace("_", ""): name for name in NAMES}
-_OPS = {"layernorm": "layer_norm", "rmsnorm": "rms_norm", "conv2d": "conv2d"}
+_OPS = {op.replace("_", ""): op for op in OPS}
 _NOTHING = {"", "-", "–", "—", "none", "null"}
 _UNAVAILABLE = {"n/a", "na", "#n/a", "nan"}
 """Under another operator's field they mean nothing; under one of its own, a value that was lost."""
@@ -68,7 +65,7 @@ def workload_from(pairs: Iterable[tuple[str, Any]], line: int, *, decimal_comma:
     except ValidationError as error:
         raise InputError(invalid(_explained(entry, fields) for entry in error.errors()).detail, line) from None
     for name in unavailable:
-        if name in type(workload).model_fields and name != "epilogue":
+        if name in type(workload).model_fields and FIELDS[name].kind != "words":
             raise InputError(f"{name}: it is marked as not available; give a value, or none for the default", line)
     return workload
 
@@ -92,15 +89,16 @@ def _from_text(name: str, text: str, decimal_comma: bool) -> Any:
     text = re.sub(r"""^="(.*)"$|^'(.*?)'?$""", lambda found: found[1] or found[2] or "", text.lower()).strip()
     if text in _NOTHING:
         return None
-    if name in _SIZES:
+    kind = FIELDS[name].kind
+    if kind == "size":
         return _whole(text, decimal_comma)
-    if name in _PAIRS:
+    if kind == "sizes":
         return _several(text, decimal_comma)
-    if name in _FLAGS:
+    if kind == "flag":
         return re.sub(r"(?<=^[01])[.,]0+$", "", text)
-    if name == "epilogue":
+    if kind == "words":
         return tuple(re.findall(r"""[^\s+,;|\[\]()'"]+""", text))
-    if name == "eps":
+    if kind == "number":
         return text.replace(",", ".").replace("\u2212", "-")
     return _OPS.get(_JOINTS.sub("", text), text) if name == "op" else text
 

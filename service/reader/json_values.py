@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from service.reader.fields import workload_from
 from service.reader.text import InputError
-from tuner.workload import Workload
+from tuner.ops import Workload
 
 _GAP = re.compile(r"(?:[\s\ufeff\u200b\x1a]++|(?:#|//|```)[^\n]*+|/\*.*?\*/)*+", re.DOTALL)
 """Space, comments, and the fence around what was copied from a page."""

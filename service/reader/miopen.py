@@ -7,7 +7,7 @@ from typing import Any
 from service.reader.fields import tidy, workload_from
 from service.reader.skipped import Skipped
 from service.reader.text import InputError, lines_of
-from tuner.workload import Workload
+from tuner.ops import Workload
 
 _DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16", "convint8": "int8"}
 _FLAGS = {

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from service.reader.fields import NAMES, field_name, tidy, unknown, workload_from
 from service.reader.text import InputError, lines_of
-from tuner.workload import Workload
+from tuner.ops import Workload
 
 MAX_TITLE_LINES = 100
 MAX_ROW_CHARS = 2**16

@@ -18,8 +18,10 @@ from service.jobs import transitions
 from service.logs import log
 from service.worker.recorder import Recorder
 from service.worker.retries import retry_db, retry_transaction
-from tuner.records import Config, Neighbour, Result, Task, Trial, Winner
-from tuner.workload import Workload
+from tuner.kernels import family_versions
+from tuner.ops import Workload
+from tuner.records import Config, Trial
+from tuner.task import Neighbour, Result, Task, Winner
 from warmtune._runtime.device import Device
 
 
@@ -126,6 +128,7 @@ def _finish(
         "stop_reason": result.stop_reason,
         "seconds": result.seconds,
         "phases_s": dict(result.phases_s),
+        "families": family_versions(task.workload, context.device),
     }
     if result.winner is not None:
         outcome["schedule_pk"] = schedules.contest(connection, job, result.winner, incumbent_pk, result.improved)

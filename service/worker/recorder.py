@@ -11,7 +11,8 @@ from history_db.database import Database
 from history_db.jobs import lifecycle
 from history_db.jobs.lifecycle import JobRow
 from service.worker.retries import retry_transaction
-from tuner.records import Neighbour, Trial
+from tuner.records import Trial
+from tuner.task import Neighbour
 
 BATCH_S = 0.2
 QUIET_S = 1.0

@@ -9,10 +9,10 @@ import uvicorn
 from benchmarks.harness.processes import wait_for
 from service.http.app import create_app
 from tests.fixtures import Scripted
-from tuner.kernels.compiler import compile_kernel, packed_bytes
-from tuner.records import Winner
-from tuner.search.space import Space
-from tuner.workload import parse_workload
+from tuner.kernels.compiler import compile_kernel
+from tuner.kernels.space import KernelSpace
+from tuner.ops import parse_workload
+from tuner.task import Winner
 
 
 def held_port():
@@ -73,11 +73,11 @@ class Compiled(Scripted):
         self.device, self.path, self.family = device, path, family
 
     def run(self, task, *callbacks):
-        result, space = super().run(task, *callbacks), Space(task.workload, self.device)
-        configs = (config for config in space.configs if self.family in (None, config.family))
+        result, space = super().run(task, *callbacks), KernelSpace(task.workload, self.device)
+        configs = (config for config in space.sample() if self.family in (None, config.family))
         config = max(configs, key=lambda config: space.plan(config).workspace_bytes)
-        source = compile_kernel(task.workload, self.device, config, generic=False, path=self.path)
-        sizes = space.plan(config).workspace_bytes, packed_bytes(task.workload, space.plan(config))
+        source = compile_kernel(space.kernel(config), generic=False, path=self.path)
+        sizes = space.plan(config).workspace_bytes, space.kernel(config).packed_bytes
         return replace(
             result, winner=Winner(config, 1, result.winner.latency_us, *sizes, source, self.path.read_bytes())
         )

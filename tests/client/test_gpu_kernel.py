@@ -8,7 +8,7 @@ from service.settings import Settings
 from tests.client.served import Served, store_kernel
 from tests.fixtures import Store, matmul
 from tests.tuner.faults import local_gpu
-from tuner.reference import mismatch, random_inputs
+from tuner.ops.lib.reference import mismatch, random_inputs
 
 pytestmark = pytest.mark.gpu
 

@@ -7,7 +7,7 @@ import warmtune
 from service.settings import Settings
 from tests.client.served import Served, store_kernel
 from tests.fixtures import Store, matmul
-from tuner.reference import mismatch, random_inputs
+from tuner.ops.lib.reference import mismatch, random_inputs
 from warmtune._runtime.detect import local_devices
 
 HERE = local_devices()[-1].device

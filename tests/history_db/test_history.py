@@ -9,7 +9,7 @@ from history_db.search import neighbours
 from history_db.search.nearest import NearestIndex
 from history_db.tables import libraries, schedules
 from tests.fixtures import CPU, GPU, OTHER_GPU, Scripted, matmul
-from tuner.workload import parse_workload
+from tuner.ops import parse_workload
 
 
 def task_for(store, workload, **fields):

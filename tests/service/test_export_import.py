@@ -15,10 +15,11 @@ from history_db.search import outside
 from service.settings import Settings
 from service.worker.rebuild import rebuild
 from tests.fixtures import CPU, GPU, Scripted, Store, matmul
-from tuner.records import Config, Winner
-from tuner.search.space import Space
+from tuner.kernels.space import KernelSpace
+from tuner.ops import parse_workload
+from tuner.records import Config
+from tuner.task import Winner
 from tuner.tune import KernelError
-from tuner.workload import parse_workload
 from warmtune._runtime.detect import local_devices
 
 VERSION_1 = Path(__file__).with_name("history-v1.jsonl")
@@ -172,7 +173,7 @@ def test_a_real_worker_rebuilds_what_fits_and_says_why_the_rest_does_not(empty, 
     here = local_devices()[-1].device
     empty.add_worker(here)
     good, bad = (empty.tune(matmul(m))["best"] for m in (8, 16))
-    config = json.dumps(Space(parse_workload(matmul(8)), here).configs[0].to_json())
+    config = json.dumps(KernelSpace(parse_workload(matmul(8)), here).configs[0].to_json())
     content = exported(empty).decode().replace(json.dumps(good["config"], separators=(",", ":")), config, 1)
     settings = {"home": tmp_path / "site", "starter_history": False}
     with Command("serve", "--port", "0", "--device", "cpu", settings=settings) as site, site.client() as http:

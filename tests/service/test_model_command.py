@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from tests.tuner.models.small_models import cnn, transformer
-from tuner.workload import parse_workload
+from tuner.ops import parse_workload
 
 
 def warmtune(home, *arguments):

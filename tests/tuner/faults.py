@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from tvm_ffi import libinfo
 
-from tuner.workload import Matmul
+from tuner.ops.matmul import Matmul
 from warmtune._runtime.detect import local_devices
 
 SMALL = Matmul(op="matmul", m=24, n=40, k=32)

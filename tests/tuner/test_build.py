@@ -15,8 +15,8 @@ from tuner.execution.compiling.messages import Order, Setup
 from tuner.execution.compiling.pool import CompilePool
 from tuner.execution.compiling.shares import Shares
 from tuner.kernels import compiler
+from tuner.kernels.space import KernelSpace
 from tuner.records import Config
-from tuner.search.space import Space
 
 
 def store(path, library=b"library", source="source"):
@@ -35,7 +35,7 @@ def test_a_damaged_entry_reads_as_missing(tmp_path, damage):
 
 def test_an_entry_is_always_whole_while_two_writers_race_and_after_they_are_killed(tmp_path):
     code = """
-import sys, pathlib, tuner.build.cache as cache
+import sys, pathlib, tuner.execution.compiling.cache as cache
 path, name = pathlib.Path(sys.argv[1]), sys.argv[2]
 while True:
     path.with_name(name).write_bytes(name.encode() * 2**18)
@@ -84,7 +84,7 @@ def pool(folder):
 
 
 def order(path):
-    return Order(SMALL, Space(SMALL, CPU.device).configs[0], False, path)
+    return Order(SMALL, KernelSpace(SMALL, CPU.device).sample()[0], False, path)
 
 
 def test_equal_orders_share_one_compilation(pool, folder, tmp_path):
@@ -102,7 +102,7 @@ def test_a_failure_gives_its_reason(pool, tmp_path):
 
 def test_a_gpu_order_without_cuda_fails_with_one_line(tmp_path, monkeypatch):
     monkeypatch.setattr(compiler.tvm, "get_global_func", lambda name, allow_missing: None)
-    gpu_order = Order(SMALL, Space(SMALL, H100).configs[0], True, tmp_path / "a.so")
+    gpu_order = Order(SMALL, KernelSpace(SMALL, H100).sample()[0], True, tmp_path / "a.so")
     build = server._compile(gpu_order, Setup(H100, tmp_path, tmp_path), tmp_path / "draft.so")
     assert build.status == "compile_error" and "`cuda` extra" in build.message and "\n" not in build.message
 

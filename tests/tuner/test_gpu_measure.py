@@ -12,10 +12,11 @@ from tuner.devices.roofline import floor_us
 from tuner.execution.executor import LiveExecutor
 from tuner.execution.measuring.messages import Case, Request
 from tuner.kernels.nvrtc import compile_cubin
-from tuner.records import Budget, Task
-from tuner.search.space import Space
+from tuner.kernels.space import KernelSpace
+from tuner.ops import parse_workload
+from tuner.records import Budget
+from tuner.task import Task
 from tuner.tune import Tuner
-from tuner.workload import parse_workload
 
 WORKLOAD = parse_workload({"op": "matmul", "m": 512, "n": 512, "k": 512, "transpose_b": True, "dtype": "float16"})
 
@@ -30,8 +31,8 @@ def tuner(tmp_path_factory):
 @pytest.fixture(scope="module")
 def built(tuner):
     """A rig, a working generic kernel, and its sizes by name."""
-    space = Space(WORKLOAD, tuner.local.device)
-    config = next(c for c in space.configs if c.family == "mma" and c.knobs["split_k"] == 1)
+    space = KernelSpace(WORKLOAD, tuner.local.device)
+    config = next(c for c in space.sample() if c.family == "mma" and c.knobs["split_k"] == 1)
     with LiveExecutor(tuner.pools, space, None) as executor:
         assert executor.compile(config).result().status == "ok"
         yield executor, executor.kernel(config, generic=True), space.plan(config).runtime_params

@@ -17,8 +17,8 @@ from tuner.execution.measuring.messages import Case, Kernel, Request
 from tuner.execution.measuring.pacing import Pacer, Pacers, paced
 from tuner.execution.measuring.server import _KEPT_CASES, MeasureServer
 from tuner.execution.measuring.timing import Canary, race, take_turns
-from tuner.search.space import Space
-from tuner.workload import Matmul
+from tuner.kernels.space import KernelSpace
+from tuner.ops.matmul import Matmul
 
 
 @pytest.fixture(scope="module")
@@ -186,7 +186,7 @@ def test_the_time_limit_follows_the_size_of_the_workload(tmp_path):
         workload = Matmul(op="matmul", m=m, n=4096, k=25088, epilogue=("bias", "relu"))
         sent = []
         pools = SimpleNamespace(scratch=tmp_path, measurer=SimpleNamespace(submit=sent.append))
-        LiveExecutor(pools, Space(workload, CPU.device), None).compare([Kernel(tmp_path, None, 64, 0)])
+        LiveExecutor(pools, KernelSpace(workload, CPU.device), None).compare([Kernel(tmp_path, None, 64, 0)])
         assert sent[0].limit_s > workload.flops / 1e9  # enough for a kernel of 1 GFLOP/s
         return sent[0].limit_s
 

@@ -3,14 +3,15 @@ import math
 import numpy as np
 import pytest
 
-from tuner import reference
-from tuner.workload import parse_workload
+from tuner.ops import parse_workload
+from tuner.ops.lib import reference
+from warmtune._runtime.dtypes import numpy_dtype
 
 CONV = {"op": "conv2d", "batch": 2, "height": 9, "width": 7, "in_channels": 6, "out_channels": 4, "kernel": [3, 2]}
 
 
 def rounded(workload, values):
-    return values.astype(reference.numpy_dtype(workload.out_dtype))
+    return values.astype(numpy_dtype(workload.out_dtype))
 
 
 def direct_conv(w, data, weights):
@@ -30,7 +31,7 @@ def test_convolution_matches_sliding_windows(layout):
     w = parse_workload({**CONV, **extras, "epilogue": ["bias", "relu", "residual"]})
     data, weights, bias, residual = inputs = reference.random_inputs(w, 0)
     sums = direct_conv(w, data, weights) + (bias if layout == "NHWC" else bias[:, None, None])
-    np.testing.assert_allclose(reference.expected(w, inputs), np.maximum(sums, 0) + residual, atol=1e-12)
+    np.testing.assert_allclose(reference.expected(w, inputs)[0], np.maximum(sums, 0) + residual, atol=1e-12)
 
 
 @pytest.mark.parametrize(("transpose_a", "transpose_b"), [(False, False), (True, True)])
@@ -39,7 +40,7 @@ def test_matmul_matches_numpy(transpose_a, transpose_b):
     w = parse_workload({"op": "matmul", "batch": 3, "m": 5, "n": 7, "k": 11, **fields})
     a, b = (x.astype(float) for x in reference.random_inputs(w, 0))
     sums = (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
-    np.testing.assert_allclose(reference.expected(w, [a, b]), sums / (1 + np.exp(-sums)), atol=1e-12)
+    np.testing.assert_allclose(reference.expected(w, [a, b])[0], sums / (1 + np.exp(-sums)), atol=1e-12)
 
 
 def test_rowwise_operators_match_their_definitions():
@@ -47,11 +48,11 @@ def test_rowwise_operators_match_their_definitions():
         parse_workload({"op": op, "rows": 3, "cols": 9}) for op in ("softmax", "layer_norm", "rms_norm")
     )
     x, gamma, beta = (v.astype(float) for v in reference.random_inputs(layer, 0))
-    np.testing.assert_allclose(reference.expected(softmax, [x]), np.exp(x) / np.exp(x).sum(1)[:, None])
+    np.testing.assert_allclose(reference.expected(softmax, [x])[0], np.exp(x) / np.exp(x).sum(1)[:, None])
     normal = (x - x.mean(1)[:, None]) / np.sqrt(x.var(1)[:, None] + 1e-5)
-    np.testing.assert_allclose(reference.expected(layer, [x, gamma, beta]), normal * gamma + beta)
+    np.testing.assert_allclose(reference.expected(layer, [x, gamma, beta])[0], normal * gamma + beta)
     np.testing.assert_allclose(
-        reference.expected(rms, [x, gamma]), x / np.sqrt((x * x).mean(1)[:, None] + 1e-5) * gamma
+        reference.expected(rms, [x, gamma])[0], x / np.sqrt((x * x).mean(1)[:, None] + 1e-5) * gamma
     )
 
 
@@ -65,8 +66,8 @@ def test_rowwise_operators_match_their_definitions():
 )
 def test_samples_agree_with_the_whole_output_and_include_both_ends(fields):
     w = parse_workload(fields)
-    blocks, answers = reference.sampled_case(w, 0)
-    whole = reference.expected(w, [np.resize(b, t.shape) for b, t in zip(blocks, w.tensors, strict=False)])
+    blocks, (answers,) = reference.sampled_case(w, 0)
+    (whole,) = reference.expected(w, [np.resize(b, t.shape) for b, t in zip(blocks, w.tensors, strict=False)])
     np.testing.assert_allclose(answers.values, whole.reshape(-1)[answers.indices], atol=1e-9)
     assert {0, whole.size - 1} <= set(answers.indices)
 
@@ -117,7 +118,7 @@ def test_winograd_passes(dtype, points):
 def test_half_softmax_passes_but_not_with_a_nan_or_a_wrong_sum(cols):
     w = parse_workload({"op": "softmax", "rows": 4, "cols": cols, "dtype": "float16"})
     inputs = reference.random_inputs(w, 0)
-    right = reference.expected(w, inputs)
+    (right,) = reference.expected(w, inputs)
     assert reference.mismatch(w, inputs, rounded(w, right)) is None
     assert reference.mismatch(w, inputs, rounded(w, right * 1.01)) is not None
     right[2, 3] = np.nan

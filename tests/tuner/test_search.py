@@ -11,14 +11,15 @@ from benchmarks.search.ablation import Arm
 from benchmarks.search.replayed import History, gather, misleading, run_job
 from benchmarks.search.scoring import arrivals, endings
 from benchmarks.search.variants import Blind
+from tuner.execution.replay import Conditions, TableSpace, replay
+from tuner.kernels.space import KernelSpace
 from tuner.learning import cost_model, starter
-from tuner.learning.features import features
 from tuner.learning.tables import read_tables, write_tables
-from tuner.records import Budget, Task
+from tuner.records import Budget
 from tuner.search.loop import Search
-from tuner.search.replay import Conditions, TableSpace, replay
 from tuner.search.seeds import choose_seeds
 from tuner.search.stopping import expected_gain
+from tuner.task import Task
 
 EXACT = Conditions(charge_choosing=False)
 STRATEGIES = ["xgboost", "genetic"]
@@ -48,13 +49,13 @@ def arrival_s(spaces, history, strategy, *kind):
 
 
 def finish(space, **fields):
-    search = replay(Task(space.workload, **fields), space, cost_model.CostModel(), EXACT)
+    search = replay(Task(space.workload, **fields), space, cost_model.CostModel(KernelSpace.of), EXACT)
     return search, [trial for batch in search.run() for trial in batch]
 
 
 def test_the_tables_still_describe_the_families(held_out):
     for space in held_out:
-        assert len(space.configs) > 0.9 * len(space.table.rows), "record the tables again: benchmarks.tables"
+        assert len(space.sample()) > 0.9 * len(space.table.rows), "record the tables again: benchmarks.search.tables"
 
 
 @pytest.mark.parametrize(("strategy", "target"), [("xgboost", 9), ("genetic", 4.6)])
@@ -107,18 +108,18 @@ def test_a_matmul_seeds_a_convolution_with_valid_configs(held_out, history):
         near for near in history.records.nearest(space.workload, space.device, 99) if near.workload.op == "matmul"
     ]
     seeds = choose_seeds(space, matmuls, None)
-    assert len(seeds) > 8 and all(map(space.plan, seeds))
+    assert len(seeds) > 8 and all(seed in space for seed in seeds)
     assert len({near.workload for near in seeds.values()}) > 1
 
 
-def test_the_ranker_is_updated_for_new_records_and_kept_for_old_ones(tables):
+def test_the_cost_model_is_updated_for_new_records_and_kept_for_old_ones(tables):
     first, second, third = (starter.digest(table).as_neighbour() for table in list(tables.values())[3:6])
-    learner = cost_model.CostModel()
+    learner = cost_model.CostModel(KernelSpace.of)
     model = learner.informed_by([first, second])
     assert learner.informed_by([second]) is model
     updated = learner.informed_by([third])
     space = TableSpace(tables[third.workload])
-    rows, truth = features(space, [trial.config for trial in third.trials]), cost_model.slowdowns(third.trials)
+    rows, truth = space.features([trial.config for trial in third.trials]), cost_model.slowdowns(third.trials)
     before, after = (np.abs(cost_model.predict(each, rows) - truth)[:64].mean() for each in (model, updated))
     assert after < before and model.num_boosted_rounds() < updated.num_boosted_rounds()
 

@@ -13,13 +13,13 @@ import numpy as np
 import pytest
 
 from tests.tuner.faults import CPU, SMALL, alive, descendants, eventually, faulty_library
-from tuner import reference
 from tuner.execution.compiling import cache
-from tuner.kernels import compiler
-from tuner.records import Budget, Config, Neighbour, Task, Trial
-from tuner.search.space import Space
+from tuner.kernels.space import KernelSpace
+from tuner.ops import parse_workload
+from tuner.ops.lib import reference
+from tuner.records import Budget, Config, Trial
+from tuner.task import Neighbour, Task
 from tuner.tune import KernelError, Tuner
-from tuner.workload import parse_workload
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def remembering(workload, *configs):
 
 
 def entry(tuner, workload, config):
-    return tuner.pools.binaries / f"{compiler.binary_key(workload, CPU.device, config, generic=True)}.so"
+    return tuner.pools.binaries / f"{KernelSpace(workload, CPU.device).kernel(config).binary_key(generic=True)}.so"
 
 
 @pytest.mark.parametrize("strategy", ["xgboost", "genetic"])
@@ -82,7 +82,7 @@ def test_seeds_come_first_and_a_control_uses_neither_them_nor_the_cache(tuner):
 @pytest.mark.parametrize(("fault", "status"), [("DROPS_A_TERM", "wrong"), ("CRASH", "crash")])
 def test_a_faulty_candidate_costs_one_trial_and_is_never_the_winner(tuner, tmp_path, fault, status):
     workload = SMALL.model_copy(update={"k": 40 + len(fault)})
-    config = Space(workload, CPU.device).configs[0]
+    config = KernelSpace(workload, CPU.device).sample()[0]
     cache.publish(faulty_library(tmp_path, fault), "", entry(tuner, workload, config))
     result, trials, _ = run(tuner, workload, neighbours=remembering(workload, config), trials=2)
     assert [trial.status for trial in trials] == [status, "ok"]
@@ -92,7 +92,7 @@ def test_a_faulty_candidate_costs_one_trial_and_is_never_the_winner(tuner, tmp_p
 
 
 def test_a_damaged_binary_is_rebuilt(tuner):
-    config = Space(SMALL, CPU.device).configs[-1]
+    config = KernelSpace(SMALL, CPU.device).sample()[-1]
     library = tuner.rebuild(SMALL, config).library
     entry(tuner, SMALL, config).write_bytes(library[:1000])
     assert len(tuner.rebuild(SMALL, config).library) == len(library)
@@ -139,7 +139,7 @@ def test_a_space_smaller_than_the_budget_ends_the_job(tuner):
     workload = parse_workload({"op": "matmul", "m": 1, "n": 1, "k": 1})
     result, trials, _ = run(tuner, workload, trials=500)
     assert result.stop_reason == "exhausted"
-    assert sorted(trial.config for trial in trials) == sorted(Space(workload, CPU.device).configs)
+    assert sorted(trial.config for trial in trials) == sorted(KernelSpace(workload, CPU.device).sample())
 
 
 def test_jobs_share_a_tuner_and_one_that_raises_harms_no_other(tuner):
@@ -179,9 +179,9 @@ def test_children_end_and_tidy_up_when_their_parent_is_killed(tmp_path):
     script = f"""
 from pathlib import Path
 from warmtune._runtime.detect import local_devices
-from tuner.records import Task
+from tuner.task import Task
 from tuner.tune import Tuner
-from tuner.workload import Matmul
+from tuner.ops.matmul import Matmul
 with Tuner(local_devices()[-1], Path({str(tmp_path)!r})) as tuner:
     tuner.run(Task(Matmul(op="matmul", m=99, n=99, k=99)), lambda trials: print(flush=True))
 """

@@ -33,14 +33,14 @@ def launch_many(driver):
     load_runtime()  # before anything imports TVM
     from tests.tuner.kernels.cuda_check import H100
     from tuner.kernels.compiler import compile_kernel
-    from tuner.search.space import Space
-    from tuner.workload import parse_workload
+    from tuner.kernels.space import KernelSpace
+    from tuner.ops import parse_workload
     from warmtune._runtime.views import view
 
     workload = parse_workload({"op": "matmul", "m": 64, "n": 64, "k": 64, "dtype": "float16"})
-    space, library = Space(workload, H100), driver.with_name("kernel.so")
-    config = next(c for c in space.configs if c.family == "mma" and c.knobs["split_k"] == 1)
-    compile_kernel(workload, H100, config, generic=True, path=library)
+    space, library = KernelSpace(workload, H100), driver.with_name("kernel.so")
+    config = next(c for c in space.sample() if c.family == "mma" and c.knobs["split_k"] == 1)
+    compile_kernel(space.kernel(config), generic=True, path=library)
     tensors = [view(2**20, (tensor.size,), tensor.dtype, "cuda", 0) for tensor in workload.tensors]
     workspace = view(2**20, (space.plan(config).workspace_bytes,), "uint8", "cuda", 0)
     for number in range(MODULES):

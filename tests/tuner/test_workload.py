@@ -1,11 +1,15 @@
+import contextlib
 import json
+import math
+import random
+from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
 
 from tests.tuner.kernels.cuda_check import H100
 from tuner.devices.roofline import floor_us
-from tuner.workload import parse_workload
+from tuner.ops import OPERATORS, parse_workload
 
 CONV = {"op": "conv2d", "height": 8, "width": 8, "in_channels": 4, "out_channels": 6, "kernel": 3}
 MATMUL = {"op": "matmul", "m": 2, "n": 3, "k": 5}
@@ -26,6 +30,27 @@ def test_two_spellings_are_one_workload(base, one, other):
     first, second = parse_workload(base | one), parse_workload(base | other)
     assert first == second == parse_workload(json.loads(first.key))
     assert first.key == second.key
+
+
+@pytest.mark.parametrize("line", Path(__file__).with_name("stored-keys.jsonl").read_text().splitlines())
+def test_a_request_gives_the_key_that_released_stores_hold(line):
+    """The dump, with its order of fields, goes into the stored digest of a request."""
+    stored = json.loads(line)
+    workload = parse_workload(stored["request"])
+    found = workload.key, workload.label, workload.model_dump_json(exclude_defaults=True)
+    assert found == (stored["key"], stored["label"], stored["dump"])
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_an_operators_examples_and_random_requests_are_workloads(op):
+    operator, rng, valid = OPERATORS[op], random.Random(0), []
+    for _ in range(50):
+        with contextlib.suppress(ValidationError):
+            valid.append(parse_workload(operator.random(rng)))
+    assert len(valid) > 25
+    for workload in (*valid, *map(parse_workload, operator.examples)):
+        assert type(workload) is operator and workload == parse_workload(json.loads(workload.key))
+        assert workload.label.startswith(workload.op) and all(map(math.isfinite, workload.coordinates))
 
 
 def test_the_stored_key_leaves_out_defaults_and_sorts_its_fields():

@@ -1,6 +1,6 @@
 """Whether a device can hold a workload."""
 
-from tuner.workload import Workload
+from tuner.ops import Workload
 from warmtune._runtime.device import Device
 
 MAX_TENSOR_ELEMENTS = 2**31 - 2**20

@@ -1,16 +1,16 @@
 """The fastest that a device could run a workload, from its nominal peaks."""
 
-from tuner.workload import Workload
+from tuner.ops import Workload
 from warmtune._runtime.device import Device
+
+_TENSOR_CORE_RATES = {"tf32": 0.5, "16-bit": 1, "8-bit": 2}
 
 
 def peak_tflops(device: Device, workload: Workload) -> float:
     """The device's peak for the arithmetic that the workload's type allows."""
-    if device.sm < 80:
+    if device.sm < 80 or workload.arithmetic == "float32":
         return device.peak_float32_tflops
-    if workload.dtype == "float32":
-        return device.peak_half_tflops / 2 if getattr(workload, "allow_tf32", False) else device.peak_float32_tflops
-    return device.peak_half_tflops * (2 if workload.dtype == "int8" else 1)
+    return device.peak_half_tflops * _TENSOR_CORE_RATES[workload.arithmetic]
 
 
 def floor_us(device: Device, workload: Workload) -> float:

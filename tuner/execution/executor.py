@@ -14,10 +14,8 @@ from tuner.execution.compiling import cache
 from tuner.execution.compiling.messages import Build, Order
 from tuner.execution.measuring.messages import Case, Kernel, Reply, Request
 from tuner.execution.pools import DevicePools
-from tuner.kernels import compiler
-from tuner.kernels.family import Plan
+from tuner.kernels.space import KernelSpace
 from tuner.records import Config
-from tuner.search.space import Space
 
 _MOMENT_S = 0.05
 _GRACE_S = {"cuda": 5.0, "cpu": 15.0}
@@ -26,9 +24,9 @@ _SLOWEST_BYTES_PER_S = {"cuda": 2e9, "cpu": 50e6}
 
 
 class LiveExecutor:
-    """Leaving the context withdraws whatever is still compiling or waiting for the device."""
+    """Compiles and times one job's candidates. Leaving its context withdraws whatever is still waiting or running."""
 
-    def __init__(self, pools: DevicePools, space: Space, binaries: Path | None) -> None:
+    def __init__(self, pools: DevicePools, space: KernelSpace, binaries: Path | None) -> None:
         """With no folder of binaries, the job keeps its own, and they go when it ends."""
         self._pools, self.space = pools, space
         self.overlaps = space.device.kind == "cuda"
@@ -69,12 +67,10 @@ class LiveExecutor:
     def binary(self, config: Config, *, generic: bool = True) -> str:
         shared: object = config
         if generic := self._is_generic(config, generic):
-            plan = self._plan(config)
+            plan = self.space.plan(config)
             shared = (config.family, plan.static_params, *plan.runtime_params, bool(plan.packed_bytes))
         if (key := self._keys.get(shared)) is None:
-            key = self._keys[shared] = compiler.binary_key(
-                self.space.workload, self.space.device, config, generic=generic
-            )
+            key = self._keys[shared] = self.space.kernel(config).binary_key(generic=generic)
         return key
 
     def entry(self, config: Config, *, generic: bool) -> cache.Entry | None:
@@ -96,10 +92,9 @@ class LiveExecutor:
         return future
 
     def kernel(self, config: Config, *, generic: bool) -> Kernel:
-        plan = self._plan(config)
-        sizes = tuple(plan.runtime_params.values()) if self._is_generic(config, generic) else None
-        packed_bytes = compiler.packed_bytes(self.space.workload, plan)
-        return Kernel(self._path(config, generic), sizes, plan.workspace_bytes, packed_bytes)
+        planned = self.space.kernel(config)
+        sizes = tuple(planned.runtime_params.values()) if self._is_generic(config, generic) else None
+        return Kernel(self._path(config, generic), sizes, planned.plan.workspace_bytes, planned.packed_bytes)
 
     def measure(self, config: Config, best_us: float | None) -> Future[Reply]:
         return self._submit(
@@ -107,7 +102,7 @@ class LiveExecutor:
         )
 
     def compare(self, kernels: Sequence[Kernel]) -> Future[Reply]:
-        """Check on new inputs, with more samples, and time in turns."""
+        """Check the kernels on new inputs, with more samples, and time them in turns."""
         return self._submit(Request(self._cases[1], tuple(kernels), len(kernels) * self._limit_s(None), final=True))
 
     def wait(self, futures: Collection[Future[Any]]) -> None:
@@ -124,7 +119,7 @@ class LiveExecutor:
         return self._replies[-1]
 
     def _limit_s(self, best_us: float | None) -> float:
-        """Long enough for the plainest kernel at this size, or for one hundreds of times slower than the best."""
+        """A time limit that fits the plainest kernel at this size, or for one 500 times slower than the best."""
         workload, kind = self.space.workload, self.space.device.kind
         plainest_s = workload.flops / _SLOWEST_FLOPS[kind] + workload.nbytes / _SLOWEST_BYTES_PER_S[kind]
         return _GRACE_S[kind] + min(plainest_s, 500e-6 * best_us if best_us else plainest_s)
@@ -134,8 +129,3 @@ class LiveExecutor:
 
     def _path(self, config: Config, generic: bool) -> Path:
         return self._folder / f"{self.binary(config, generic=generic)}.so"
-
-    def _plan(self, config: Config) -> Plan:
-        plan = self.space.plan(config)
-        assert plan is not None
-        return plan

@@ -19,18 +19,18 @@ FINALISTS = 3
 _MOST_COMPILERS = 32
 _ORDERS_PER_TRIM = 256
 _ROOM_BYTES = 4 << 20
-"""More than a compiler frees as it fails."""
+"""The free space that a disk must have. It is more than a compiler frees as it fails."""
 
 
 def compile_cores(kind: str) -> int:
-    """Beside a GPU, one core is kept for the measuring process, and on a large host one for choosing."""
+    """How many cores compile. Beside a GPU, one is kept for measuring, and on a large host one for the strategy."""
     cores = usable_cores()
     kept = 0 if kind == "cpu" else 2 if cores >= 8 else 1
     return min(max(cores - kept, 1), _MOST_COMPILERS)
 
 
 class DevicePools:
-    """Its processes start in the background."""
+    """The compile pool and measuring process that all jobs on one device share. They start in the background."""
 
     def __init__(self, local: LocalDevice, home: Path, compilers: int | None = None) -> None:
         self.binaries, locks, scratches = (home.resolve() / name for name in ("binaries", "locks", "scratch"))
@@ -48,7 +48,7 @@ class DevicePools:
         self._closed = False
 
     def wait_ready(self) -> None:
-        """What failed to start for an earlier job, perhaps for want of memory, is started again."""
+        """Wait for the processes. One that failed to start earlier, perhaps for want of memory, is started again."""
         with self._restarting:
             if not self._closed:  # somebody may have cleared the caches since
                 for folder in (self.binaries, self._locks, self.scratch):

@@ -1,19 +1,24 @@
-"""Kernel families. Each module under `cuda` or `cpu` that defines `FAMILY` is one."""
+"""Kernel families. Each module under `cuda` or `cpu` that defines `FAMILY` is one. Listing them loads no TVM."""
 
 import functools
 import importlib
 import pkgutil
 
 from tuner.kernels.family import Family
-from warmtune._runtime.libraries import load_runtime
-
-load_runtime()  # before the modules of this package import TVM
+from tuner.ops import Workload
+from warmtune._runtime.device import Device
 
 
 @functools.cache
 def families(kind: str) -> dict[str, Family]:
-    """The families for `cuda` or `cpu`, by name."""
+    """The families for `cuda` or `cpu`, in the order of their names."""
     package = importlib.import_module(f"{__name__}.{kind}")
     found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
-    modules = map(importlib.import_module, sorted((m.name for m in found), key=lambda name: name.rpartition(".")[2]))
-    return {module.FAMILY.name: module.FAMILY for module in modules if hasattr(module, "FAMILY")}
+    modules = [importlib.import_module(each.name) for each in found]
+    return dict(sorted((module.FAMILY.name, module.FAMILY) for module in modules if hasattr(module, "FAMILY")))
+
+
+def family_versions(workload: Workload, device: Device) -> dict[str, int]:
+    """The version of each family that serves the workload on the device."""
+    every = families(device.kind)
+    return {name: family.version for name, family in every.items() if family.planner_for(workload, device)}

@@ -9,10 +9,11 @@ from tuner.kernels.program import Expr, Program, cast
 _THREADS = 256
 
 
-def copy_weights(p: Program, shape: Sequence[Expr], kind: str) -> None:
+def copy_weights(p: Program, name: str, shape: Sequence[Expr], kind: str) -> None:
+    """Copy one constant input to its place in `packed`."""
     with p.preparing():
-        source = p.tensor("b")
-        packed = p.tensor("packed", source.dtype)
+        source = p.tensor(name)
+        packed = p.tensor("packed", source.dtype, p.packed_offsets[name])
         count = p.let(math.prod(cast(extent, "int32") for extent in shape), "count")
         if kind == "cpu":
             with p.loop(count, rolled=False) as index:

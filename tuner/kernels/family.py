@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tuner.workload import Workload
+from tuner.ops import Workload
 from warmtune._runtime.device import Device
 
 if TYPE_CHECKING:
@@ -15,24 +15,24 @@ Knobs = Mapping[str, int]
 
 
 class Footprint(NamedTuple):
-    """What a kernel asks of the hardware, by arithmetic alone. The cost model's features derive from it."""
+    """What a kernel asks of the hardware, worked out by arithmetic alone. The cost model's features derive from it."""
 
     blocks: int
-    """Independent pieces of work: thread blocks or tiles on a GPU, parallel tasks on a CPU."""
+    """The independent pieces of work: thread blocks or tiles on a GPU, parallel tasks on a CPU."""
     threads: int
-    """In a block; 1 on a CPU."""
+    """The threads in a block; 1 on a CPU."""
     registers: int
-    """An estimate, for one thread."""
+    """An estimate of one thread's registers."""
     shared_bytes: int
-    """Of a block; on a CPU, what a task keeps in cache."""
+    """A block's shared memory; on a CPU, what a task keeps in cache."""
     steps: int
-    """Turns of a block's main loop."""
+    """The turns of a block's main loop."""
     flops: float
-    """Executed, with the waste in ragged tiles."""
+    """The arithmetic that is executed, with the waste in ragged tiles."""
     loaded_bytes: float
-    """Requested from L2 (on a CPU, from beyond L1), with every repeated load."""
+    """The bytes requested from L2 (on a CPU, from beyond L1), with every repeated load."""
     peak_share: float = 1.0
-    """The share of `Device.peak_tflops` that the instructions used can reach."""
+    """The share of the device's peak that the kernel's instructions can reach."""
     duplication: float = 1.0
     """How many times a tile loads each input element that it needs."""
     launches: int = 1
@@ -42,29 +42,46 @@ class Plan(NamedTuple):
     """One config, fitted to one workload."""
 
     static_params: Any
-    """A NamedTuple of plain values: all that is compiled in. Plans with equal forms share a generic binary."""
+    """A NamedTuple of plain values: all that is compiled in. Plans with equal ones share a generic binary."""
     runtime_params: Mapping[str, int]
-    """All else that the code needs: constants in an exact build, arguments after `workspace` in a generic one."""
+    """The sizes that the code needs: constants in an exact build, and arguments after `workspace` in a generic one."""
     footprint: Footprint
     workspace_bytes: int = 64
     packed_bytes: int = 0
-    """Set by a family that writes its own `prepare`. With 0, constant weights are packed by a plain copy."""
+    """A family that writes its own `prepare` sets this. With 0, constant inputs are packed by plain copies."""
+
+
+Planner = Callable[[Knobs], Plan | None]
+"""Gives a setting's plan, or None if it does not fit or merely repeats another. It runs for every setting."""
 
 
 @dataclass(frozen=True)
 class Family:
+    """A kernel template for some operators, with the knobs that a search may turn."""
+
     name: str
     version: int
-    """Raise it when a change to the code makes past timings stale."""
+    """Raise it when a change makes past timings stale. Repeated requests then search again."""
+    serves: tuple[type[Workload], ...]
+    """The operators that `planner` is given."""
     knobs: Mapping[str, tuple[int, ...]]
     """Each knob's values, ascending. Families use one name for one idea, so that what is learnt carries over."""
-    planner: Callable[[Workload, Device], Callable[[Knobs], Plan | None] | None]
-    """Gives None for a workload that the family does not serve, or else a function that gives each setting's plan:
-    None if it does not fit or is a pointless twin of another. It runs for every setting, so it has to be cheap."""
+    planner: Callable[[Any, Device], Planner | None]
+    """Makes the planner for a workload and a device, or gives None if the family does not suit them."""
     emit: Callable[["Program", Any, Any], None]
-    """Writes the TIR, given the form and the sizes (as attributes). It never sees the workload."""
+    """Writes the TIR, given the static parameters and the runtime ones as attributes. It never sees the workload."""
     generic: bool = True
     """Whether candidates are timed with their sizes as arguments, so that one binary serves many shapes."""
+
+    def served(self, workload: Workload) -> Workload | None:
+        """The workload itself or what it lowers to, whichever is of an operator that this family serves."""
+        if type(workload) in self.serves:
+            return workload
+        return None if (lowered := workload.lowered) is None else self.served(lowered)
+
+    def planner_for(self, workload: Workload, device: Device) -> Planner | None:
+        served = self.served(workload)
+        return None if served is None else self.planner(served, device)
 
     def settings(self) -> Iterator[dict[str, int]]:
         for values in itertools.product(*self.knobs.values()):

@@ -4,12 +4,11 @@ Python loops and conditions run while the kernel is written; `loop`, `unrolled` 
 TVMScript's parser and the scheduling passes, which together cost more than compiling the result.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import tvm
-from tvm import tirx
+from tuner.kernels.tir import tirx, tvm
 
 Expr = Any
 """A TIR expression, or a Python number in its place."""
@@ -88,11 +87,15 @@ class Array:
 class Program:
     """The functions of one library while they are written: `main`, and `prepare` for constant weights."""
 
-    def __init__(self, signatures: dict[str, dict[str, Any]], sizes: Sequence[Any], sm: int) -> None:
+    def __init__(
+        self, signatures: dict[str, dict[str, Any]], sizes: Sequence[Any], packed_offsets: Mapping[str, Expr], sm: int
+    ) -> None:
+        """`packed_offsets` says where each constant input lies in `packed`."""
         self.sm = sm
         """The GPU's compute capability, as in `Device.sm`."""
         self.attributes: dict[str, Any] = {}
         self._signatures = signatures
+        self.packed_offsets = packed_offsets
         self._sizes = list(sizes)
         self._bodies: dict[str, list[Any]] = {name: [] for name in signatures}
         self._function = "main"
@@ -105,12 +108,14 @@ class Program:
     def tensor(self, name: str, dtype: str | None = None, byte_offset: Expr = 0) -> Array:
         """An argument's elements, as `dtype` if given. Half types come as their bits, in uint16.
 
-        In `main`, constant weights go by both `b` and `packed`. Call this outside any loop or launch.
+        In `main`, a constant input's name gives its place in `packed`. Call this outside any loop or launch.
         """
-        parameter = self._signatures[self._function][name if self.has(name) or name != "b" else "packed"]
-        if dtype is None:
-            dtype = str((self._signatures["prepare"][name] if not self.has(name) else parameter).dtype)
-            dtype = "uint16" if dtype in _HALF_TYPES else dtype
+        if self.has(name):
+            declared = parameter = self._signatures[self._function][name]
+        else:
+            declared, parameter = self._signatures["prepare"][name], self._signatures["main"]["packed"]
+            byte_offset += self.packed_offsets[name]
+        dtype = dtype or ("uint16" if str(declared.dtype) in _HALF_TYPES else str(declared.dtype))
         data = parameter.data
         if not (isinstance(byte_offset, int) and byte_offset == 0):
             data = tirx.handle_add_byte_offset(data, byte_offset)
@@ -120,7 +125,7 @@ class Program:
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
-        """Write into `prepare`, whose tensors are `b` and `packed`."""
+        """Write into `prepare`, whose tensors are the constant inputs and `packed`."""
         outer, self._open, self._function = self._open, [self._bodies["prepare"]], "prepare"
         yield
         self._open, self._function = outer, "main"

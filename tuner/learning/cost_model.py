@@ -1,21 +1,20 @@
-"""The XGBoost ranker. It predicts the log of a config's latency over its workload's best, so workloads pool."""
+"""The XGBoost cost model. It predicts the log of a latency over its workload's best, so all workloads can train it."""
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import xgboost
 
-from tuner.learning.features import features
-from tuner.records import Neighbour, Trial
-from tuner.reference import Array
-from tuner.search.space import Space
+from tuner.arrays import Array
+from tuner.records import PastSearch, Trial
+from tuner.search.space import SearchSpace
 
 WORST = math.log(8)
-"""How much slower still is of no interest. A failure counts as this."""
+"""The largest log slowdown that is told apart. Slower trials and failures count as this."""
 PARAMETERS = {"max_depth": 6, "eta": 0.12, "min_child_weight": 1, "max_bin": 64, "colsample_bynode": 0.5}
 TREES = 120
 LOCAL_PARAMETERS = {"max_depth": 4, "eta": 0.3, "min_child_weight": 0.3, "max_bin": 32, "lambda": 0.5}
@@ -25,6 +24,8 @@ _MOST_TREES = 200
 _MOST_WORKLOADS = 192
 _ROWS_PER_WORKLOAD = 256
 _REHEARSED_ROWS = 2000
+
+Past = TypeVar("Past", bound=PastSearch)
 
 
 def slowdowns(trials: Sequence[Trial]) -> Array:
@@ -42,19 +43,23 @@ def predict(booster: xgboost.Booster, rows: Array) -> Array:
     return np.asarray(booster.inplace_predict(rows, validate_features=False))
 
 
-class CostModel:
-    """Trained on the history that passes through one tuner. New records add a few trees; old ones cost nothing."""
+class CostModel(Generic[Past]):
+    """Learns from the past searches that it is shown. New ones add a few trees, and those seen before cost nothing."""
 
-    def __init__(self, *, in_background: bool = False) -> None:
-        """In the background, a job takes the model as it stands, and its neighbours benefit the jobs after it."""
-        self._learner = ThreadPoolExecutor(1, "ranker") if in_background else None
+    def __init__(self, space_of: Callable[[Past], SearchSpace], *, in_background: bool = False) -> None:
+        """`space_of` gives the space that a past search ran in.
+
+        When it learns in the background, a job takes the model as it stands, and its neighbours benefit later jobs.
+        """
+        self._space_of = space_of
+        self._learner = ThreadPoolExecutor(1, "cost-model") if in_background else None
         self._lock = threading.Lock()
         self._booster: xgboost.Booster | None = None
-        self._examples: dict[tuple[str, str], tuple[Array, Array]] = {}
-        self._trials_seen: dict[tuple[str, str], int] = {}
+        self._examples: dict[Hashable, tuple[Array, Array]] = {}
+        self._trials_seen: dict[Hashable, int] = {}
 
-    def informed_by(self, neighbours: Sequence[Neighbour]) -> xgboost.Booster | None:
-        """A model that is never changed afterwards, so that jobs can share it."""
+    def informed_by(self, neighbours: Sequence[Past]) -> xgboost.Booster | None:
+        """The model after learning from these searches. It is never changed afterwards, so jobs can share it."""
         if self._learner and (booster := self._booster):
             if any(map(self._is_news, neighbours)):
                 self._learner.submit(self._learn, neighbours)
@@ -62,7 +67,7 @@ class CostModel:
         self._learn(neighbours)
         return self._booster
 
-    def _learn(self, neighbours: Sequence[Neighbour]) -> None:
+    def _learn(self, neighbours: Sequence[Past]) -> None:
         with self._lock:
             if not (fresh := [examples for neighbour in neighbours if (examples := self._admit(neighbour))]):
                 return
@@ -76,24 +81,26 @@ class CostModel:
             rows, targets = np.concatenate((new_rows, rows[::step])), np.concatenate((new_targets, targets[::step]))
             self._booster = _train(PARAMETERS, rows, targets, _weights(targets), _UPDATE_TREES, self._booster)
 
-    def _is_news(self, neighbour: Neighbour) -> bool:
-        return len(neighbour.trials) > 1.25 * self._trials_seen.get((neighbour.workload.key, neighbour.device.id), 1)
+    def _is_news(self, neighbour: Past) -> bool:
+        return len(neighbour.trials) > 1.25 * self._trials_seen.get(neighbour.key, 1)
 
-    def _admit(self, neighbour: Neighbour) -> tuple[Array, Array] | None:
-        """Its rows and targets, unless it has brought about as many trials before."""
-        key = (neighbour.workload.key, neighbour.device.id)
+    def _admit(self, neighbour: Past) -> tuple[Array, Array] | None:
+        """Keep the neighbour's rows and targets, and give them, unless about as many of its trials were seen before."""
+        key = neighbour.key
         if not self._is_news(neighbour):
             return None
-        space = Space(neighbour.workload, neighbour.device)
-        trials = sorted(neighbour.trials, key=lambda trial: trial.latency_us or math.inf)
+        space = self._space_of(neighbour)
+        trials = sorted(
+            (t for t in neighbour.trials if not space.is_stale(t)), key=lambda trial: trial.latency_us or math.inf
+        )
         if len(trials) > _ROWS_PER_WORKLOAD:
             fast = _ROWS_PER_WORKLOAD // 4
             trials = trials[:fast] + trials[fast :: math.ceil((len(trials) - fast) / (_ROWS_PER_WORKLOAD - fast))]
-        trials = [trial for trial in trials if space.plan(trial.config)]
+        trials = [trial for trial in trials if trial.config in space]
         if len(trials) < 2:
             return None
         self._trials_seen[key] = len(neighbour.trials)
-        self._examples[key] = features(space, [trial.config for trial in trials]), slowdowns(trials)
+        self._examples[key] = space.features([trial.config for trial in trials]), slowdowns(trials)
         if len(self._examples) > _MOST_WORKLOADS:
             oldest = list(self._examples)[_MOST_WORKLOADS // 3]  # the first third stays: it holds the starter history
             del self._examples[oldest], self._trials_seen[oldest]
@@ -101,7 +108,7 @@ class CostModel:
 
 
 def _weights(targets: Array) -> Array:
-    """The order matters among the fast configs, and hardly among the slow."""
+    """Fast trials weigh more, since their order matters and that of the slow ones hardly does."""
     return np.asarray(np.exp(-2.5 * targets))
 
 
@@ -113,6 +120,6 @@ def _train(
     trees: int,
     start: xgboost.Booster | None = None,
 ) -> xgboost.Booster:
-    # One thread: the other cores are compiling or being timed.
+    # It uses one thread, as the other cores are compiling or being timed.
     data = xgboost.DMatrix(rows, targets, weight=weights, nthread=1)
     return xgboost.train({**parameters, "nthread": 1}, data, trees, xgb_model=start)

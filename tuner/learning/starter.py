@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from tuner import transfer
+from tuner.devices.distance import device_distance
 from tuner.learning.tables import Table, read_tables
-from tuner.records import Neighbour
-from tuner.workload import Workload
+from tuner.ops import Workload
+from tuner.ops.lib.distance import distance
+from tuner.task import Neighbour
 from warmtune._runtime.device import Device
 
 PATH = Path(__file__).with_name("starter.jsonl.xz")
@@ -19,6 +20,8 @@ _OTHERS = 192
 
 
 class Starter:
+    """Some past searches, held in memory."""
+
     def __init__(self, records: Sequence[Neighbour]) -> None:
         self.records = records
 
@@ -28,15 +31,14 @@ class Starter:
 
     def nearest(self, workload: Workload, device: Device, count: int = NEIGHBOURS) -> list[Neighbour]:
         distances = [
-            transfer.distance(workload, record.workload) + transfer.device_distance(device, record.device)
-            for record in self.records
+            distance(workload, record.workload) + device_distance(device, record.device) for record in self.records
         ]
         order = sorted(range(len(distances)), key=distances.__getitem__)[:count]
         return [dataclasses.replace(self.records[i], distance=distances[i]) for i in order if distances[i] < math.inf]
 
 
 def digest(table: Table) -> Table:
-    """The fastest rows, for seeds, and an even sample of the rest with its failures, for the ranker."""
+    """The fastest rows, for seeds, and an even sample of the rest with its failures, for the cost model."""
     rows = sorted(table.rows.items(), key=lambda item: item[1].latency_us or math.inf)
     step = math.ceil(len(rows) / _OTHERS)
     kept = rows[:_FASTEST] + rows[_FASTEST::step]

@@ -11,20 +11,23 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tuner.records import Config, Neighbour, Status, Trial
-from tuner.workload import Workload, parse_workload
+from tuner.ops import Workload, parse_workload
+from tuner.records import Config, Status, Trial
+from tuner.task import Neighbour
 from warmtune._runtime.device import Device
 
 
 class Row(NamedTuple):
+    """One config's timing."""
+
     family_version: int
     status: Status
     latency_us: float | None
     measure_s: float
     binary: str
-    """Equal, in any table, for the configs that share a binary."""
+    """A key that is equal, in any table, for the configs that share a binary."""
     compile_s: float
-    """Of that binary."""
+    """How long that binary took to compile."""
 
 
 class Table(NamedTuple):
@@ -32,7 +35,7 @@ class Table(NamedTuple):
     device: Device
     rows: dict[Config, Row]
     space_size: int
-    """The valid configs when it was recorded. A table with fewer rows is a sub-grid."""
+    """How many configs were valid when it was recorded. A table with fewer rows is a sub-grid."""
 
     @property
     def best_us(self) -> float:
@@ -45,7 +48,7 @@ class Table(NamedTuple):
 
 
 def read_tables(*paths: Path) -> list[Table]:
-    """Of two tables for one workload and device, the later stands."""
+    """The tables in the files. Where two are for one workload and device, the later one is kept."""
     lines = (line for path in paths for line in lzma.decompress(path.read_bytes()).splitlines())
     tables = (_decode(json.loads(line)) for line in lines)
     return list({(table.workload, table.device.id): table for table in tables}.values())

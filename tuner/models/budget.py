@@ -4,15 +4,15 @@ First every workload gets a search, representative ones ahead so that they seed 
 searches that were cut short, by their stake: count × latency × headroom, the time that the model could still gain.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tuner import transfer
 from tuner.devices.roofline import floor_us
+from tuner.ops import Workload
 from tuner.records import Budget
-from tuner.workload import Workload
 from warmtune._runtime.device import Device
 
 _FIRST_ROUND_SHARE = 0.7
@@ -96,8 +96,9 @@ def _is_worthwhile(budget: Budget, last: Budget) -> bool:
 
 def _representatives(standings: Sequence[Standing], stakes: np.ndarray, among: list[int], count: int) -> list[int]:
     """Greedily, those that bring the most stake nearer to a workload that has been searched."""
-    points = np.array([transfer.coordinates(standing.workload) for standing in standings])
-    kinds = np.array([transfer.comparable(standing.workload) for standing in standings])
+    coordinates = (standing.workload.coordinates for standing in standings)
+    points = np.array(list(itertools.zip_longest(*coordinates, fillvalue=0.0))).T
+    kinds = np.array([standing.workload.group for standing in standings])
     squares = (points**2).sum(axis=1)
     distances = np.sqrt(np.maximum(squares[:, None] + squares - 2 * points @ points.T, 0))
     nearness = np.where(kinds[:, None] == kinds, np.maximum(_SEEDING_REACH - distances, 0), 0)[:, among]

@@ -15,7 +15,7 @@ from tuner.models.passes import folding, idioms, precision
 from tuner.models.passes.graph import Graph, name_of, rewrite, settle, shape_of
 from tuner.models.passes.heads import join_projections
 from tuner.models.passes.layers import find_layers
-from tuner.workload import Workload
+from tuner.ops import Workload
 
 _LAYOUTS = {"relax.nn.conv2d": ["NHWC", "OHWI"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}
 """Every family is at its best with channels last. TVM has a transposed convolution only with channels first."""

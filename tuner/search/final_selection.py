@@ -10,7 +10,8 @@ from tuner.execution.compiling.messages import Build
 from tuner.execution.executor import LiveExecutor
 from tuner.execution.measuring.messages import Kernel, Measurement
 from tuner.execution.pools import FINALISTS
-from tuner.records import Config, Winner
+from tuner.records import Config
+from tuner.task import Winner
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ _ROUNDS = 4
 
 
 class FinalSelection:
+    """Picks a job's winner from its leaders, which are its working trials with their latencies, fastest first."""
+
     def __init__(self, executor: LiveExecutor, incumbent: Winner | None = None) -> None:
         self._executor, self._incumbent = executor, incumbent
         self._builds: dict[Config, Future[Build]] = {}
@@ -36,9 +39,9 @@ class FinalSelection:
                 self._builds[config] = self._executor.compile(config, generic=False)
 
     def decide(self, leaders: Leaders, *, hurry: bool = False) -> tuple[Winner | None, bool]:
-        """The fastest finalist, and whether it should replace the incumbent. In a hurry, only the leader is one."""
+        """The fastest finalist, and whether it should replace the incumbent. In a hurry, it tries one."""
         for _ in range(_ROUNDS):
-            if not (configs := self._field(leaders[:1] if hurry else leaders)):
+            if not (configs := self._finalists(leaders[:1] if hurry else leaders)):
                 break
             kernels = {
                 config: self._executor.kernel(config, generic=False) for config in configs if self._built(config)
@@ -52,8 +55,8 @@ class FinalSelection:
             leaders = [leader for leader in leaders if leader[1] not in configs]
         return None, False
 
-    def _field(self, leaders: Leaders) -> list[Config]:
-        """If the leader is already building, no other build is begun, which would keep the job waiting."""
+    def _finalists(self, leaders: Leaders) -> list[Config]:
+        """Start the finalists' builds. If the leader's has begun, no new one starts, or the job would wait for it."""
         contenders = _contenders(leaders)
         if contenders and contenders[0] in self._builds:
             contenders = [config for config in contenders if config in self._builds]
@@ -90,7 +93,7 @@ class FinalSelection:
     def _winner(self, config: Config, kernel: Kernel, measurement: Measurement) -> Winner:
         if (entry := self._executor.entry(config, generic=False)) is None:
             raise RuntimeError(f"{kernel.path} vanished from the binary cache")
-        version = self._executor.space.families[config.family].version
+        version = self._executor.space.version(config.family)
         latency_us = statistics.median(measurement.samples_us)
         return Winner(
             config, version, latency_us, kernel.workspace_bytes, kernel.packed_bytes, entry.source, entry.library
@@ -106,7 +109,7 @@ def _contenders(leaders: Leaders) -> list[Config]:
 
 
 def _beats(challenger: Measurement, incumbent: Measurement) -> bool:
-    """Samples of one turn shared their conditions, so they are compared in pairs."""
+    """Whether the challenger is faster beyond the noise. The samples of one turn are compared as a pair."""
     gains = [math.log(old / new) for new, old in zip(challenger.samples_us, incumbent.samples_us, strict=False)]
     gain = statistics.median(gains)
     scatter = 1.5 * statistics.median(abs(each - gain) for each in gains)

@@ -1,37 +1,36 @@
 """The `genetic` strategy: a steady-state population of the fastest trials, which starts from the seeds."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tuner.learning.features import ESTIMATE, features
 from tuner.records import Config
 from tuner.search.progress import Candidate, Progress
-from tuner.search.space import Space
+from tuner.search.space import ESTIMATE, SearchSpace
 
 POPULATION = 12
 FOUNDERS = 14
-"""Random configs that start a population which has no seeds."""
-IMMIGRATION = 0.2
+"""How many random configs start a population which has no seeds."""
+RANDOM_SHARE = 0.2
 CROSSOVER = 0.5
 JITTER = 0.2
 PATIENCE = {True: 72, False: 128}
-"""With seeds and without: the trials since the last gain that end a search."""
+"""How many trials without a gain end a search, with seeds and without."""
 _BROOD = 64
 _TRIALS_PER_BROOD = 8
 
 
 class Genetic:
-    def __init__(self, space: Space, progress: Progress, seed: int, *, seeded: bool) -> None:
+    def __init__(self, space: SearchSpace, progress: Progress, seed: int, *, seeded: bool) -> None:
         self._space, self._progress, self._seeded = space, progress, seeded
         self._rng = random.Random(seed)
-        self._random_picks = self._shuffle()
+        self._random_picks = self._shuffle(space.sample(seed))
         self._brood: list[Config] = []
         self._bred_at = 0
 
     def proposals(self) -> Iterator[Candidate]:
         progress = self._progress
         random_picks = (Candidate(config, "random") for config in self._random_picks if config not in progress.taken)
-        due = max(int(IMMIGRATION * progress.origins.total()), 0 if self._seeded else FOUNDERS)
+        due = max(int(RANDOM_SHARE * progress.origins.total()), 0 if self._seeded else FOUNDERS)
         yield from (pick for _, pick in zip(range(due - progress.origins["random"]), random_picks, strict=False))
         if progress.leaders:
             self._brood = [child for child in self._brood if child not in progress.taken]
@@ -43,12 +42,10 @@ class Genetic:
     def converged(self) -> bool:
         return bool(self._progress.leaders) and self._progress.stale_trials >= PATIENCE[self._seeded]
 
-    def _shuffle(self) -> list[Config]:
-        """At random, but the plausible by first principles sooner, and every family's first member soonest."""
-        estimates = features(self._space, self._space.configs)[:, ESTIMATE].tolist()
-        draws = sorted(
-            zip((value + self._rng.gauss(0, JITTER) for value in estimates), self._space.configs, strict=True)
-        )
+    def _shuffle(self, configs: Sequence[Config]) -> list[Config]:
+        """Order the configs at random, favouring a low first-principles estimate. One of each family comes first."""
+        estimates = self._space.features(configs)[:, ESTIMATE].tolist()
+        draws = sorted(zip((value + self._rng.gauss(0, JITTER) for value in estimates), configs, strict=True))
         firsts = {config.family: config for _, config in reversed(draws)}
         return sorted((config for _, config in draws), key=lambda config: config is not firsts[config.family])
 
@@ -68,19 +65,19 @@ class Genetic:
         return list(brood)
 
     def _cross(self, mother: Config, father: Config) -> Config:
-        """Knobs of one name mean one thing, so parents of different families cross too."""
+        """Take each knob from either parent. A knob means the same in every family, so their families may differ."""
         his = father.knobs
         genes = tuple((name, self._rng.choice((value, his.get(name, value)))) for name, value in mother.settings)
         child = Config(mother.family, genes)
-        return child if self._space.plan(child) else mother
+        return child if child in self._space else mother
 
     def _mutate(self, config: Config) -> Config:
-        rows = self._space.families[config.family].knobs
+        rows = self._space.grids[config.family]
         for _ in range(4):
             knobs = config.knobs
             for name in self._rng.sample(list(knobs), min(self._rng.choice((1, 1, 2)), len(knobs))):
                 place = rows[name].index(knobs[name]) + self._rng.choice((-2, -1, -1, -1, 1, 1, 1, 2))
                 knobs[name] = rows[name][min(max(place, 0), len(rows[name]) - 1)]
-            if (mutant := Config.of(config.family, knobs)) != config and self._space.plan(mutant):
+            if (mutant := Config.of(config.family, knobs)) != config and mutant in self._space:
                 return mutant
         return config

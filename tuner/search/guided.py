@@ -1,17 +1,16 @@
-"""The `xgboost` strategy: rank the whole space, try the top, and correct the ranking by what was found."""
+"""The `xgboost` strategy: rank the space, try the top, and correct the ranking by what was found."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xgboost
 
+from tuner.arrays import Array
 from tuner.learning import cost_model
-from tuner.learning.features import ESTIMATE, features
 from tuner.records import Config
-from tuner.reference import Array
 from tuner.search.progress import Candidate, Progress
-from tuner.search.space import Space
+from tuner.search.space import ESTIMATE, SearchSpace
 from tuner.search.stopping import expected_gain
 
 EXPLORATION = 0.06
@@ -21,22 +20,26 @@ COLD_JITTER = 0.2
 """The first-principles estimate is rough, so a first round without history spreads over its better part."""
 LEAST_GAIN = 0.005
 PATIENCE = {True: (16, 64), False: (40, 96)}
-"""With history and without: the fewest and the most trials since the last gain with which a search ends."""
+"""The fewest and the most trials without a gain after which a search ends, with history and without."""
 CONTENDER = 1.6
 CONTENDER_TRIALS = 4
+"""A family that comes within that multiple of the best latency gets at least this many trials."""
 FIRST_FIT = 8
 _REFIT_GROWTH = 1.25
 
 
 class Guided:
-    def __init__(self, space: Space, progress: Progress, seed: int, prior: xgboost.Booster | None) -> None:
+    def __init__(self, space: SearchSpace, progress: Progress, seed: int, prior: xgboost.Booster | None) -> None:
         self._space, self._progress = space, progress
         self._rng = np.random.default_rng(abs(seed))
-        self._places = {config: place for place, config in enumerate(space.configs)}
-        self._rows = features(space, space.configs)
-        self._informed = prior is not None
-        estimate = self._rows[:, ESTIMATE] - self._rows[:, ESTIMATE].min(initial=np.inf)
-        self._baseline = self._scores = cost_model.predict(prior, self._rows) if prior else estimate
+        self._prior, self._informed = prior, prior is not None
+        self._local: xgboost.Booster | None = None
+        self._configs = list(space.sample(seed))
+        self._places = {config: place for place, config in enumerate(self._configs)}
+        self._rows = space.features(self._configs)
+        self._least_estimate = self._rows[:, ESTIMATE].min(initial=np.inf)
+        estimate = self._rows[:, ESTIMATE] - self._least_estimate
+        self._baseline = self._scores = self._foresee(self._rows)
         self._order = self._rank(self._scores, 0.01 if prior else COLD_JITTER)
         self._members: dict[str, list[Config]] = {}
         for config in self._rank((self._scores + estimate) / 2, 0.0):
@@ -55,6 +58,7 @@ class Guided:
             yield from (Candidate(config, "random") for config in itertools.islice(random_picks, 1))
         if self._fitted_trials and progress.leaders and (room := int(DESCENT * taken) - progress.origins["local"]) > 0:
             steps = [step for step in self._space.adjacent(progress.leaders[0][1]) if step not in progress.taken]
+            self._include(steps)
             for step in sorted(steps, key=lambda step: self._scores[self._places[step]])[:room]:
                 yield Candidate(step, "local")
         for config in self._order:
@@ -69,7 +73,7 @@ class Guided:
         if not {trial.config for trial in progress.trials}.issuperset(self._family_probes()):
             return False
         self._refit()
-        tried = [self._places[trial.config] for trial in progress.trials]
+        tried = self._include([trial.config for trial in progress.trials])
         found = cost_model.slowdowns(progress.trials)
         return expected_gain(np.delete(self._scores, tried), self._baseline[tried], found) < LEAST_GAIN
 
@@ -84,11 +88,28 @@ class Guided:
         trials = self._progress.trials
         if len(trials) >= max(FIRST_FIT, _REFIT_GROWTH * self._fitted_trials):
             self._fitted_trials = len(trials)
-            tried = [self._places[trial.config] for trial in trials]
-            local = cost_model.fit_local(self._rows[tried], cost_model.slowdowns(trials), self._baseline[tried])
-            self._scores = self._baseline + cost_model.predict(local, self._rows)
+            tried = self._include([trial.config for trial in trials])
+            self._local = cost_model.fit_local(self._rows[tried], cost_model.slowdowns(trials), self._baseline[tried])
+            self._scores = self._baseline + cost_model.predict(self._local, self._rows)
             self._order = self._rank(self._scores, 0.01)
 
+    def _foresee(self, rows: Array) -> Array:
+        """The log slowdowns that are expected before this job's own trials are counted."""
+        return cost_model.predict(self._prior, rows) if self._prior else rows[:, ESTIMATE] - self._least_estimate
+
+    def _include(self, configs: Sequence[Config]) -> list[int]:
+        """The configs' places in the ranking. Where the space was only sampled, it adds those that are missing."""
+        if missing := [config for config in dict.fromkeys(configs) if config not in self._places]:
+            rows = self._space.features(missing)
+            baseline = self._foresee(rows)
+            correction = cost_model.predict(self._local, rows) if self._local else 0.0
+            self._places |= {config: len(self._configs) + i for i, config in enumerate(missing)}
+            self._configs += missing
+            self._rows = np.concatenate((self._rows, rows))
+            self._baseline = np.concatenate((self._baseline, baseline))
+            self._scores = np.concatenate((self._scores, baseline + correction))
+        return [self._places[config] for config in configs]
+
     def _rank(self, scores: Array, jitter: float) -> list[Config]:
-        configs = self._space.configs
+        configs = self._configs
         return [configs[place] for place in np.argsort(scores + self._rng.normal(0, jitter, len(scores))).tolist()]

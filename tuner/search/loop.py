@@ -1,38 +1,32 @@
 """The search loop, the same for a real device and a replayed one."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
 
 from tuner.learning.cost_model import CostModel
-from tuner.records import Neighbour, StopReason, Task, Trial
-from tuner.search.genetic import Genetic
-from tuner.search.guided import Guided
+from tuner.records import StopReason, Trial
 from tuner.search.progress import Candidate, Progress
 from tuner.search.scheduler import Executor, TrialScheduler
 from tuner.search.seeds import choose_seeds
-from tuner.search.space import Space
+from tuner.search.space import SearchSpace
+from tuner.search.strategies import REQUIRED_SEEDS, Strategy, make_strategy
+from tuner.task import Neighbour, Task
 
-REQUIRED_SEEDS = {"xgboost": 4, "genetic": 12}
-"""Tried even if they must wait for a compiler. The others are tried only if they can start at once."""
 FIRST_BUILDS = {"xgboost": 6, "genetic": 14}
+"""How many seeds may start compiling at once. Seeds beyond the required ones are tried only if they start then."""
 _OVERTIME_TRIALS = 8
 """A job that is out of time with no working kernel may go on until it has had this many trials."""
 
 
-class Strategy(Protocol):
-    def proposals(self) -> Iterable[Candidate]:
-        """What to try next, best first, and in the end everything. Asking commits to nothing."""
-
-    def converged(self) -> bool:
-        """Whether too little gain is left to expect."""
-
-
 class Search:
-    def __init__(self, task: Task, space: Space, executor: Executor, cost_model: CostModel, started_s: float) -> None:
+    """One job's search: first its seeds, then its strategy's proposals, until it converges or its budget is spent."""
+
+    def __init__(
+        self, task: Task, space: SearchSpace, executor: Executor, cost_model: CostModel[Neighbour], started_s: float
+    ) -> None:
         self.task, self.space = task, space
         self.progress = Progress()
-        resumed = [trial for trial in task.done if space.plan(trial.config) is not None]
+        resumed = [trial for trial in task.done if trial.config in space]
         for trial in resumed:
             self.progress.take(Candidate(trial.config, trial.origin))
             self.progress.record(trial)
@@ -49,7 +43,7 @@ class Search:
         scheduler, progress = self.scheduler, self.progress
         seeds = [Candidate(config, "seed") for config in self._seeds]
         if not self._spent(cancelled):
-            # They run while the space is listed and ranked. Some compilers are left for what that will turn up.
+            # The seeds run while the space is listed and ranked. Some compilers are left for what that will turn up.
             scheduler.offer(seeds, self._trials_left, most_builds=FIRST_BUILDS[self.task.strategy], eager=True)
         strategy = self.strategy()
         while not (reason := self._spent(cancelled)):
@@ -67,12 +61,11 @@ class Search:
         yield self._record(scheduler.finished())
 
     def strategy(self) -> Strategy:
-        if self.task.strategy == "genetic":
-            return Genetic(self.space, self.progress, self.task.seed, seeded=bool(self._seeds))
-        return Guided(self.space, self.progress, self.task.seed, self._prior)
+        task, seeded = self.task, bool(self._seeds)
+        return make_strategy(task.strategy, self.space, self.progress, task.seed, self._prior, seeded=seeded)
 
     def neighbours_used(self) -> list[Neighbour]:
-        """Those whose seeds have been tried or will be, nearest first."""
+        """The neighbours whose seeds have been tried or will be, nearest first."""
         used = (
             self._seeds[seed] for seed in self._seeds if seed in self.progress.taken or seed in self._required_seeds
         )

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from tuner.records import Config, Origin, Trial
 
 _REAL_GAIN = 0.015
-"""A smaller step is as likely to be noise."""
+"""The share by which a trial must beat the best to count as a gain. A smaller step is as likely to be noise."""
 _CHEAP_TRIAL = 0.3
-"""Or a burst of cached binaries would use up a search's patience before its first new one was built."""
+"""The weight of a trial that needed no compiling. At 1, a burst of them could end a search before its first build."""
 
 
 class Candidate(NamedTuple):
@@ -22,12 +22,12 @@ class Progress:
     def __init__(self) -> None:
         self.trials: list[Trial] = []
         self.taken: set[Config] = set()
-        """Measured, on the way there, or ruled out."""
+        """The configs that are measured, being compiled or measured, or ruled out."""
         self.origins: Counter[Origin] = Counter()
         self.leaders: list[tuple[float, Config]] = []
         """Each trial that worked, fastest first."""
         self.stale_trials = 0.0
-        """Since the last real gain. Those that needed no compiling count less."""
+        """The trials since the last real gain. Those that needed no compiling count less."""
         self._mark_us = math.inf
 
     @property

@@ -1,7 +1,7 @@
-"""Turns a strategy's wishes into trials, keeping the compilers and the device busy at once.
+"""Turns a strategy's proposals into trials, keeping the compilers and the device busy at once.
 
 A new binary costs hundreds of times what a timing does, so the two are handed out apart: a free compiler takes the
-best wish that lacks a binary, and the device takes the best that have one.
+best proposal that lacks a binary, and the device takes the best that have one.
 """
 
 import itertools
@@ -14,10 +14,10 @@ from tuner.execution.compiling.messages import Build
 from tuner.execution.measuring.messages import Reply
 from tuner.records import Config, Origin, Status, Trial
 from tuner.search.progress import Candidate, Progress
-from tuner.search.space import Space
+from tuner.search.space import SearchSpace
 
 WINDOW = 32
-"""A wish further down than this is not worth a trial merely because it is cheap."""
+"""A proposal further down the list than this does not get a trial merely because its binary exists."""
 _HORIZON = 384
 _QUEUED_S = 0.03
 _MOST_QUEUED = 8
@@ -25,10 +25,10 @@ _FAULTS_PER_BINARY = 2
 
 
 class Executor(Protocol):
-    """Compilers and a device, real or replayed, for one workload."""
+    """The compilers and the device, real or replayed, that one job uses."""
 
     overlaps: bool
-    """False where the device is the CPU, whose timings must have it to themselves."""
+    """Whether compiling may go on during a timing. It may not where the device is the CPU."""
 
     def clock_s(self) -> float: ...
 
@@ -36,18 +36,20 @@ class Executor(Protocol):
         """How many compilations the job may run now."""
 
     def binary(self, config: Config) -> str:
-        """Equal for configs that share a binary."""
+        """A key that is equal for the configs that share a binary."""
 
     def has(self, config: Config) -> bool: ...
     def compile(self, config: Config) -> Future[Build]: ...
     def measure(self, config: Config, best_us: float | None) -> Future[Reply]: ...
 
     def wait(self, futures: Collection[Future[Any]]) -> None:
-        """Until one is done, or for a moment."""
+        """Wait until one of the futures is done, or for a moment at most."""
 
 
 class TrialScheduler:
-    def __init__(self, executor: Executor, space: Space, progress: Progress, started_s: float) -> None:
+    """Decides which proposals are compiled and which are timed next, and collects their trials."""
+
+    def __init__(self, executor: Executor, space: SearchSpace, progress: Progress, started_s: float) -> None:
         self._executor, self._space, self._progress = executor, space, progress
         self._started_s = started_s - max((trial.elapsed_s for trial in progress.trials), default=0.0)
         self._present: dict[str, bool] = {}
@@ -68,13 +70,13 @@ class TrialScheduler:
 
     @property
     def receptive(self) -> bool:
-        """On a CPU, work goes in rounds, and nothing is chosen during one."""
+        """Whether it takes proposals now. On a CPU, work goes in rounds, and nothing is chosen during one."""
         return self._executor.overlaps or not self.pending
 
     def offer(
         self, proposals: Iterable[Candidate], trials_left: int, *, most_builds: int = _HORIZON, eager: bool = False
     ) -> None:
-        """Start as many of the wishes, best first, as there is room for. `eager` queues all that have a binary."""
+        """Start as many proposals as there is room for, best first. `eager` queues all that have a binary."""
         compilers = min(self._executor.width() - len(self._compiling), most_builds)
         depth = min(max(int(_QUEUED_S / self._typical_s), 2), _MOST_QUEUED) if self._typical_s else _MOST_QUEUED
         timings = (WINDOW if eager else depth) - len(self._measuring) - len(self._built)
@@ -157,4 +159,4 @@ class TrialScheduler:
         self._built.clear()
 
     def _identify(self, candidate: Candidate) -> tuple[Config, int, Origin]:
-        return candidate.config, self._space.families[candidate.config.family].version, candidate.origin
+        return candidate.config, self._space.version(candidate.config.family), candidate.origin

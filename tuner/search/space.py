@@ -1,88 +1,122 @@
-"""The configs that fit one workload on one device."""
+"""The space that a search explores. It is all that the strategies and the seeding know of what is being tuned."""
 
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-from tuner.kernels import families
-from tuner.kernels.family import Plan
-from tuner.records import Config
-from tuner.workload import Workload
-from warmtune._runtime.device import Device
+from tuner.arrays import Array
+from tuner.records import Config, Trial
 
+Grid = Mapping[str, tuple[int, ...]]
+"""The values of each knob of one family, ascending."""
+
+ESTIMATE = 0
+"""The column of the features that holds the log of a first-principles latency, up to a constant."""
+MOST_LISTED = 200_000
+"""A family with more settings than this is sampled instead of listed."""
+_SAMPLED = 4096
 _REFIT_TRIES = 300
 
 
-class Space:
-    """Nothing is enumerated until `configs` is read, so a search can try its seeds first."""
+class SearchSpace(ABC):
+    """Some families of configs, each a grid of knobs, of which only some settings are valid.
 
-    def __init__(self, workload: Workload, device: Device) -> None:
-        self.workload, self.device = workload, device
-        planners = {name: family.planner(workload, device) for name, family in families(device.kind).items()}
-        self._planners = {name: planner for name, planner in planners.items() if planner is not None}
-        self.families = {name: families(device.kind)[name] for name in self._planners}
-        """Those that serve the workload."""
-        self._plans: dict[Config, Plan | None] = {}
+    Nothing is enumerated until `sample` is called, so a search can try its seeds first.
+    """
 
-    def plan(self, config: Config) -> Plan | None:
-        """None unless the config is in the space."""
-        if config not in self._plans:
-            family, knobs = self.families.get(config.family), config.knobs
-            known = (
-                family is not None
-                and knobs.keys() == family.knobs.keys()
-                and all(value in family.knobs[name] for name, value in knobs.items())
-            )
-            self._plans[config] = self._planners[config.family](knobs) if known else None
-        return self._plans[config]
+    grids: Mapping[str, Grid]
+    """The grid of each family."""
 
-    @functools.cached_property
-    def configs(self) -> tuple[Config, ...]:
-        """Every valid config, in a fixed order."""
-        plans = {config: plan for name in self.families for config, plan in self._list(name)}
-        self._plans.update(plans)
-        return tuple(plans)
+    @abstractmethod
+    def fits(self, family: str, knobs: Mapping[str, int]) -> bool:
+        """Whether a setting of a family's grid is valid."""
+
+    @abstractmethod
+    def features(self, configs: Sequence[Config]) -> Array:
+        """A row of numbers for each valid config. The spaces that share a cost model have the same columns."""
+
+    @abstractmethod
+    def version(self, family: str) -> int: ...
+
+    def build(self, config: Config) -> Hashable:
+        """A value that is equal for the valid configs that compile to the same code."""
+        return config
+
+    def __contains__(self, config: Config) -> bool:
+        return self.is_on_grid(config) and self.fits(config.family, config.knobs)
+
+    def is_on_grid(self, config: Config) -> bool:
+        grid, knobs = self.grids.get(config.family), config.knobs
+        return grid is not None and knobs.keys() == grid.keys() and all(knobs[name] in grid[name] for name in grid)
+
+    def is_stale(self, trial: Trial) -> bool:
+        """Whether another version of the trial's family was timed. Records of other tuners have the version 0."""
+        family = trial.config.family
+        return family in self.grids and trial.family_version not in (0, self.version(family))
+
+    def sample(self, seed: int = 0) -> Sequence[Config]:
+        """The valid configs, in a fixed order: all those of a small family, and a random sample of a large one's."""
+        if all(map(self._is_small, self.grids)):
+            return self._listed
+        rng = random.Random(seed)
+        large = [family for family in self.grids if not self._is_small(family)]
+        return (*self._listed, *(config for family in large for config in self._draw(family, rng)))
+
+    def adjacent(self, config: Config) -> list[Config]:
+        """The valid configs that differ by one step of one knob."""
+        return [step for step in self._steps(config) if step in self]
 
     def refit(self, config: Config) -> Config | None:
         """The valid config that is the fewest knob steps from one made for another shape, device or family version."""
-        if self.plan(config) is not None:
+        if config in self:
             return config
-        if (family := self.families.get(config.family)) is None:
+        if (grid := self.grids.get(config.family)) is None:
             return None
         knobs = config.knobs
-        start = Config.of(family.name, {name: _closest(row, knobs.get(name)) for name, row in family.knobs.items()})
+        start = Config.of(config.family, {name: _closest(values, knobs.get(name)) for name, values in grid.items()})
         queue, seen = [start], {start}
         for candidate in queue:
-            if self.plan(candidate) is not None:
+            if candidate in self:
                 return candidate
             if len(queue) < _REFIT_TRIES:
                 queue += (fresh := [step for step in self._steps(candidate) if step not in seen])
                 seen.update(fresh)
         return None
 
-    def adjacent(self, config: Config) -> list[Config]:
-        """The valid configs that differ by one step of one knob."""
-        return [step for step in self._steps(config) if self.plan(step) is not None]
+    def _is_small(self, family: str) -> bool:
+        return math.prod(map(len, self.grids[family].values())) <= MOST_LISTED
 
-    def _list(self, name: str) -> Iterator[tuple[Config, Plan]]:
-        """Most settings are refused at a glance, so making a dict for each would cost more than planning them."""
-        rows, planner = self.families[name].knobs, self._planners[name]
-        inner, *outer = sorted(rows, key=lambda knob: -len(rows[knob]))
-        for values in itertools.product(*(rows[knob] for knob in outer)):
+    @functools.cached_property
+    def _listed(self) -> tuple[Config, ...]:
+        return tuple(config for family in filter(self._is_small, self.grids) for config in self._list(family))
+
+    def _list(self, family: str) -> Iterator[Config]:
+        """Most settings are refused at a glance, so one dict is reused: making one for each would cost more."""
+        grid = self.grids[family]
+        inner, *outer = sorted(grid, key=lambda knob: -len(grid[knob]))
+        for values in itertools.product(*(grid[knob] for knob in outer)):
             knobs = dict(zip(outer, values, strict=True))
-            for value in rows[inner]:
+            for value in grid[inner]:
                 knobs[inner] = value
-                if (plan := planner(knobs)) is not None:
-                    yield Config.of(name, knobs), plan
+                if self.fits(family, knobs):
+                    yield Config.of(family, knobs)
+
+    def _draw(self, family: str, rng: random.Random) -> list[Config]:
+        grid = self.grids[family]
+        settings = ({name: rng.choice(values) for name, values in grid.items()} for _ in range(MOST_LISTED))
+        valid = (Config.of(family, knobs) for knobs in settings if self.fits(family, knobs))
+        return list(dict.fromkeys(itertools.islice(valid, _SAMPLED)))
 
     def _steps(self, config: Config) -> Iterator[Config]:
-        """Steps down come first: what does not fit is usually too large."""
-        rows, settings = self.families[config.family].knobs, config.settings
+        """The configs one step away. Steps down come first, since what does not fit is usually too large."""
+        grid, settings = self.grids[config.family], config.settings
         for direction in (-1, 1):
             for i, (name, value) in enumerate(settings):
-                if 0 <= (place := rows[name].index(value) + direction) < len(rows[name]):
-                    yield Config(config.family, (*settings[:i], (name, rows[name][place]), *settings[i + 1 :]))
+                if 0 <= (place := grid[name].index(value) + direction) < len(grid[name]):
+                    yield Config(config.family, (*settings[:i], (name, grid[name][place]), *settings[i + 1 :]))
 
 
 def _closest(values: tuple[int, ...], wanted: int | None) -> int:

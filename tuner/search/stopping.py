@@ -1,8 +1,8 @@
-"""How much a search still stands to gain."""
+"""The stopping rule: an estimate of how much a search still stands to gain."""
 
 import numpy as np
 
-from tuner.reference import Array
+from tuner.arrays import Array
 
 _LEAST_DOUBT = 0.03
 _CONTENDERS = 64
@@ -10,10 +10,11 @@ _DRAWS = np.random.default_rng(0).standard_normal((256, _CONTENDERS))
 
 
 def expected_gain(untried: Array, foreseen: Array, found: Array) -> float:
-    """The share by which the best latency would fall if all the rest were tried. All are logs of slowdowns.
+    """The share by which the best latency would fall if all the rest were tried.
 
-    The predictions for the untried configs are doubted as much as those for the fast half of the trials proved wrong,
-    so a history that misleads keeps the search going.
+    The arguments are logs of slowdowns: predicted for the untried configs, and predicted and found for the trials.
+    The prediction error on the faster half of the trials is taken as the model's uncertainty, so a history that
+    misleads keeps the search going.
     """
     if not untried.size:
         return 0.0

@@ -21,8 +21,10 @@ from service.jobs.devices import resolve
 from service.jobs.requests import MAX_SECONDS, MAX_TRIALS, BudgetRequest, DeviceChoice, JobRequest, Request
 from service.problems import ProblemError, bad_field, not_found
 from tuner.devices.limits import refusal
+from tuner.kernels import family_versions
+from tuner.ops import Workload, WorkloadField
+from tuner.ops.lib.fields import Number
 from tuner.records import Budget
-from tuner.workload import Number, Workload, WorkloadField
 
 MAX_LAYERS = 1000
 _ANY_SEARCH = BudgetRequest(max_trials=1, max_seconds=1e-6)
@@ -110,7 +112,8 @@ def _admit(service: Service, connection: sa.Connection, request: ModelRequest, t
     model = models.add(connection, counts, **columns, token_pk=token.pk if token else None)
     for workload in counts:
         # Any stored winner serves at first. If its search was cut short, the time that is left over may go to it.
-        if lifecycle.covering(connection, workloads.ensure(connection, workload), target.pk, Budget(1, 0.0)):
+        families = family_versions(workload, target.device)
+        if lifecycle.covering(connection, workloads.ensure(connection, workload), target.pk, Budget(1, 0.0), families):
             repeat = JobRequest(workload=workload, device=target.device.id, budget=_ANY_SEARCH)
             models.attach(connection, model, submit.admit(service, connection, repeat, token).pk)
     model_scheduler.advance(service, connection, model)

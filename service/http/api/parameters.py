@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from fastapi import Depends, Query, Request
 from fastapi.dependencies.models import Dependant
@@ -12,6 +12,7 @@ from service.context import Service
 from service.jobs.devices import resolve
 from service.jobs.requests import NAME_PATTERN
 from service.problems import bad_field, not_found
+from service.workload_fields import OPS
 
 MAX_PAGE = 1000
 
@@ -30,7 +31,10 @@ Caller = Annotated[Token | None, Depends(_token)]
 """The token that the request bore; None where the service has no tokens."""
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$", description="The `next` of the page before.")]
-Op = Literal["matmul", "conv2d", "softmax", "layer_norm", "rms_norm"]
+if TYPE_CHECKING:
+    Op = str
+else:
+    Op = Literal[*OPS]
 
 
 def _device(

@@ -11,7 +11,7 @@ from history_db.tokens import NewToken, Scope, Token
 from service.http.api.parameters import Cursor, Limit, TheService, plain_id
 from service.jobs.requests import Request
 from service.problems import not_found
-from tuner.workload import Number
+from tuner.ops.lib.fields import Number
 
 router = APIRouter(prefix="/v1/tokens", tags=["tokens"])
 

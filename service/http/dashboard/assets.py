@@ -11,6 +11,7 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 
 from service.problems import not_found
+from service.workload_fields import OPS
 
 router = APIRouter()
 
@@ -44,6 +45,13 @@ def assets() -> dict[str, Asset]:
     if plotly is not None and plotly.origin is not None:
         paths += Path(plotly.origin).parent.glob("package_data/plotly.min.js")
     return {path.name: Asset(path) for path in paths}
+
+
+@router.get("/static/operators.css")
+def get_operator_styles() -> Response:
+    """The rules that hide the form's fields while an operator that lacks them is chosen."""
+    rule = '.request:has([value="{0}"]:checked) [data-ops]:not([data-ops~="{0}"]) {{ display: none; }}\n'
+    return Response("".join(map(rule.format, (*OPS, "json"))), media_type="text/css")
 
 
 @router.get("/static/{name}")

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
@@ -17,21 +17,11 @@ from service.http.dashboard.rendering import PageRoute, render
 from service.jobs import submit
 from service.jobs.requests import BudgetRequest, JobRequest
 from service.problems import ProblemError, bad_field, invalid
-from tuner.workload import Conv2d, Matmul, Rowwise, Workload, parse_workload
+from service.workload_fields import FIELDS, Kind, WorkloadFieldInfo
+from tuner.ops import OPERATORS, Workload, parse_workload
 
-_FIELDS = {
-    "matmul": set(Matmul.model_fields),
-    "conv2d": set(Conv2d.model_fields),
-    "softmax": set(Rowwise.model_fields) - {"eps"},
-    "layer_norm": set(Rowwise.model_fields),
-    "rms_norm": set(Rowwise.model_fields),
-}
-_LISTS = ("kernel", "stride", "padding", "dilation")
 _SWITCHES = ("history", "compare", "force")
-_EXAMPLE = {
-    **{"op": "matmul", "m": "512", "n": "3072", "k": "768", "rows": "4096", "cols": "1024"},
-    **{"height": "56", "width": "56", "in_channels": "64", "out_channels": "64", "kernel": "3x3", "history": "on"},
-}
+_FIRST_OP = "matmul"
 
 router = APIRouter(route_class=PageRoute)
 
@@ -39,7 +29,7 @@ router = APIRouter(route_class=PageRoute)
 @router.get("/jobs/new")
 def form_page(request: Request, service: TheService, workload: str = "", device: str = "auto") -> Response:
     """With `workload`, the form that tunes it again."""
-    fields = _EXAMPLE | {"device": device}
+    fields = _examples() | {"op": _FIRST_OP, "history": "on", "device": device}
     if workload:
         try:
             fields |= _spelled(parse_workload(_decoded(workload))) | {"force": "on"}
@@ -62,7 +52,7 @@ def _show(
 ) -> Response:
     with service.database.read() as connection:
         offered = [entry for entry in devices.current(connection) if entry.offered_at is not None]
-    choices = {"ops": OPS, "strategies": STRATEGIES, "offered": offered, "op_fields": _FIELDS}
+    choices = {"ops": OPS, "strategies": STRATEGIES, "offered": offered, "workload_fields": _in_form_order()}
     return render(request, "form.html", status, fields=fields, errors=errors, budget=BudgetRequest(), **choices)
 
 
@@ -71,7 +61,7 @@ def _request(fields: Mapping[str, str]) -> JobRequest:
     if given.get("op") == "json":
         workload = _decoded(given.get("workload", ""))
     else:  # the other operators' fields are sent too, though hidden
-        names = _FIELDS.get(given.get("op", ""), {"op"})
+        names = ["op", *(name for name, field in FIELDS.items() if given.get("op") in field.ops)]
         workload = {name: _value(name, given[name]) for name in names if name in given}
     body: dict[str, Any] = {
         "workload": workload,
@@ -93,19 +83,32 @@ def _decoded(text: str) -> Any:
 
 
 def _value(name: str, text: str) -> str | list[str]:
-    if name == "epilogue":
+    if FIELDS[name].kind == "words":
         return re.findall(r"[^\s,+]+", text)
     parts = re.split(r"[\s,xX×]+", text)
-    return parts if name in _LISTS and len(parts) > 1 else text
+    return parts if FIELDS[name].kind == "sizes" and len(parts) > 1 else text
 
 
 def _spelled(workload: Workload) -> dict[str, str]:
     """The workload as it would be typed."""
     fields = {}
     for name, value in workload.model_dump(exclude_defaults=True).items():
-        joint = {"epilogue": "+", "padding": ","}.get(name, "x")
+        joint = "+" if FIELDS[name].kind == "words" else "," if name == "padding" else "x"
         fields[name] = joint.join(map(str, value)) if isinstance(value, tuple) else str(value)
     return fields
+
+
+def _examples() -> dict[str, str]:
+    """The required fields of every operator's first example, so that the form is valid whichever is chosen."""
+    examples = (parse_workload(OPERATORS[op].examples[0]) for op in (*OPS, _FIRST_OP))
+    return {name: text for example in examples for name, text in _spelled(example).items()}
+
+
+def _in_form_order() -> list[WorkloadFieldInfo]:
+    """The fields without `op`: first those that some operator requires, then the others by kind."""
+    examples, kinds = _examples(), get_args(Kind)
+    fields = (field for field in FIELDS.values() if field.name != "op")
+    return sorted(fields, key=lambda field: (field.name not in examples, kinds.index(field.kind)))
 
 
 def _placed(problem: ProblemError, fields: Mapping[str, str]) -> dict[str, str]:

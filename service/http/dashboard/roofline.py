@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 from service.http.dashboard.formats import quantity
 from tuner.devices.roofline import floor_us, peak_tflops
-from tuner.workload import Rowwise, Workload
+from tuner.ops import Workload
 from warmtune._runtime.device import Device
+
+_MEMORY_BOUND_INTENSITY = 2.0
+"""Where a device's peaks are unknown, a workload with fewer FLOPs a byte than this is taken to be bound by memory."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Speed:
     @property
     def memory_bound(self) -> bool:
         if not (self.device.peak_gbps and self.peak_tflops):
-            return isinstance(self.workload, Rowwise)
+            return self.intensity < _MEMORY_BOUND_INTENSITY
         return self.intensity * self.device.peak_gbps < self.peak_tflops * 1e3
 
     @property
@@ -46,7 +49,7 @@ class Speed:
 
     @property
     def arithmetic(self) -> str:
-        unit = "OP/s" if self.workload.dtype == "int8" else "FLOP/s"
+        unit = "OP/s" if self.workload.dtype.startswith("int") else "FLOP/s"
         return quantity(self.tflops, f"T{unit}") if self.tflops >= 1 else quantity(self.tflops * 1e3, f"G{unit}")
 
     @property

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import sqlalchemy as sa
 from fastapi import APIRouter, Query, Request, Response
@@ -20,12 +20,16 @@ from service.http.dashboard import snippets, spreadsheet
 from service.http.dashboard.parameters import OPS, ROWS, ListFilters, devices_by_id
 from service.http.dashboard.rendering import PageRoute, render
 from service.http.dashboard.roofline import Speed, speed
+from service.workload_fields import FIELDS
 from warmtune._runtime.device import Device
 
 SOURCE_SHOWN = 200_000
 """Bytes. A longer source is cut on the page, and whole in the download."""
 PEERS = 200
-Dtype = Literal["float32", "float16", "bfloat16", "int8"]
+if TYPE_CHECKING:
+    Dtype = str
+else:
+    Dtype = Literal[*FIELDS["dtype"].choices]
 
 router = APIRouter(route_class=PageRoute)
 

@@ -2,9 +2,11 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 
 from history_db.winners.schedules import Schedule
 from warmtune._runtime.device import Device
+from warmtune._runtime.signature import Argument, Tensor
 
 
 def download_command(schedule: Schedule, server: str, *, with_token: bool) -> str:
@@ -13,7 +15,8 @@ def download_command(schedule: Schedule, server: str, *, with_token: bool) -> st
 
 
 def client_program(schedule: Schedule, server: str) -> str:
-    *inputs, out = schedule.workload.tensors
+    inputs, outputs = schedule.workload.inputs, schedule.workload.outputs
+    results = "; ".join(f"{each.shape} {each.dtype}" for each in outputs)
     fields = schedule.workload.model_dump(exclude_defaults=True)
     lines = [
         "import warmtune",
@@ -23,28 +26,36 @@ def client_program(schedule: Schedule, server: str) -> str:
         "}",
         f"client = warmtune.Client({json.dumps(server)})",
         f'kernel = client.kernel(workload, device="{schedule.device}")',
-        f"out = kernel({', '.join(tensor.name for tensor in inputs)})  # {out.shape} {out.dtype}",
+        f"{_names(outputs)} = kernel({_names(inputs)})  # {results}",
     ]
     return "\n".join(lines)
 
 
 def tvm_program(schedule: Schedule, device: Device) -> str:
     """It needs only TVM and the downloaded library."""
-    *inputs, out = schedule.workload.tensors
-    arguments = [tensor.name for tensor in (*inputs, out)]
+    signature = schedule.signature
+    arguments = {each.name: each for each in (*signature.prepare, *signature.main)}.values()
+    uses_bfloat16 = any(each.dtype == "bfloat16" for each in arguments)
     lines = [
-        *(["import ml_dtypes  # gives NumPy bfloat16"] if out.dtype == "bfloat16" else []),
+        *(["import ml_dtypes  # gives NumPy bfloat16"] if uses_bfloat16 else []),
         "import numpy as np",
         "import tvm" + ("  # libcudart must be on the loader's path" if device.kind == "cuda" else ""),
         "",
         f'kernel = tvm.runtime.load_module("./{schedule.id}.so")',
         f"device = tvm.{device.kind}()",
-        *(f'{t.name} = tvm.runtime.tensor(np.ones({t.shape}, "{t.dtype}"), device)' for t in inputs),
-        f'out = tvm.runtime.empty({out.shape}, "{out.dtype}", device)',
-        f'workspace = tvm.runtime.empty(({schedule.workspace_bytes},), "uint8", device)',
+        *map(_allocation, arguments),
     ]
-    if schedule.packed_bytes:
-        lines.append(f'packed = tvm.runtime.empty(({schedule.packed_bytes},), "uint8", device)')
-        lines.append('kernel["prepare"](b, packed)  # once for each set of weights')
-        arguments[1] = "packed"
-    return "\n".join([*lines, f'kernel["main"]({", ".join(arguments)}, workspace)', "print(out.numpy())"])
+    if signature.prepare:
+        lines.append(f'kernel["prepare"]({_names(signature.prepare)})  # once for each set of weights')
+    lines.append(f'kernel["main"]({_names(signature.main)})')
+    return "\n".join([*lines, *(f"print({each.name}.numpy())" for each in signature.outputs)])
+
+
+def _allocation(argument: Argument) -> str:
+    if argument.role in ("input", "constant"):
+        return f'{argument.name} = tvm.runtime.tensor(np.ones({argument.shape}, "{argument.dtype}"), device)'
+    return f'{argument.name} = tvm.runtime.empty({argument.shape}, "{argument.dtype}", device)'
+
+
+def _names(tensors: Sequence[Tensor]) -> str:
+    return ", ".join(tensor.name for tensor in tensors)

@@ -17,8 +17,8 @@ from service.reader.metaschedule.recover import Recovered, recover
 from service.reader.metaschedule.tiles import config_of
 from service.reader.skipped import Skipped
 from service.reader.text import InputError, numbered_lines, open_file
+from tuner.ops import Workload
 from tuner.records import Config
-from tuner.workload import Workload
 
 WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
 _FAILED_S = 1e9

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from service.reader.metaschedule.epilogue import epilogue_of
 from service.reader.metaschedule.graph import Block, Graph, Node, UnsupportedError, linear, uncast
 from service.reader.metaschedule.rowwise import OPS, rowwise
-from tuner.workload import Workload, parse_workload
+from tuner.ops import Workload, parse_workload
 
 
 class Recovered(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from service.reader.metaschedule.graph import Block, Graph, UnsupportedError, uncast
-from tuner.workload import Workload, parse_workload
+from tuner.ops import Workload, parse_workload
 
 OPS = {"T_softmax_norm": "softmax", "T_layer_norm": "layer_norm", "T_rms_norm": "rms_norm"}
 

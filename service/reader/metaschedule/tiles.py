@@ -5,7 +5,7 @@ from typing import Any
 
 from service.reader.metaschedule.recover import Recovered
 from tuner.records import Config
-from tuner.workload import ITEM_BYTES
+from warmtune._runtime.dtypes import size_in_bytes
 
 _GPU_TILING, _CPU_TILING = "SSSRRSRS", "SSRSRS"
 _CPU_LANES = 8
@@ -35,7 +35,7 @@ def config_of(function: Recovered, instructions: list[Any], decisions: list[Any]
     # A tile's columns are what is contiguous in the output: under NCHW, the pixels.
     rows, columns = "nm" if getattr(workload, "layout", "") == "NCHW" else "mn"
     knobs = {"tile_m": size(rows, inside), "tile_n": size(columns, inside)}
-    knobs["k_bytes"] = size("k", inside) * ITEM_BYTES[workload.dtype]
+    knobs["k_bytes"] = size("k", inside) * size_in_bytes(workload.dtype)
     if workload.dtype != "float32":
         return Config.of("mma", knobs)
     # The levels are block, virtual thread, thread, and two within a thread.

@@ -8,7 +8,8 @@ import re
 
 from history_db import tokens
 from tests.fixtures import GPU, Scripted, matmul
-from tuner.records import Config, Result, Trial, Winner
+from tuner.records import Config, Trial
+from tuner.task import Result, Winner
 
 COLD = [(2.0, 300.0), (10.0, 104.0), (18.0, 100.0)]
 """Within 5% of 100 µs after 10 s."""

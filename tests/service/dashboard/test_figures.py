@@ -17,7 +17,7 @@ from service.http.dashboard import formats
 from service.settings import Settings
 from tests.fixtures import GPU, Scripted, Store, matmul
 from tests.service.dashboard.reading import COLD, WARM, Given, element, figures, part, populate, text, trial, visit
-from tuner.workload import parse_workload
+from tuner.ops import parse_workload
 
 KINDS = ("measured", "estimated", "reused")
 

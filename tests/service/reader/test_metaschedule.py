@@ -14,9 +14,9 @@ from service.reader import read_workloads
 from service.reader.metaschedule import RECORDS, WORKLOADS, read_log
 from service.reader.skipped import Skipped
 from tests.fixtures import CPU, GPU, matmul
+from tuner.kernels.space import KernelSpace
+from tuner.ops import parse_workload
 from tuner.search.seeds import choose_seeds
-from tuner.search.space import Space
-from tuner.workload import parse_workload
 
 LOGS = Path(__file__).parents[4] / "shared/data"
 IMAGE = {"op": "conv2d", "batch": 2, "height": 12, "width": 10, "in_channels": 4, "out_channels": 8}
@@ -162,7 +162,7 @@ def test_a_logged_result_seeds_a_search_and_is_never_an_answer(tmp_path, store):
         assert [outside.add(connection, logged) for _ in range(2)] == [True, False]
         assert outside.neighbours(connection, logged.workload, GPU) == ()
         near = outside.neighbours(connection, logged.workload, CPU)
-    (seed,) = choose_seeds(Space(logged.workload, CPU), near, None)
+    (seed,) = choose_seeds(KernelSpace(logged.workload, CPU), near, None)
     assert (seed.family, seed.knobs["register_n"]) == ("cpu_gemm", 2)
     assert store.lookup(matmul(32)).status_code == 404
     assert [used["device"] for used in store.tune(matmul(32))["seeds"]] == ["cpu-metaschedule-log-avx2-x2"]

@@ -14,7 +14,7 @@ from service import reader
 from service.problems import ProblemError
 from service.reader.skipped import Skipped
 from service.reader.text import naming
-from tuner.workload import parse_workload
+from tuner.ops import parse_workload
 
 SAMPLES = Path(__file__).with_name("samples")
 MATMUL = '{"op": "matmul", "m": 1024, "n": 2, "k": 3}'

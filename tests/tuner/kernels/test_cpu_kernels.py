@@ -10,55 +10,47 @@ import numpy as np
 import pytest
 import tvm
 
-from tuner import reference
+from tests.tuner.kernels.arguments import run_kernel
 from tuner.kernels import families
-from tuner.kernels.compiler import build_module, packed_bytes, write_program
+from tuner.kernels.compiler import build_module, write_program
+from tuner.kernels.space import KernelSpace
+from tuner.ops import parse_workload
+from tuner.ops.lib import reference
 from tuner.records import Config
-from tuner.workload import parse_workload
 from warmtune._runtime.detect import local_devices
+from warmtune._runtime.views import view
 
 CPU = local_devices()[-1].device
 AWKWARD = (Path(__file__).parents[3] / "benchmarks/workloads/awkward.jsonl").read_text().splitlines()
-GUARD_BYTES = 256
 
 
 def plans(name, workload, device):
     family = families("cpu")[name]
-    planner = family.planner(workload, device)
+    planner = family.planner_for(workload, device)
     return [(Config.of(name, knobs), plan) for knobs in family.settings() if planner and (plan := planner(knobs))]
 
 
-def guarded(nbytes):
-    """Aligned bytes that read as NaN, and the bytes on both sides of them."""
-    raw = np.full(nbytes + 2 * GUARD_BYTES + 64, 0xFF, np.uint8)
-    start = GUARD_BYTES + -raw.ctypes.data % 64
-    return raw[start : start + nbytes], (raw[:start], raw[start + nbytes :])
+def program(workload, device, config):
+    return write_program(KernelSpace(workload, device).kernel(config), generic=False)
 
 
-def run(workload, device, config, plan, inputs):
-    """Whichever vector set the program is written for, it is compiled for this host's."""
-    library = tvm.runtime.Executable(build_module(write_program(workload, device, config, generic=False), CPU)).jit()
-    arguments = [tvm.runtime.tensor(array) for array in inputs]
-    workspace, guards = guarded(plan.workspace_bytes)
-    if packed_bytes(workload, plan):
-        packed, more = guarded(packed_bytes(workload, plan))
-        guards += more
-        library["prepare"](arguments[1], tvm.runtime.from_dlpack(packed))
-        arguments[1] = tvm.runtime.from_dlpack(packed)
-    result = workload.tensors[-1]
-    poison = guarded(result.nbytes)[0].view(reference.numpy_dtype(result.dtype))
-    out = tvm.runtime.tensor(poison.reshape(result.shape))
-    library["main"](*arguments, out, tvm.runtime.from_dlpack(workspace))
-    assert all((guard == 0xFF).all() for guard in guards)
-    return out.numpy()
+def run(workload, device, config, inputs):
+    """The only output. Whichever vector set the program is written for, it is compiled for this host's."""
+    library = tvm.runtime.Executable(build_module(program(workload, device, config), CPU)).jit()
+
+    def call(function, inputs, outputs, _sizes):
+        library[function](*(view(x.ctypes.data, x.shape, x.dtype.name, "cpu", 0) for x in (*inputs, *outputs)))
+
+    (out,) = run_kernel(KernelSpace(workload, device).kernel(config), call, inputs)
+    return out
 
 
 def check(name, fields, rng):
     workload = parse_workload(fields)
     device = dataclasses.replace(CPU, arch=rng.choice(["avx512", "avx2", "neon"]), cores=rng.randint(1, CPU.cores))
-    config, plan = rng.choice(plans(name, workload, device))
+    config, _ = rng.choice(plans(name, workload, device))
     inputs = reference.random_inputs(workload, rng.getrandbits(32))
-    out = run(workload, device, config, plan, inputs)
+    out = run(workload, device, config, inputs)
     assert reference.mismatch(workload, inputs, out) is None, (workload.key, device.arch, config)
 
 
@@ -168,7 +160,8 @@ def test_weights_read_in_place_may_end_in_a_ragged_panel(dtype):
     in_place = [(config, plan) for config, plan in plans("cpu_gemm", workload, CPU) if not config.knobs["pack_weights"]]
     inputs = reference.random_inputs(workload, 0)
     assert (
-        reference.mismatch(workload, inputs, run(workload, CPU, *random.Random(dtype).choice(in_place), inputs)) is None
+        reference.mismatch(workload, inputs, run(workload, CPU, random.Random(dtype).choice(in_place)[0], inputs))
+        is None
     )
 
 
@@ -187,7 +180,7 @@ def test_kernels_use_each_vector_set_and_call_neither_libm_nor_an_allocator(monk
         {"op": "matmul", "m": 99, "n": 99, "k": 64, "dtype": "fp16", "epilogue": ["gelu", "silu"]}
     )
     config, _ = plans("cpu_gemm", workload, device)[-1]
-    assembly = build_module(write_program(workload, device, config, generic=False), device).inspect_source("asm")
+    assembly = build_module(program(workload, device, config), device).inspect_source("asm")
     assert len(re.findall(instruction, assembly)) >= 4 * config.knobs["register_m"] * config.knobs["register_n"]
     assert not re.search(r"AllocWorkspace|\b(expf?|erff?|malloc)\b", assembly)
 
@@ -201,17 +194,17 @@ def test_a_loop_of_a_billion_turns_stays_a_loop():
     workload = parse_workload({"op": "rms_norm", "rows": 2**30, "cols": 1, "dtype": "bfloat16"})
     device = dataclasses.replace(CPU, cores=2)
     for config, _ in plans("cpu_rowwise", workload, device):
-        module = build_module(write_program(workload, device, config, generic=False), device)
+        module = build_module(program(workload, device, config), device)
         assert len(module.inspect_source("asm").splitlines()) < 10_000
 
 
 @pytest.mark.parametrize("line", AWKWARD)
 def test_awkward_workloads_are_right_in_every_family_that_serves_them(line):
     workload = parse_workload(json.loads(line))
-    blocks, answers = reference.sampled_case(workload, 0, thorough=True)
+    blocks, (answers,) = reference.sampled_case(workload, 0, thorough=True)
     inputs = [np.resize(block, tensor.shape) for block, tensor in zip(blocks, workload.tensors, strict=False)]
     choices = [found for name in families("cpu") if (found := plans(name, workload, CPU))]
     assert 0 < sum(map(len, choices)) < 1000
     for found in choices:
-        out = run(workload, CPU, *random.Random(line).choice(found), inputs)
+        out = run(workload, CPU, random.Random(line).choice(found)[0], inputs)
         assert answers.mismatch(out.reshape(-1)[answers.indices]) is None

@@ -7,11 +7,12 @@ import pytest
 from benchmarks.harness.suites import suite
 from tests.tuner.kernels.cuda_check import A100, H100, RTX5090, T4, check, local_gpu, require
 from tests.tuner.kernels.emulator import Emulated
-from tuner import reference
 from tuner.kernels import compiler
+from tuner.kernels.space import KernelSpace
+from tuner.ops import parse_workload
+from tuner.ops.lib import reference
 from tuner.records import Config
-from tuner.search.space import Space
-from tuner.workload import parse_workload
+from warmtune._runtime.dtypes import numpy_dtype
 
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -30,7 +31,7 @@ def conv(side, channels, **fields):
 def test_an_image_fills_one_transform_when_its_paddings_overlap(size, kernel, gpu):
     workload = conv(size - kernel // 2, 2, groups=2, kernel=kernel, padding=kernel // 2)
     config = Config.of("fft_depthwise", {"transform": size, "planes": 8 if size < 32 else 2})
-    assert Space(workload, H100).plan(config).footprint.blocks == 1
+    assert KernelSpace(workload, H100).plan(config).footprint.blocks == 1
     check(workload, config, gpu=gpu)
 
 
@@ -53,13 +54,13 @@ def test_every_row_length_has_a_kernel(device, dtype):
     for cols in lengths:
         for rows in (1, 2**30 // cols or 1):
             workload = parse_workload({"op": "layer_norm", "rows": rows, "cols": cols, "dtype": dtype})
-            assert Space(workload, device).configs, workload.label
+            assert KernelSpace(workload, device).sample(), workload.label
 
 
 @pytest.mark.parametrize("device", [T4, A100, H100, RTX5090], ids=lambda device: device.arch)
 def test_every_awkward_workload_has_a_kernel(device):
     for workload in suite("awkward"):
-        assert Space(workload, device).configs, workload.key
+        assert KernelSpace(workload, device).sample(), workload.key
 
 
 @pytest.mark.parametrize("op", ["softmax", "layer_norm", "rms_norm"])
@@ -67,7 +68,7 @@ def test_every_awkward_workload_has_a_kernel(device):
 def test_a_row_too_long_for_registers_is_streamed(op, blocks, gpu):
     workload = parse_workload({"op": op, "rows": 2, "cols": 70_002, "dtype": "float16"})
     config = Config.of("rowwise", {"threads": 512, "row_threads": 512, "split_k": blocks})
-    assert Space(workload, H100).plan(config).static_params.streams
+    assert KernelSpace(workload, H100).plan(config).static_params.streams
     check(workload, config, gpu=gpu)
 
 
@@ -102,7 +103,7 @@ def test_a_row_of_zeros_is_normalised_without_eps(op, gpu):
     ids=["matmul", "grouped"],
 )
 def test_a_tiny_unaligned_int8_product_has_a_kernel(device, workload):
-    configs = Space(workload, device).configs
+    configs = KernelSpace(workload, device).sample()
     assert configs
     check(workload, configs[0], device=device)
 
@@ -111,14 +112,15 @@ def test_a_tiny_unaligned_int8_product_has_a_kernel(device, workload):
 @pytest.mark.parametrize("n", [1, 2], ids=["alone", "in pairs"])
 def test_turing_rounds_to_half_types_as_numpy_does(dtype, n):
     """Each output is a value plus a multiple of a quarter of its last place, so there are ties both ways."""
-    kind = reference.numpy_dtype(dtype)
+    kind = numpy_dtype(dtype)
     limits = ml_dtypes.finfo(kind)
     values = np.array([1, 1 + limits.eps, 2 - limits.eps, -1, -1 - limits.eps, limits.max, np.inf, np.nan], np.float32)
     steps = np.array([0, 0.25, 0.5, 0.75], np.float32) * np.float32(limits.eps)
     a = np.stack(np.broadcast_arrays(values[:, None], steps), axis=-1).reshape(-1, 2).astype(kind)
     b = np.array([[1, -1], [1, -1]], kind)[:, :n].copy()
     workload = parse_workload({"op": "matmul", "m": len(a), "n": n, "k": 2, "dtype": dtype})
-    program = compiler.write_program(workload, T4, Space(workload, T4).configs[0], generic=False)
+    space = KernelSpace(workload, T4)
+    program = compiler.write_program(space.kernel(space.sample()[0]), generic=False)
     out = np.zeros((len(a), n), kind)
     require("g++")
     Emulated(program, T4).call("main", [a, b], [out, np.zeros(64, np.uint8)])

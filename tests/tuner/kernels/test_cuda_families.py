@@ -12,6 +12,7 @@ import pytest
 from tests.tuner.kernels.cuda_cases import random_case
 from tests.tuner.kernels.cuda_check import A100, H100, RTX5090, T4, check, local_gpu, require
 from tuner.kernels import compiler, families, nvrtc
+from tuner.kernels.space import KernelSpace
 
 FAMILIES = sorted(families("cuda"))
 HOPPER_ONLY = {"wgmma"}
@@ -51,7 +52,7 @@ def test_gpu_output_matches_the_reference_with_the_same_bits_every_time(family, 
 def test_nvcc_compiles_the_family(family, device, tmp_path):
     require("nvcc")
     case = random_case(family, 0, device, **LARGE)
-    program = compiler.write_program(case[0], device, case[1], generic=device is H100)
+    program = compiler.write_program(KernelSpace(case[0], device).kernel(case[1]), generic=device is H100)
     (tmp_path / "kernel.cu").write_text(compiler.build_module(program, device).imports[0].inspect_source("cuda"))
     arch = compiler.cuda_arch(device)
     command = ["nvcc", "-cubin", f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}", "kernel.cu"]
@@ -61,7 +62,9 @@ def test_nvcc_compiles_the_family(family, device, tmp_path):
 
 
 def nvrtc_accepts(workload, config, device):
-    module = compiler.build_module(compiler.write_program(workload, device, config, generic=True), device)
+    module = compiler.build_module(
+        compiler.write_program(KernelSpace(workload, device).kernel(config), generic=True), device
+    )
     cubin, _ = nvrtc.compile_cubin(module.imports[0].inspect_source("cuda"), compiler.cuda_arch(device))
     return cubin.startswith(b"\x7fELF")
 

@@ -3,8 +3,8 @@
 from tests.fixtures import GPU, matmul
 from tuner.devices.roofline import floor_us
 from tuner.models.budget import Standing, next_searches
+from tuner.ops import parse_workload
 from tuner.records import Budget
-from tuner.workload import parse_workload
 
 LEFT = Budget(1000, 100.0)
 SHORT = Budget(5, 1.0)

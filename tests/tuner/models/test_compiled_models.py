@@ -8,7 +8,8 @@ import tvm
 
 from tests.fixtures import GPU
 from tests.tuner.models.small_models import TRANSFORMER_SHAPES, Builder, cnn, transformer
-from tuner.kernels.compiler import compile_kernel, packed_bytes
+from tuner.kernels.compiler import compile_kernel
+from tuner.kernels.space import KernelSpace
 from tuner.models import ModelError
 from tuner.models.compile import defaults
 from tuner.models.compile.compiler import compile_network
@@ -16,7 +17,6 @@ from tuner.models.compile.linking import Kernel
 from tuner.models.compile.profile import profile
 from tuner.models.network import read_network
 from tuner.models.onnx.check import HALF_TOLERANCE, run_onnx_runtime
-from tuner.search.space import Space
 from warmtune._runtime.bundle import read_manifest
 from warmtune._runtime.detect import local_devices
 from warmtune._runtime.model import CompiledModel
@@ -33,11 +33,11 @@ def read(folder, name, **options):
 def any_kernels(network, device, folder):
     kernels = {}
     for place, workload in enumerate(network.workloads):
-        space = Space(workload, device)
-        config = next(iter(space.configs))
-        compile_kernel(workload, device, config, generic=False, path=folder / f"{place}.so")
+        space = KernelSpace(workload, device)
+        config = next(iter(space.sample()))
+        compile_kernel(space.kernel(config), generic=False, path=folder / f"{place}.so")
         plan = space.plan(config)
-        kernels[workload] = Kernel(folder / f"{place}.so", plan.workspace_bytes, packed_bytes(workload, plan))
+        kernels[workload] = Kernel(folder / f"{place}.so", plan.workspace_bytes, space.kernel(config).packed_bytes)
     return kernels
 
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from tuner.ops import Workload
 from tuner.records import Config
-from tuner.workload import Workload
 from warmtune._runtime.device import Device
 
 

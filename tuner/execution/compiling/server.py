@@ -17,8 +17,9 @@ from tuner.execution import locks
 from tuner.execution.child import connect_to_parent, kill_group
 from tuner.execution.compiling import cache
 from tuner.execution.compiling.messages import Build, Order, Setup
-from tuner.workload import Matmul
-from warmtune._runtime.libraries import load_runtime
+from tuner.kernels.compiler import build_module, compile_kernel, write_program
+from tuner.kernels.space import KernelSpace
+from tuner.ops.matmul import Matmul
 
 
 def serve(parent: Connection) -> None:
@@ -55,16 +56,10 @@ def _end(pid: int, setup: Setup) -> None:
 
 
 def _warm_up(setup: Setup) -> None:
-    load_runtime()
-    from tuner.kernels import compiler
-    from tuner.search.space import Space
-
-    space = Space(Matmul(op="matmul", m=16, n=16, k=16), setup.device)
+    space = KernelSpace(Matmul(op="matmul", m=16, n=16, k=16), setup.device)
     # Only the caches that this fills matter. Whatever fails here fails a trial too, with its reason.
     with contextlib.suppress(Exception), locks.holding(setup.locks, locks.CPU, shared=True):
-        compiler.build_module(
-            compiler.write_program(space.workload, setup.device, space.configs[0], generic=True), setup.device
-        )
+        build_module(write_program(space.kernel(space.sample()[0]), generic=True), setup.device)
     # Freeing that module woke the CUDA driver, which found no device and left an idle thread. The forks never need it.
     warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning)
     gc.freeze()  # or the collector would touch, and so copy, every page that the forks share
@@ -88,11 +83,10 @@ def _compile_orders(pool: Connection, setup: Setup) -> NoReturn:
 
 
 def _compile(order: Order, setup: Setup, draft: Path) -> Build:
-    from tuner.kernels.compiler import compile_kernel
-
     start = time.monotonic()
     try:
-        source = compile_kernel(order.workload, setup.device, order.config, generic=order.generic, path=draft)
+        kernel = KernelSpace(order.workload, setup.device).kernel(order.config)
+        source = compile_kernel(kernel, generic=order.generic, path=draft)
         cache.publish(draft, source, order.path)
     except Exception as error:
         return Build("compile_error", time.monotonic() - start, f"{type(error).__name__}: {error}"[:2000])

@@ -8,26 +8,22 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tuner import reference
+from tuner.arrays import Array
 from tuner.execution.measuring.messages import Case, Kernel, Launch, Sampler
 from tuner.kernels.family import round_up
-from tuner.workload import ITEM_BYTES, Tensor, Workload
+from tuner.ops import Workload
+from tuner.ops.lib import reference
 from warmtune._runtime.device import Device
+from warmtune._runtime.dtypes import DTYPES, numpy_dtype, size_in_bytes
+from warmtune._runtime.signature import Tensor, in_order
 from warmtune._runtime.views import view
 
 _ALIGNMENT = 1024
 _GUARD_BYTES = 256
 _NAN = 0xFF
-"""As every byte, a NaN in each float type. It fills the workspace and the gaps between tensors."""
+"""A byte that, repeated, is a NaN in every float type. It fills the workspace and the gaps between tensors."""
 _UNWRITTEN = 0x7F
-"""As every byte, a value that no right output has, even in int32."""
-_UNWRITTEN_BITS = {
-    "float16": (0x7C00, 0x7C00),
-    "bfloat16": (0x7F00, 0x7F00),
-    "float32": (0x7F000000, 0x7F000000),
-    "int32": (0xFFFFFFFF, 0x7F7F7F7F),
-}
-"""A mask, and what it leaves of an element that is poison, infinite or NaN."""
+"""A byte that, repeated, is a value that no right output has, even in int32."""
 
 
 class Hardware(Protocol):
@@ -44,11 +40,11 @@ class Hardware(Protocol):
     def free(self, address: int) -> None: ...
     def set(self, address: int, byte: int, nbytes: int) -> None: ...
     def copy(self, target: int, source: int, nbytes: int) -> None: ...
-    def write(self, address: int, values: reference.Array) -> None: ...
+    def write(self, address: int, values: Array) -> None: ...
     def read(self, address: int, nbytes: int) -> bytes: ...
 
     def gather(self, address: int, item_bytes: int, indices: int, count: int) -> bytes:
-        """The elements named by `count` uint32 indices, which lie on the device too."""
+        """Read the elements named by `count` uint32 indices, which lie on the device too."""
 
     def scan(self, address: int, item_bytes: int, count: int, mask: int, bits: int) -> tuple[int, int]:
         """How many elements have these bits under the mask, and a checksum of all."""
@@ -66,28 +62,40 @@ class _Region(NamedTuple):
 
 
 class DeviceBuffers:
-    """Equal copies of the tensors lie one after another, so that a timing never reads what it has just cached."""
+    """A workload's tensors on the device, in several equal copies so that a timing never reads what it just cached."""
 
     def __init__(self, hardware: Hardware, case: Case) -> None:
-        self.hardware, self.tensors = hardware, case.workload.tensors
+        self.hardware, self.workload, tensors = hardware, case.workload, case.workload.tensors
         self._blocks, self.answers = reference.sampled_case(case.workload, case.seed, thorough=case.thorough)
         self.copies = hardware.copies(case.workload)
-        *self._offsets, self._stride = itertools.accumulate((_padded(t.nbytes) for t in self.tensors), initial=0)
-        self._arena = hardware.allocate(self.copies * self._stride + 4 * self.answers.indices.size)
-        self.indices = self._arena + self.copies * self._stride
+        *offsets, self._stride = itertools.accumulate((_padded(tensor.nbytes) for tensor in tensors), initial=0)
+        self._offsets = {tensor.name: offset for tensor, offset in zip(tensors, offsets, strict=True)}
+        self._sampled = np.concatenate([answers.indices for answers in self.answers]).astype(np.uint32)
+        self._arena = hardware.allocate(self.copies * self._stride + self._sampled.nbytes)
+        self._sampled_address = self._arena + self.copies * self._stride
         self.workspace = _Region()
         self._packed = _Region()
         self.packed: dict[Kernel, list[int]] = {}
-        self._views: dict[tuple[int, bool], list[Any]] = {}
+        self._views: dict[tuple[int, bool], dict[str, Any]] = {}
         self.fill()
 
     def fill(self) -> None:
         self.hardware.set(self._arena, _NAN, self._stride)
-        for index, block in enumerate(self._blocks):
-            self.hardware.write(self.address(0, index), block)
-            self._repeat(self.address(0, index), block.nbytes, self.tensors[index].nbytes)
+        for tensor, block in zip(self.workload.inputs, self._blocks, strict=True):
+            self.hardware.write(self.address(0, tensor.name), block)
+            self._repeat(self.address(0, tensor.name), block.nbytes, tensor.nbytes)
         self._repeat(self._arena, self._stride, self.copies * self._stride)
-        self.hardware.write(self.indices, self.answers.indices.astype(np.uint32))
+        self.hardware.write(self._sampled_address, self._sampled)
+
+    def sampled_outputs(self) -> list[Array]:
+        """The values of the first copy's outputs at the places for which there are answers."""
+        found, indices = [], self._sampled_address
+        for output, answers in zip(self.workload.outputs, self.answers, strict=True):
+            count, item_bytes = answers.indices.size, size_in_bytes(output.dtype)
+            raw = self.hardware.gather(self.address(0, output.name), item_bytes, indices, count)
+            found.append(np.frombuffer(raw, numpy_dtype(output.dtype)))
+            indices += self._sampled.itemsize * count
+        return found
 
     def reserve(self, kernels: Sequence[Kernel]) -> None:
         """Make room for kernels that will take turns: one workspace for all, and packed weights for each."""
@@ -104,16 +112,17 @@ class DeviceBuffers:
     def bind(self, module: Any, kernel: Kernel) -> "BoundKernel":
         return BoundKernel(self, module, kernel)
 
-    def address(self, copy: int, index: int) -> int:
-        return self._arena + copy * self._stride + self._offsets[index]
+    def address(self, copy: int, name: str) -> int:
+        return self._arena + copy * self._stride + self._offsets[name]
 
-    def arguments(self, copy: int, *, flat: bool) -> list[Any]:
+    def views(self, copy: int, *, flat: bool) -> dict[str, Any]:
+        """One copy's tensors by name, as a TVM function takes them. A generic binary takes them flat."""
         if (copy, flat) not in self._views:
-            self._views[copy, flat] = [
-                self.view(self.address(copy, index), (tensor.size,) if flat else tensor.shape, tensor.dtype)
-                for index, tensor in enumerate(self.tensors)
-            ]
-        return list(self._views[copy, flat])
+            self._views[copy, flat] = {
+                each.name: self.view(self.address(copy, each.name), (each.size,) if flat else each.shape, each.dtype)
+                for each in self.workload.tensors
+            }
+        return self._views[copy, flat]
 
     def view(self, address: int, shape: Sequence[int], dtype: str = "uint8") -> Any:
         return view(address, shape, dtype, self.hardware.device.kind, self.hardware.ordinal)
@@ -134,58 +143,71 @@ class DeviceBuffers:
 
 
 class BoundKernel:
-    """One kernel on one fixture."""
+    """One kernel with its arguments on the device, ready to be checked and timed."""
 
     def __init__(self, buffers: DeviceBuffers, module: Any, kernel: Kernel) -> None:
         self._buffers, self._hardware, self._module, self._kernel = buffers, buffers.hardware, module, kernel
         self._main = module["main"]
+        self._signature = buffers.workload.signature(kernel.workspace_bytes, kernel.packed_bytes)
         self._workspace = buffers.view(buffers.workspace.address, (kernel.workspace_bytes,))
-        self._out: Tensor = buffers.tensors[-1]
-        self._out_address = buffers.address(0, -1)
-        self._checksum = 0
+        self._checksums: list[int] = []
 
     def check(self) -> str | None:
-        """Run once, over poison. What is wrong, or None."""
-        hardware, answers, workspace = self._hardware, self._buffers.answers, self._buffers.workspace.address
-        hardware.set(self._out_address, _UNWRITTEN, self._out.nbytes)
-        hardware.set(workspace, _NAN, self._kernel.workspace_bytes + _GUARD_BYTES)
+        """Run once, with the outputs and the workspace poisoned. It gives what is wrong, or None."""
+        buffers, hardware, outputs = self._buffers, self._hardware, self._signature.outputs
+        for output in outputs:
+            hardware.set(buffers.address(0, output.name), _UNWRITTEN, output.nbytes)
+        hardware.set(buffers.workspace.address, _NAN, self._kernel.workspace_bytes + _GUARD_BYTES)
         self._first = self._launch(0)
         self._first()
-        unwritten, self._checksum = self._scan()
-        if unwritten:
-            return f"{unwritten:,} of {self._out.size:,} outputs are unwritten or not finite"
-        ends = {"out": self._out_address + self._out.nbytes, "workspace": workspace + self._kernel.workspace_bytes}
-        for name, end in ends.items():
+        self._checksums = []
+        for output in outputs:
+            unwritten, checksum = self._scan(output)
+            if unwritten:
+                where = f" in {output.name}" if len(outputs) > 1 else ""
+                return f"{unwritten:,} of {output.size:,} outputs{where} are unwritten or not finite"
+            self._checksums.append(checksum)
+        ends = {output.name: buffers.address(0, output.name) + output.nbytes for output in outputs}
+        for name, end in {**ends, "workspace": buffers.workspace.address + self._kernel.workspace_bytes}.items():
             if hardware.read(end, _GUARD_BYTES) != bytes([_NAN]) * _GUARD_BYTES:
                 return f"the kernel wrote past the end of {name}"
-        found = hardware.gather(
-            self._out_address, ITEM_BYTES[self._out.dtype], self._buffers.indices, answers.values.size
-        )
-        return answers.mismatch(np.frombuffer(found, reference.numpy_dtype(self._out.dtype)))
+        return reference.first_mismatch(buffers.workload, buffers.answers, buffers.sampled_outputs())
 
     def launches(self) -> list[Launch]:
-        """One for each copy of the tensors. The checked copy comes last, so its output is the one that remains."""
+        """A launch for each copy of the tensors. The checked copy comes last, so its output is the one that remains."""
         return [*(self._launch(copy) for copy in range(1, self._buffers.copies)), self._first]
 
     def check_again(self, *, rerun: bool) -> str | None:
-        """After the timing, with a used workspace, and a rerun if another kernel ran last. A race changes bits."""
+        """Check that the timed runs, with a used workspace, gave the same bits. A race would change them.
+
+        `rerun` is needed if another kernel has written the outputs since.
+        """
         if rerun:
             self._first()
-        return None if self._scan()[1] == self._checksum else "the output changed from one run to the next"
+        unchanged = [self._scan(output)[1] for output in self._signature.outputs] == self._checksums
+        return None if unchanged else "the output changed from one run to the next"
 
     def _launch(self, copy: int) -> Launch:
         sizes = self._kernel.sizes
-        arguments = self._buffers.arguments(copy, flat=sizes is not None)
-        if nbytes := self._kernel.packed_bytes:
+        arguments = {**self._buffers.views(copy, flat=sizes is not None), "workspace": self._workspace}
+        if packed := self._signature.packed:
             address = self._buffers.packed[self._kernel][copy]
-            self._hardware.set(address, _NAN, nbytes)
-            weights, arguments[1] = arguments[1], self._buffers.view(address, (nbytes,))
-            self._module["prepare"](weights, arguments[1], *sizes or ())
-        return functools.partial(self._main, *arguments, self._workspace, *sizes or ())
+            self._hardware.set(address, _NAN, packed.nbytes)
+            arguments["packed"] = self._buffers.view(address, packed.shape)
+            self._module["prepare"](*in_order(self._signature.prepare, arguments), *sizes or ())
+        return functools.partial(self._main, *in_order(self._signature.main, arguments), *sizes or ())
 
-    def _scan(self) -> tuple[int, int]:
-        dtype = self._out.dtype
-        return self._hardware.scan(self._out_address, ITEM_BYTES[dtype], self._out.size, *_UNWRITTEN_BITS[dtype])
+    def _scan(self, output: Tensor) -> tuple[int, int]:
+        address, item_bytes = self._buffers.address(0, output.name), size_in_bytes(output.dtype)
+        return self._hardware.scan(address, item_bytes, output.size, *_unwritten_bits(output.dtype))
+
+
+def _unwritten_bits(dtype: str) -> tuple[int, int]:
+    """A mask, and what it leaves of an element that is still poison or, in a float type, infinite or NaN."""
+    info = DTYPES[dtype]
+    poison = int.from_bytes(bytes([_UNWRITTEN]) * size_in_bytes(dtype))
+    exponent = (2**info.exponent_bits - 1) << info.mantissa_bits
+    return (poison & exponent, poison & exponent) if info.is_float else (2**info.bits - 1, poison)
 
 
 def _padded(nbytes: int) -> int:

@@ -5,11 +5,13 @@ typedef unsigned long long u64;
 
 #define EACH(i, count) for (u64 i = (u64)blockIdx.x * blockDim.x + threadIdx.x; i < (count); i += gridDim.x * blockDim.x)
 
-__device__ unsigned element(const void* data, u64 item_bytes, u64 i) {
-  return item_bytes == 2 ? ((const unsigned short*)data)[i] : ((const unsigned*)data)[i];
+__device__ u64 element(const void* data, u64 item_bytes, u64 i) {
+  if (item_bytes == 2) return ((const unsigned short*)data)[i];
+  if (item_bytes == 4) return ((const unsigned*)data)[i];
+  return item_bytes == 1 ? ((const unsigned char*)data)[i] : ((const u64*)data)[i];
 }
 
-extern "C" __global__ void gather(const void* data, u64 item_bytes, const unsigned* indices, u64 count, unsigned* found) {
+extern "C" __global__ void gather(const void* data, u64 item_bytes, const unsigned* indices, u64 count, u64* found) {
   EACH(i, count) found[i] = element(data, item_bytes, indices[i]);
 }
 
@@ -18,9 +20,9 @@ extern "C" __global__ void scan(const void* data, u64 item_bytes, u64 count, u64
   u64 matches = 0, checksum = 0;
 #pragma unroll 8
   EACH(i, count) {
-    unsigned value = element(data, item_bytes, i);
+    u64 value = element(data, item_bytes, i);
     matches += (value & mask) == bits;
-    checksum += (u64)value * (2 * (unsigned)i + 1);
+    checksum += value * (2 * (unsigned)i + 1);
   }
   for (int lanes = 16; lanes; lanes /= 2) {
     matches += __shfl_xor_sync(~0u, matches, lanes);

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from tuner.arrays import Array
 from tuner.execution import locks
 from tuner.execution.measuring.messages import Launch, Sampler
-from tuner.reference import Array
-from tuner.workload import Workload
+from tuner.ops import Workload
 from warmtune._runtime.device import Device
 
 _SAMPLE_S = 5e-4

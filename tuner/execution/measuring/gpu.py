@@ -20,19 +20,19 @@ import numpy as np
 import tvm_ffi
 from cuda.bindings import driver
 
+from tuner.arrays import Array
 from tuner.devices.roofline import floor_us
 from tuner.execution.measuring.messages import Launch, Sampler
 from tuner.execution.measuring.nvml import Watch
 from tuner.kernels.nvrtc import compile_cubin
-from tuner.reference import Array
-from tuner.workload import Workload
+from tuner.ops import Workload
 from warmtune._runtime.detect import LocalDevice
 
 _SAMPLE_US = 100.0
 """A graph holds enough launches to last this long at the roofline."""
 _MOST_COPIES = 16
 _THREADS = 256
-_RESULT_BYTES = 2**20
+_RESULT_BYTES = 2**22
 
 
 class CudaError(RuntimeError):
@@ -129,9 +129,9 @@ class Gpu:
         return host.tobytes()
 
     def gather(self, address: int, item_bytes: int, indices: int, count: int) -> bytes:
-        assert 4 * count <= _RESULT_BYTES
+        assert 8 * count <= _RESULT_BYTES
         self._run("gather", count, address, item_bytes, indices, count, self._results)
-        return np.frombuffer(self.read(self._results, 4 * count), np.uint32).astype(f"u{item_bytes}").tobytes()
+        return np.frombuffer(self.read(self._results, 8 * count), np.uint64).astype(f"u{item_bytes}").tobytes()
 
     def scan(self, address: int, item_bytes: int, count: int, mask: int, bits: int) -> tuple[int, int]:
         self.set(self._results, 0, 16)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tuner.workload import Workload
+from tuner.ops import Workload
 
 Launch = Callable[[], object]
 Sampler = Callable[[int], Sequence[float]]

@@ -10,7 +10,7 @@ import time
 from typing import Any, NamedTuple
 
 from tuner.execution.measuring.messages import Kernel, Sampler
-from tuner.workload import Workload
+from tuner.ops import Workload
 
 _PAIRS = 3
 _SLOWEST_US = 30e3

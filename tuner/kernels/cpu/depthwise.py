@@ -5,19 +5,17 @@ cache, widened and with its zero border. `register_m` outputs of a row then buil
 edge; a filter row is unrolled, so that neighbouring outputs share their loads.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
-
-from tvm import tirx
 
 from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.epilogue import Epilogue
 from tuner.kernels.cpu.loops import loop, shared_loop, sweep
 from tuner.kernels.cpu.problem import Problem, problem_of
 from tuner.kernels.cpu.vectors import UNITS, span, splat
-from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div, round_up
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div, round_up
 from tuner.kernels.program import Array, Expr, Program, every, minimum
-from tuner.workload import Conv2d, Workload
+from tuner.kernels.tir import tirx
+from tuner.ops.conv2d import Conv2d
 from warmtune._runtime.device import Device
 
 KNOBS = {"register_m": (2, 4, 7, 8), "register_n": (1, 2, 4), "tile_height": (4, 16, 64), "raster": (0, 1)}
@@ -60,8 +58,8 @@ class StaticParams(NamedTuple):
         return round_up(4 * self.blocks * self.width * self.problem.taps, 64)
 
 
-def _planner(w: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if not isinstance(w, Conv2d) or not 1 < w.groups == w.in_channels == w.out_channels:
+def _planner(w: Conv2d, device: Device) -> Planner | None:
+    if not 1 < w.groups == w.in_channels == w.out_channels:
         return None
     q, unit = problem_of(w), UNITS[device.arch]
     if q.padded(0).extent * q.padded(1).extent > _MOST_COPIED_A_TAP * q.pixels * q.taps:
@@ -167,4 +165,4 @@ def _filter_row(p: Program, f: StaticParams, scratch: Array, inputs: Expr, sums:
             scratch[span(sums + strip * (f.pixels * f.width) + at * f.lanes, f.lanes)] = held[at]
 
 
-FAMILY = Family("cpu_depthwise", 1, KNOBS, _planner, _emit, generic=False)
+FAMILY = Family("cpu_depthwise", 1, (Conv2d,), KNOBS, _planner, _emit, generic=False)

@@ -4,7 +4,6 @@ Such a product is bound by memory, so nothing is packed: the long operand is rea
 while the short one stays in cache.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tuner.kernels.cpu import vectors
@@ -12,10 +11,11 @@ from tuner.kernels.cpu.epilogue import Epilogue
 from tuner.kernels.cpu.loops import loop, shared_loop, sweep
 from tuner.kernels.cpu.problem import Problem, problem_of
 from tuner.kernels.cpu.vectors import UNITS, splat
-from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div
 from tuner.kernels.program import Expr, Program, minimum
-from tuner.workload import ITEM_BYTES, Matmul, Workload
+from tuner.ops.matmul import Matmul
 from warmtune._runtime.device import Device
+from warmtune._runtime.dtypes import size_in_bytes
 
 KNOBS = {"register_m": (1, 2, 4, 8), "register_n": (1, 2, 3, 4, 8), "threaded": (0, 1)}
 _SKINNY = 32
@@ -30,8 +30,8 @@ class StaticParams(NamedTuple):
     columns: int
 
 
-def _planner(w: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if not isinstance(w, Matmul) or min(w.m, w.n) > _SKINNY:
+def _planner(w: Matmul, device: Device) -> Planner | None:
+    if min(w.m, w.n) > _SKINNY:
         return None
     q, unit = problem_of(w), UNITS[device.arch]
     if q.a.channel != 1 or q.b.channel != 1:
@@ -44,8 +44,8 @@ def _planner(w: Workload, device: Device) -> Callable[[Knobs], Plan | None] | No
         threads = min(device.cores, tiles) if knobs["threaded"] else 1
         if rows >= 2 * w.m or columns > w.n or registers > unit.registers or (knobs["threaded"] and threads == 1):
             return None
-        flops, loaded = 2.0 * tiles * rows * columns * w.k, tiles * (rows + columns) * w.k * ITEM_BYTES[w.dtype]
-        cached = min(w.m, w.n) * w.k * ITEM_BYTES[w.dtype]
+        flops, loaded = 2.0 * tiles * rows * columns * w.k, tiles * (rows + columns) * w.k * size_in_bytes(w.dtype)
+        cached = min(w.m, w.n) * w.k * size_in_bytes(w.dtype)
         share = min(1.0, rows * columns / 8, rows * columns / (rows + columns))
         footprint = Footprint(threads, 1, registers, cached, ceil_div(w.k, unit.lanes), flops, loaded, share)
         return Plan(StaticParams(q, unit.lanes, threads, rows, columns), {}, footprint)
@@ -82,4 +82,4 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
             epilogue.store(sums[i * f.columns + j], group * q.out.group + (row + i) * q.n + column + j, column + j)
 
 
-FAMILY = Family("cpu_dot", 1, KNOBS, _planner, _emit, generic=False)
+FAMILY = Family("cpu_dot", 1, (Matmul,), KNOBS, _planner, _emit, generic=False)

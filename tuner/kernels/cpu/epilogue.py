@@ -2,11 +2,10 @@
 
 import math
 
-from tvm import tirx
-
 from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.vectors import lanes_of, splat
 from tuner.kernels.program import Expr, Program
+from tuner.kernels.tir import tirx
 
 _ERFC_SERIES = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 _ERFC_SCALE = 0.3275911

@@ -17,6 +17,8 @@ from tuner.kernels.cpu.loops import index, loop, share, shared_loop, sweep, unra
 from tuner.kernels.cpu.vectors import span, splat
 from tuner.kernels.family import Family, ceil_div
 from tuner.kernels.program import Array, Expr, Program, minimum
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
 
 _UNROLL = 4
 _LINE = 16
@@ -155,4 +157,4 @@ def _finish(p: Program, f: StaticParams, tile: _Tile, sums: Array, saved: Expr, 
             epilogue.store(values, corner + column * q.out.channel + at, channel + column, along_channels=False)
 
 
-FAMILY = Family("cpu_gemm", 2, KNOBS, planner, _emit, generic=False)
+FAMILY = Family("cpu_gemm", 2, (Matmul, Conv2d), KNOBS, planner, _emit, generic=False)

@@ -1,13 +1,13 @@
 """The knobs of the `cpu_gemm` family, and how a setting divides a workload."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from tuner.kernels.cpu import packing
 from tuner.kernels.cpu.problem import Problem, problem_of
 from tuner.kernels.cpu.vectors import UNITS, VectorUnit
-from tuner.kernels.family import Footprint, Knobs, Plan, ceil_div, round_up
-from tuner.workload import Rowwise, Workload
+from tuner.kernels.family import Footprint, Knobs, Plan, Planner, ceil_div, round_up
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
 from warmtune._runtime.device import Device
 
 KNOBS = {
@@ -90,9 +90,7 @@ def _register_tiles(m: int, n: int, unit: VectorUnit) -> set[tuple[int, int]]:
     return {(rows, count) for rows, count in tiles if rows * count >= min(most, _SUMS_IN_FLIGHT)}
 
 
-def planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if isinstance(workload, Rowwise):
-        return None
+def planner(workload: Matmul | Conv2d, device: Device) -> Planner | None:
     q, unit = problem_of(workload), UNITS[device.arch]
     m = q.images * q.pixels
     tiles = _register_tiles(m if q.out.channel == 1 else q.pixels, q.n, unit)

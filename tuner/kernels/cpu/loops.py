@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tvm import tirx
-
 from tuner.kernels.program import Expr, Program, cast
+from tuner.kernels.tir import tirx
 
 _ELEMENTS_A_THREAD = 8192
 """Fewer than this are copied sooner than a thread wakes."""

@@ -2,13 +2,12 @@
 
 import math
 
-from tvm import tirx
-
 from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.loops import loop, shared_loop, sweep, threads_for, unravel
 from tuner.kernels.cpu.problem import Problem, Strides
 from tuner.kernels.family import ceil_div, round_up
 from tuner.kernels.program import Array, Expr, Program, every, minimum
+from tuner.kernels.tir import tirx
 
 
 def staged_strides(q: Problem) -> Strides:

@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from tuner.kernels.program import Expr
-from tuner.workload import Conv2d, Matmul
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
 
 
 class Strides(NamedTuple):

@@ -7,14 +7,13 @@ keeps its exponentials in a row of scratch, since a half type would round them t
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tvm import tirx
-
 from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.loops import shared_loop, sweep
 from tuner.kernels.cpu.vectors import UNITS, span, splat
-from tuner.kernels.family import Family, Footprint, Knobs, Plan, round_up
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, round_up
 from tuner.kernels.program import Expr, Program
-from tuner.workload import Rowwise, Workload
+from tuner.kernels.tir import tirx
+from tuner.ops.rowwise import Rowwise
 from warmtune._runtime.device import Device
 
 KNOBS = {"register_n": (1, 2, 4), "threaded": (0, 1)}
@@ -34,10 +33,7 @@ class StaticParams(NamedTuple):
     threads: int
 
 
-def _planner(w: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if not isinstance(w, Rowwise):
-        return None
-
+def _planner(w: Rowwise, device: Device) -> Planner | None:
     def plan(knobs: Knobs) -> Plan | None:
         lanes = knobs["register_n"] * UNITS[device.arch].lanes
         threads = min(device.cores, w.rows) if knobs["threaded"] else 1
@@ -98,4 +94,4 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
             vectors.store(p, out, start + at, result, f.dtype)
 
 
-FAMILY = Family("cpu_rowwise", 1, KNOBS, _planner, _emit, generic=False)
+FAMILY = Family("cpu_rowwise", 1, (Rowwise,), KNOBS, _planner, _emit, generic=False)

@@ -3,9 +3,8 @@
 import math
 from typing import NamedTuple
 
-from tvm import tirx
-
 from tuner.kernels.program import Array, Expr, Program, cast, const, dtype_of
+from tuner.kernels.tir import tirx
 
 
 class VectorUnit(NamedTuple):

@@ -15,10 +15,11 @@ from tuner.models.compile.linking import Kernel, link
 from tuner.models.network import Network, product_flops, without_repeats
 from tuner.models.passes import precision
 from tuner.models.passes.graph import Expr, array_of, dtype_of, is_constant, rewrite, shape_of
-from tuner.workload import Tensor, Workload
+from tuner.ops import Workload
 from warmtune._runtime.bundle import MANIFEST, WEIGHTS, Manifest, check_destination
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.registry import digest
+from warmtune._runtime.signature import Tensor
 
 _LARGEST_BUILT_IN = 1024
 """Larger constants go to the weights file: a library cannot hold 2 GiB, and every pass would hash them."""

@@ -9,9 +9,10 @@ from tvm import relax
 
 from tuner.models.passes.graph import Expr, array_of, constant
 from tuner.models.passes.layers import find_layers, replace_layers
-from tuner.workload import Workload
+from tuner.ops import Workload
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.registry import open_device, register, registered_module
+from warmtune._runtime.signature import in_order
 
 
 class Kernel(NamedTuple):
@@ -26,18 +27,21 @@ def link(module: Any, find: Callable[[Workload], Kernel | None], local: LocalDev
     device = open_device(local)
 
     def call(workload: Workload, inputs: list[Expr]) -> Expr:
-        kernel, out = find(workload), workload.tensors[-1]
+        kernel = find(workload)
         assert kernel is not None
-        name = register(kernel.library)
+        name, signature = register(kernel.library), workload.signature(kernel.workspace_bytes, kernel.packed_bytes)
         used[name] = workload
-        if kernel.packed_bytes:
-            weights, packed = tvm.runtime.tensor(array_of(inputs[1]), device), _bytes(kernel.packed_bytes, device)
-            registered_module(name)["prepare"](weights, packed)
+        given = dict(zip(signature.inputs, inputs, strict=True))
+        if signature.packed:
+            weights = [tvm.runtime.tensor(array_of(each), device) for each in in_order(signature.constants, given)]
+            registered_module(name)["prepare"](*weights, packed := _bytes(kernel.packed_bytes, device))
             device.sync()
-            inputs[1] = constant(packed.numpy())
-        # As a second output, the workspace shares memory with the tensors that are not alive at the time.
-        types = [relax.TensorType(out.shape, out.dtype), relax.TensorType((kernel.workspace_bytes,), "uint8")]
-        return relax.TupleGetItem(relax.call_dps_packed(name, inputs, types), 0)
+            given["packed"] = constant(packed.numpy())
+        # As a last output, the workspace shares memory with the tensors that are not alive at the time.
+        written = (*signature.outputs, signature.workspace)
+        types = [relax.TensorType(each.shape, each.dtype) for each in written]
+        results = relax.call_dps_packed(name, in_order(signature.main[: -len(written)], given), types)
+        return relax.TupleGetItem(results, 0) if len(signature.outputs) == 1 else results
 
     layers = find_layers(module, lambda workload: find(workload) is not None)
     return replace_layers(module, layers, call), used

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tuner.models import ModelError
 from tuner.models.onnx.onnx_file import OnnxFile
-from tuner.reference import numpy_dtype
+from warmtune._runtime.dtypes import numpy_dtype
 
 Arrays = dict[str, NDArray[Any]]
 

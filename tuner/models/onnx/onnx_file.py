@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_model, uses_external_data
 
 from tuner.models import ModelError
-from tuner.workload import Tensor
+from warmtune._runtime.signature import Tensor
 
 Shapes = Mapping[str, tuple[int, ...]]
 

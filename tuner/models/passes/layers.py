@@ -25,7 +25,8 @@ from tuner.models.passes.graph import (
     shape_of,
 )
 from tuner.models.passes.idioms import is_last_axis
-from tuner.workload import MAX_EPILOGUE_STEPS, Workload, parse_workload
+from tuner.ops import Workload, parse_workload
+from tuner.ops.lib.product import MAX_EPILOGUE_STEPS
 
 _ACTIVATIONS = {"nn.relu": "relu", "nn.relu6": "relu6", "nn.gelu": "gelu", "nn.silu": "silu"}
 _LAYOUTS = {("NCHW", "OIHW", "NCHW"), ("NHWC", "OHWI", "NHWC")}
@@ -55,7 +56,7 @@ def find_layers(module: Any, accept: Callable[[Workload], bool] = lambda _: True
                     workload = parse_workload(fields)
                 except ValidationError:  # a type or a size that no kernel takes
                     continue
-                if workload.out_dtype == dtype_of(var) and accept(workload):
+                if workload.outputs[0].dtype == dtype_of(var) and accept(workload):
                     layers.append(Layer(workload, operands, covered))
                     taken.update(covered)
                     break

@@ -11,13 +11,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import tvm
 import tvm_ffi
 
 from tests.tuner.kernels.emulator import tensor_map
 from tests.tuner.kernels.emulator.translate import to_cpp
 from tuner.kernels.compiler import build_module
 from tuner.kernels.nvrtc import overriding
+from tuner.kernels.tir import tvm
 from warmtune._runtime.views import view
 
 _HERE = Path(__file__).parent

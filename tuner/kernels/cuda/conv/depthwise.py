@@ -4,7 +4,6 @@ A thread owns a vector of channels and a small tile of outputs, and keeps those 
 down the input rows of its tile, a few loads ahead, and adds each row to every output that it touches.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tuner.devices.roofline import peak_tflops
@@ -14,10 +13,11 @@ from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.epilogue import Epilogue
 from tuner.kernels.cuda.lib.launch import Position, admit_next_kernel, await_previous_kernel, launch
 from tuner.kernels.cuda.lib.vectors import Pointer, Vectors, fetch_bias, store_run, widest_vector, words_in
-from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div, oversized, round_up
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div, oversized, round_up
 from tuner.kernels.program import Array, Expr, Program, every, minimum, select, within
-from tuner.workload import ITEM_BYTES, Conv2d, Workload
+from tuner.ops.conv2d import Conv2d
 from warmtune._runtime.device import Device
+from warmtune._runtime.dtypes import size_in_bytes
 
 _KNOBS = {
     "vector": (1, 2, 4),
@@ -53,7 +53,7 @@ class StaticParams(NamedTuple):
 
     @property
     def vector_bytes(self) -> int:
-        return self.vector * ITEM_BYTES[self.dtype]
+        return self.vector * size_in_bytes(self.dtype)
 
     @property
     def shared_bytes(self) -> int:
@@ -72,10 +72,10 @@ class StaticParams(NamedTuple):
         return 16 + widened * self.vector + self.stages * columns * words_in(self.vector, self.dtype)
 
 
-def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if not isinstance(workload, Conv2d) or workload.layout != "NHWC" or not 1 < workload.groups == workload.in_channels:
+def _planner(conv: Conv2d, device: Device) -> Planner | None:
+    if conv.layout != "NHWC" or not 1 < conv.groups == conv.in_channels:
         return None
-    conv, item, taps = workload, ITEM_BYTES[workload.dtype], workload.gemm.k
+    item, taps = size_in_bytes(conv.dtype), conv.gemm.k
     widest = widest_vector(conv.groups, conv.dtype) if conv.gemm.n == 1 else 1
     vectors = [v for v in _KNOBS["vector"] if v <= widest and (v == 1 or v * item >= 4) and v * taps <= 170]
     vectors = [v for v in vectors if v * item >= 4] or vectors
@@ -217,4 +217,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
             flying += map(fetch, rows[turn + static.stages : turn + static.stages + 1])
 
 
-FAMILY = Family("depthwise", 1, _KNOBS, _planner, _emit)
+FAMILY = Family("depthwise", 1, (Conv2d,), _KNOBS, _planner, _emit)

@@ -15,10 +15,11 @@ from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.epilogue import Epilogue
 from tuner.kernels.cuda.lib.launch import Position, launch
 from tuner.kernels.cuda.lib.vectors import Pointer, Vectors, fetch_bias, store_run
-from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div, oversized, round_up
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div, oversized, round_up
 from tuner.kernels.program import Array, Expr, Program, every, minimum, select, within
-from tuner.workload import ITEM_BYTES, Conv2d, Workload
+from tuner.ops.conv2d import Conv2d
 from warmtune._runtime.device import Device
+from warmtune._runtime.dtypes import size_in_bytes
 
 _KNOBS = {"thread_h": (1, 2, 4, 7), "tile_w": (32, 64, 128), "threads": (64, 128, 256)}
 _RUN = 4
@@ -55,10 +56,10 @@ class StaticParams(NamedTuple):
         return round_up(self.kernel[1], 4)
 
 
-def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if not isinstance(workload, Conv2d) or not 1 < workload.groups == workload.in_channels:
+def _planner(conv: Conv2d, device: Device) -> Planner | None:
+    if not 1 < conv.groups == conv.in_channels:
         return None
-    conv, vector = workload, math.gcd(workload.out_width, _RUN) if workload.layout == "NCHW" else 1
+    vector = math.gcd(conv.out_width, _RUN) if conv.layout == "NCHW" else 1
     window, direct = (conv.kernel, conv.stride, conv.dilation), conv.dtype == "float32" and device.sm >= 80
     bare = StaticParams(conv.dtype, conv.out_dtype, conv.layout, conv.epilogue, *window, vector, direct)
     row_registers = bare.halo(1, _RUN) + bare.filter_pitch
@@ -89,7 +90,7 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
             shared_bytes=static.shared_bytes,
             steps=static.halo(0, thread_h),
             flops=2.0 * blocks * threads * thread_h * _RUN * conv.gemm.k,
-            loaded_bytes=blocks * loaded * ITEM_BYTES[conv.dtype],
+            loaded_bytes=blocks * loaded * size_in_bytes(conv.dtype),
             peak_share=device.peak_float32_tflops / (peak_tflops(device, conv) or 1),
             duplication=max(1, tiles * halo / (conv.height * conv.width)),
         )
@@ -204,4 +205,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
                 store_run(p, epilogue, sums.run(i * _RUN + j, static.vector), target, offset, bias, exists)
 
 
-FAMILY = Family("depthwise_planes", 1, _KNOBS, _planner, _emit)
+FAMILY = Family("depthwise_planes", 1, (Conv2d,), _KNOBS, _planner, _emit)

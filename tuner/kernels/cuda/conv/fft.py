@@ -14,9 +14,9 @@ from tuner.kernels.cuda.conv.spectral_product import Product, Spectra
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.epilogue import Epilogue
-from tuner.kernels.family import Family, Knobs, Plan
+from tuner.kernels.family import Family, Knobs, Plan, Planner
 from tuner.kernels.program import Expr, Program
-from tuner.workload import Conv2d, Workload
+from tuner.ops.conv2d import Conv2d
 from warmtune._runtime.device import Device
 
 _KNOBS = fft_tiles.KNOBS | {"planes": (4, 8, 16)} | spectral_product.KNOBS
@@ -29,10 +29,10 @@ class StaticParams(NamedTuple):
     product: Product
 
 
-def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if not isinstance(workload, Conv2d) or not fft_tiles.suits_fft(workload) or workload.groups > 1 or device.sm < 80:
+def _planner(conv: Conv2d, device: Device) -> Planner | None:
+    if not fft_tiles.suits_fft(conv) or conv.groups > 1 or device.sm < 80:
         return None
-    conv, plan_tiles = workload, fft_tiles.tile_planner(workload, device)
+    plan_tiles = fft_tiles.tile_planner(conv, device)
     strict = conv.dtype == "float32" and not conv.allow_tf32
 
     def plan(knobs: Knobs) -> Plan | None:
@@ -100,4 +100,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
     spectral_product.emit_around(p, static, s, _transform, _transform_back)
 
 
-FAMILY = Family("fft", 1, _KNOBS, _planner, _emit)
+FAMILY = Family("fft", 1, (Conv2d,), _KNOBS, _planner, _emit)

@@ -5,7 +5,6 @@ spectrum never leaves the chip. The filters' spectra come from `prepare` or from
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from tuner.devices.roofline import peak_tflops
@@ -17,18 +16,19 @@ from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.epilogue import Epilogue
 from tuner.kernels.cuda.lib.vectors import Pointer
-from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div
 from tuner.kernels.program import Array, Expr, Program
-from tuner.workload import ITEM_BYTES, Conv2d, Workload
+from tuner.ops.conv2d import Conv2d
 from warmtune._runtime.device import Device
+from warmtune._runtime.dtypes import size_in_bytes
 
 
-def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if not isinstance(workload, Conv2d) or not fft_tiles.suits_fft(workload):
+def _planner(conv: Conv2d, device: Device) -> Planner | None:
+    if not fft_tiles.suits_fft(conv):
         return None
-    if not workload.groups == workload.in_channels == workload.out_channels:
+    if not conv.groups == conv.in_channels == conv.out_channels:
         return None
-    conv, plan_tiles = workload, fft_tiles.tile_planner(workload, device)
+    plan_tiles = fft_tiles.tile_planner(conv, device)
 
     def plan(knobs: Knobs) -> Plan | None:
         if (planned := plan_tiles(knobs)) is None:
@@ -45,7 +45,7 @@ def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | Non
             shared_bytes=tiles.shared_bytes,
             steps=1,
             flops=blocks * points * 14 * math.log2(tiles.points),
-            loaded_bytes=blocks * points * (8 + 2 * ITEM_BYTES[conv.dtype]),
+            loaded_bytes=blocks * points * (8 + 2 * size_in_bytes(conv.dtype)),
             peak_share=device.peak_float32_tflops / (peak_tflops(device, conv) or 1),
             duplication=max(1, count * tiles.size**2 / (conv.height * conv.width)),
             launches=2 - conv.constant_weights,
@@ -101,4 +101,4 @@ def _emit(p: Program, tiles: Tiles, s: Any) -> None:
         block.backward(values, epilogue, s, channel, image, out_y, out_x)
 
 
-FAMILY = Family("fft_depthwise", 1, fft_tiles.KNOBS, _planner, _emit)
+FAMILY = Family("fft_depthwise", 1, (Conv2d,), fft_tiles.KNOBS, _planner, _emit)

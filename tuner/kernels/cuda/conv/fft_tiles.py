@@ -15,7 +15,7 @@ from tuner.kernels.cuda.lib.launch import Position, launch
 from tuner.kernels.cuda.lib.vectors import Pointer, Vectors, fetch_bias, store_run
 from tuner.kernels.family import Knobs, ceil_div
 from tuner.kernels.program import Array, Expr, Program, every, minimum, select, within
-from tuner.workload import Conv2d, Workload
+from tuner.ops.conv2d import Conv2d
 from warmtune._runtime.device import Device
 
 KNOBS = {"transform": (8, 16, 24, 32, 36, 48, 64, 72), "planes": (1, 2, 3, 4, 8, 16)}
@@ -57,8 +57,8 @@ class Tiles(NamedTuple):
         return launch(p, blocks, self.threads, self.shared_bytes, resident=max(1, warps // ceil_div(self.threads, 32)))
 
 
-def suits_fft(workload: Workload) -> bool:
-    if not isinstance(workload, Conv2d) or workload.dtype == "int8":
+def suits_fft(workload: Conv2d) -> bool:
+    if workload.dtype == "int8":
         return False
     fewest_taps = 9 if workload.dtype == "float32" and workload.groups == 1 else 25
     return workload.stride == workload.dilation == (1, 1) and workload.kernel[0] * workload.kernel[1] >= fewest_taps

@@ -4,7 +4,6 @@ A block loads a tile of the image with its halo once, for a slab of channels, an
 memory. A warp keeps the filters of 16 output channels in registers, as a block-diagonal matrix for each tap.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tuner.kernels.cuda.conv.images import Grid, Images, balanced, image_sizes
@@ -13,9 +12,9 @@ from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.epilogue import Epilogue
 from tuner.kernels.cuda.lib.launch import launch
 from tuner.kernels.cuda.lib.vectors import Pointer, fetch_bias, store_run
-from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div, oversized, round_up
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div, oversized, round_up
 from tuner.kernels.program import Array, Expr, Program, every, minimum, select, within
-from tuner.workload import Conv2d, Workload
+from tuner.ops.conv2d import Conv2d
 from warmtune._runtime.device import Device
 
 _KNOBS = {"tile_h": (4, 8, 16), "tile_w": (8, 16, 32, 64), "tile_n": (16, 32, 64, 128), "warps": (2, 4, 8)}
@@ -58,10 +57,10 @@ class StaticParams(NamedTuple):
         return (outputs - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
 
 
-def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if not isinstance(workload, Conv2d) or workload.layout != "NHWC" or workload.dtype not in ("float16", "bfloat16"):
+def _planner(conv: Conv2d, device: Device) -> Planner | None:
+    if conv.layout != "NHWC" or conv.dtype not in ("float16", "bfloat16"):
         return None
-    conv, depth, channels = workload, workload.gemm.n, workload.in_channels
+    depth, channels = conv.gemm.n, conv.in_channels
     if device.sm < 80 or conv.groups == 1 or channels != conv.out_channels or depth not in (2, 4, 8, 16, 32):
         return None
     bare = StaticParams(conv.dtype, conv.epilogue, conv.kernel, conv.stride, conv.dilation, depth, 0, 0, 0)
@@ -184,4 +183,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
                 store_run(p, epilogue, run, index, 0, bias, every(y < height, x < width))
 
 
-FAMILY = Family("grouped", 1, _KNOBS, _planner, _emit)
+FAMILY = Family("grouped", 1, (Conv2d,), _KNOBS, _planner, _emit)

@@ -5,7 +5,7 @@ from typing import Any
 from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Expr, Program
-from tuner.workload import Conv2d
+from tuner.ops.conv2d import Conv2d
 
 
 def image_sizes(conv: Conv2d) -> dict[str, int]:

@@ -8,8 +8,6 @@ three products are added; since tensor cores truncate their sums, only short run
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tvm import tirx
-
 from tuner.devices.roofline import peak_tflops
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.cuda.lib.divisor import Divisor
@@ -17,7 +15,8 @@ from tuner.kernels.cuda.lib.launch import Position, launch
 from tuner.kernels.cuda.lib.vectors import Pointer
 from tuner.kernels.family import Footprint, Knobs, Plan, ceil_div, oversized, round_up
 from tuner.kernels.program import Array, Expr, Program, every, minimum, select
-from tuner.workload import Conv2d
+from tuner.kernels.tir import tirx
+from tuner.ops.conv2d import Conv2d
 from warmtune._runtime.device import Device
 
 KNOBS = {"tile_m": (32, 64), "tile_n": (32, 64, 128)}

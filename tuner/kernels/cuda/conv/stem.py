@@ -13,9 +13,9 @@ from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.epilogue import Epilogue
 from tuner.kernels.cuda.lib.launch import Position, launch
-from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div, oversized
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div, oversized
 from tuner.kernels.program import Array, Expr, Program, every, minimum, within
-from tuner.workload import Conv2d, Workload
+from tuner.ops.conv2d import Conv2d
 from warmtune._runtime.device import Device
 
 _KNOBS = {"tile_m": (64, 128, 256, 512), "tile_n": (16, 32, 64), "warps": (4, 8), "resident": (1, 2, 3, 4)}
@@ -60,8 +60,8 @@ class StaticParams(NamedTuple):
         return self.weight_bytes + self.patch[0] * self.patch[1] * _PIXEL_BYTES
 
 
-def _planner(conv: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if device.sm < 80 or not isinstance(conv, Conv2d) or conv.layout != "NHWC" or "16" not in conv.dtype:
+def _planner(conv: Conv2d, device: Device) -> Planner | None:
+    if device.sm < 80 or conv.layout != "NHWC" or "16" not in conv.dtype:
         return None
     if conv.in_channels > 4 or conv.groups > 1 or conv.out_channels % 8 or conv.kernel[0] * conv.kernel[1] > _MAX_TAPS:
         return None
@@ -232,4 +232,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
     _Kernel(p, static, s).write()
 
 
-FAMILY = Family("stem", 1, _KNOBS, _planner, _emit)
+FAMILY = Family("stem", 1, (Conv2d,), _KNOBS, _planner, _emit)

@@ -5,7 +5,7 @@ its registers. The second multiplies a pair of matrices for each point of the tr
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +18,9 @@ from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.epilogue import Epilogue
 from tuner.kernels.cuda.lib.launch import launch
 from tuner.kernels.cuda.lib.vectors import Pointer, Vectors, fetch_bias, store_run
-from tuner.kernels.family import Family, Knobs, Plan, ceil_div
+from tuner.kernels.family import Family, Knobs, Plan, Planner, ceil_div
 from tuner.kernels.program import Array, Expr, Program, every, select, within
-from tuner.workload import Conv2d, Workload
+from tuner.ops.conv2d import Conv2d
 from warmtune._runtime.device import Device
 
 _KNOBS = {"transform": (4, 6)} | spectral_product.KNOBS
@@ -49,10 +49,10 @@ class StaticParams(NamedTuple):
         return self.size - _TAPS + 1
 
 
-def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if not isinstance(workload, Conv2d) or workload.dtype == "int8" or workload.groups > 1 or device.sm < 80:
+def _planner(conv: Conv2d, device: Device) -> Planner | None:
+    if conv.dtype == "int8" or conv.groups > 1 or device.sm < 80:
         return None
-    conv, channels = workload, (workload.in_channels, workload.out_channels)
+    channels = (conv.in_channels, conv.out_channels)
     if conv.kernel != (_TAPS, _TAPS) or not conv.stride == conv.dilation == (1, 1) or min(channels) < _FEWEST_CHANNELS:
         return None
     lanes = 32 if conv.layout == "NHWC" and math.gcd(*channels) % 32 == 0 else 8
@@ -173,4 +173,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
     spectral_product.emit_around(p, static, s, _transform, _transform_back)
 
 
-FAMILY = Family("winograd", 1, _KNOBS, _planner, _emit)
+FAMILY = Family("winograd", 1, (Conv2d,), _KNOBS, _planner, _emit)

@@ -14,7 +14,8 @@ from tuner.kernels.cuda.lib.epilogue import Epilogue
 from tuner.kernels.cuda.lib.launch import launch
 from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Array, Expr, Program, every, minimum
-from tuner.workload import Conv2d, Matmul
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
 from warmtune._runtime.device import Device
 
 MAX_CLUSTER = 8
@@ -43,7 +44,7 @@ class Output(NamedTuple):
 
 def describe_output(workload: Matmul | Conv2d) -> tuple[Output, dict[str, int]]:
     channels_first = isinstance(workload, Conv2d) and workload.layout == "NCHW"
-    out = workload.tensors[-1]
+    out = workload.outputs[0]
     plane = math.prod(out.shape[2:]) if channels_first else 1
     vector = math.gcd(plane if channels_first else workload.gemm.n, 4)
     sizes = {"outputs": out.size, "out_channels": out.shape[1 if channels_first else -1], "plane": plane}

@@ -4,16 +4,17 @@ Tiles reach shared memory through the ring in `tiled`. Each warp owns a part of 
 with `ldmatrix`, which also transposes 16-bit operands whose rows are contiguous.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from tuner.kernels.cuda.gemm.tile_loader import Tile
-from tuner.kernels.cuda.gemm.tiled import Planner, StaticParams, emit_tiled
+from tuner.kernels.cuda.gemm.tiled import StaticParams, TiledPlanner, emit_tiled
 from tuner.kernels.cuda.lib import ptx
-from tuner.kernels.family import Family, Knobs, Plan, oversized
+from tuner.kernels.family import Family, Knobs, Plan, Planner, oversized
 from tuner.kernels.program import Expr, Program
-from tuner.workload import ITEM_BYTES, Conv2d, Matmul, Rowwise, Workload
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
 from warmtune._runtime.device import Device
+from warmtune._runtime.dtypes import size_in_bytes
 
 _KNOBS = {
     "tile_m": (16, 32, 64, 128, 256),
@@ -35,17 +36,17 @@ def _warp_tile(rows: int, columns: int, warps: int) -> tuple[int, int] | None:
     return (rows, columns) if min(rows, columns) >= 16 and rows * columns <= 64 * 64 else None
 
 
-def _wgmma_reads_in_place(workload: Matmul | Conv2d, common: Planner) -> bool:
+def _wgmma_reads_in_place(workload: Matmul | Conv2d, common: TiledPlanner) -> bool:
     if isinstance(workload, Conv2d) and (workload.groups > 1 or workload.layout == "NCHW"):
         return False
-    item = ITEM_BYTES[workload.dtype]
+    item = size_in_bytes(workload.dtype)
     return all(operand.vector * item == 16 and (operand.k_major or item == 2) for operand in common.operands)
 
 
-def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if device.sm < 80 or isinstance(workload, Rowwise) or (workload.dtype == "float32" and not workload.allow_tf32):
+def _planner(workload: Matmul | Conv2d, device: Device) -> Planner | None:
+    if device.sm < 80 or workload.arithmetic == "float32":
         return None
-    common, item = Planner(workload, device), ITEM_BYTES[workload.dtype]
+    common, item = TiledPlanner(workload, device), size_in_bytes(workload.dtype)
     extents = {"tile_m": common.sizes["m"], "tile_n": common.sizes["n"], "k_bytes": item * common.sizes["k"]}
     useful = {
         name: {v for v in _KNOBS[name] if not oversized(v, extent, _KNOBS[name])} for name, extent in extents.items()
@@ -122,4 +123,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
     emit_tiled(p, static, s, _Multiplier)
 
 
-FAMILY = Family("mma", 1, _KNOBS, _planner, _emit)
+FAMILY = Family("mma", 1, (Matmul, Conv2d), _KNOBS, _planner, _emit)

@@ -10,7 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.program import Expr, Program, every, within
-from tuner.workload import ITEM_BYTES, Conv2d, Matmul
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
+from warmtune._runtime.dtypes import size_in_bytes
 
 
 class Operand(NamedTuple):
@@ -34,7 +36,7 @@ def lowered_duplication(workload: Matmul | Conv2d) -> float:
 def describe_operands(workload: Matmul | Conv2d) -> tuple[Operand, Operand, dict[str, int]]:
     """Both operands, and the sizes that `Addresses` and the output's tiling read."""
     batch, m, n, k = workload.gemm
-    widest = 16 // ITEM_BYTES[workload.dtype]
+    widest = 16 // size_in_bytes(workload.dtype)
 
     def matrix(tensor: Literal["a", "b"], rows: int, k_major: bool) -> tuple[Operand, dict[str, int]]:
         pitch = k if k_major else rows

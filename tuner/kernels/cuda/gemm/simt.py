@@ -4,17 +4,16 @@ Tiles reach shared memory as 32-bit elements (see `tiled`). Each thread keeps a 
 reads its operands four at a time along whichever axis is contiguous there.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from tuner.devices.roofline import peak_tflops
 from tuner.kernels.cuda.gemm.tile_loader import Tile
-from tuner.kernels.cuda.gemm.tiled import Planner, StaticParams, emit_tiled
-from tuner.kernels.cuda.gemm.wgmma.plan import planner as wgmma_planner
+from tuner.kernels.cuda.gemm.tiled import StaticParams, TiledPlanner, emit_tiled
 from tuner.kernels.cuda.lib import ptx
-from tuner.kernels.family import Family, Knobs, Plan, oversized
+from tuner.kernels.family import Family, Knobs, Plan, Planner, oversized
 from tuner.kernels.program import Expr, Program
-from tuner.workload import Conv2d, Matmul, Rowwise, Workload
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
 from warmtune._runtime.device import Device
 
 _KNOBS = {
@@ -28,19 +27,17 @@ _KNOBS = {
 }
 
 
-def _suits_tensor_cores(workload: Matmul | Conv2d, device: Device, common: Planner) -> bool:
+def _suits_tensor_cores(workload: Matmul | Conv2d, device: Device, common: TiledPlanner) -> bool:
     _, m, n, k = workload.gemm
-    if device.sm < 80 or (workload.dtype == "float32" and not workload.allow_tf32) or min(n, k) < 8:
+    if device.sm < 80 or workload.arithmetic == "float32" or min(n, k) < 8:
         return False
     # `mma` gives its smallest tile one warp, whose lanes cannot span a line of 64 bytes that are loaded one by one.
     bytewise = workload.dtype == "int8" and any(side.k_major and side.vector < 4 for side in common.operands)
-    return not (bytewise and max(m, n) <= 16) or wgmma_planner(workload, device) is not None
+    return not (bytewise and max(m, n) <= 16)
 
 
-def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if isinstance(workload, Rowwise):
-        return None
-    common = Planner(workload, device)
+def _planner(workload: Matmul | Conv2d, device: Device) -> Planner | None:
+    common = TiledPlanner(workload, device)
     if _suits_tensor_cores(workload, device, common):
         return None
     peak_share = device.peak_float32_tflops / peak_tflops(device, workload) if peak_tflops(device, workload) else 1.0
@@ -103,4 +100,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
     emit_tiled(p, static, s, _Multiplier)
 
 
-FAMILY = Family("simt", 1, _KNOBS, _planner, _emit)
+FAMILY = Family("simt", 1, (Matmul, Conv2d), _KNOBS, _planner, _emit)

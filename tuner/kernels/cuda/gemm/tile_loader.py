@@ -6,7 +6,7 @@ from tuner.kernels.cuda.gemm.operands import Addresses, Operand
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Expr, Program, cast, every, minimum
-from tuner.workload import ITEM_BYTES
+from warmtune._runtime.dtypes import size_in_bytes
 
 
 class Tile(NamedTuple):
@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     @classmethod
     def of(cls, operand: Operand, rows: int, depth: int, dtype: str, item_bytes: int, k_major: bool, sm: int) -> "Tile":
         """Elements are widened to `item_bytes`, and transposed if `k_major` is not the operand's own order."""
-        widened = item_bytes != ITEM_BYTES[dtype]
+        widened = item_bytes != size_in_bytes(dtype)
         if widened or k_major != operand.k_major or operand.vector * item_bytes < 4:
             operand = operand._replace(vector=1)
         return cls(

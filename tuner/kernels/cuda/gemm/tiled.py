@@ -15,8 +15,10 @@ from tuner.kernels.cuda.lib.divisor import Divisor, Raster
 from tuner.kernels.cuda.lib.launch import launch
 from tuner.kernels.family import Footprint, Plan, ceil_div, splits_evenly
 from tuner.kernels.program import Expr, Program, every, minimum, select
-from tuner.workload import ITEM_BYTES, Conv2d, Matmul
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
 from warmtune._runtime.device import Device
+from warmtune._runtime.dtypes import size_in_bytes
 
 _BAND = 8
 _MAX_LOADS = 32
@@ -56,7 +58,7 @@ class Multiplier(Protocol):
         """Write the sums to shared memory, row by row."""
 
 
-class Planner:
+class TiledPlanner:
     """The rules of fit that both families have."""
 
     def __init__(self, workload: Matmul | Conv2d, device: Device) -> None:
@@ -95,7 +97,7 @@ class Planner:
             shared_bytes=static.shared_bytes,
             steps=steps,
             flops=2.0 * depth * a.rows * b.rows,
-            loaded_bytes=depth * (a.rows + b.rows) * ITEM_BYTES[static.dtype],
+            loaded_bytes=depth * (a.rows + b.rows) * size_in_bytes(static.dtype),
             peak_share=peak_share,
             duplication=self._duplication,
             launches=1 + (output[0].split == "workspace"),

@@ -1,9 +1,8 @@
 """Division by a size, as quick in a generic build as in an exact one, and the order in which blocks take tiles."""
 
-from tvm import tirx
-
 from tuner.kernels.cuda.lib.ptx import u32
 from tuner.kernels.program import Expr, Program, cast, const, minimum, unsigned
+from tuner.kernels.tir import tirx
 
 
 class Divisor:

@@ -2,10 +2,9 @@
 
 import math
 
-from tvm import tirx
-
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.program import Array, Expr, Program, const, dtype_of
+from tuner.kernels.tir import tirx
 
 _LOG2_E = math.log2(math.e)
 _ERFC_SERIES = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)

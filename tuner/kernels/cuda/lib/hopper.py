@@ -3,11 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from tvm import tirx
-from tvm.ir import PointerType
-
 from tuner.kernels.cuda.lib.ptx import PTX_TYPES, ptx, u32
 from tuner.kernels.program import Array, Expr, Program, cast, const
+from tuner.kernels.tir import tirx, tvm
 
 _MAP_SWIZZLES = {32: 1, 64: 2, 128: 3}
 _DESCRIPTOR_SWIZZLES = {128: 1, 64: 2, 32: 3}
@@ -97,7 +95,7 @@ class TensorMap:
     ) -> None:
         self._p, self._rank = p, len(shape)
         item_bytes = tensor.buffer.dtype.bits // 8
-        self._map = tirx.Var(f"{tensor.buffer.name}_map", PointerType(tirx.TensorMapType()))
+        self._map = tirx.Var(f"{tensor.buffer.name}_map", tvm.ir.PointerType(tirx.TensorMapType()))
         p.add(tirx.Bind(self._map, tirx.tvm_stack_alloca("tensormap", 1)))
         p.do(
             tirx.tensormap_encode_tiled(

@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tvm import tirx
-from tvm.backend.cuda import op as cuda
-from tvm.ir import Range
-
 from tuner.kernels.cuda.lib.ptx import ptx
 from tuner.kernels.program import Expr, Program, cast, const
+from tuner.kernels.tir import LazyModule, tirx, tvm
+
+_CUDA = LazyModule("tvm.backend.cuda.op")
 
 
 class Position(NamedTuple):
@@ -58,7 +57,7 @@ def launch(
     if not (isinstance(cluster, int) and cluster == 1):
         extents = {"clusterCtaIdx.x": cluster, **extents}
     axes = {
-        tag: tirx.IterVar(Range(0, extent), tirx.Var(tag, "int32"), tirx.IterVar.ThreadIndex, tag)
+        tag: tirx.IterVar(tvm.ir.Range(0, extent), tirx.Var(tag, "int32"), tirx.IterVar.ThreadIndex, tag)
         for tag, extent in extents.items()
     }
     if _overlaps(p):
@@ -67,7 +66,7 @@ def launch(
         shared: Expr = 0
         if shared_bytes:
             memory = p.array("uint8", shared_bytes, "shared_memory", scope="shared.dyn", alignment=1024)
-            shared = p.let(cast(cuda.cuda_cvta_generic_to_shared(memory.address()), "int32"), "shared")
+            shared = p.let(cast(_CUDA.cuda_cvta_generic_to_shared(memory.address()), "int32"), "shared")
         if await_previous:
             await_previous_kernel(p)
             admit_next_kernel(p)

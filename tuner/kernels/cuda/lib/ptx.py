@@ -3,25 +3,29 @@
 Registers are elements of local arrays. Shared memory is addressed in bytes, as int32.
 """
 
+import functools
 from collections.abc import Sequence
-
-from tvm import tirx
-from tvm.backend.cuda.ptx import PTXNamespace
+from typing import Any
 
 from tuner.kernels.program import Array, Expr, Program, cast, const, dtype_of, select
+from tuner.kernels.tir import LazyModule, tirx
 
-_TABLE = PTXNamespace()
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", "int8": "s8"}
 """How tensor-core instructions name each input type."""
+
+
+@functools.cache
+def _instructions() -> Any:
+    return LazyModule("tvm.backend.cuda.ptx").PTXNamespace()
 
 
 def ptx(p: Program, instruction: str, *operands: Expr, when: Expr = True) -> None:
     """One instruction, destinations first. Where `when` is false, it does nothing."""
     if when is True:
-        p.do(_TABLE[instruction](*operands))
+        p.do(_instructions()[instruction](*operands))
     elif when is not False:
         with p.when(when):
-            p.do(_TABLE[instruction](*operands))
+            p.do(_instructions()[instruction](*operands))
 
 
 def mma_peak_share(sm: int) -> float:
@@ -43,7 +47,7 @@ def predicated(p: Program, instruction: str, *operands: Expr, when: Expr, loads:
     if isinstance(when, bool):
         ptx(p, instruction, *operands, when=when)
     else:
-        p.do(_TABLE[instruction](*operands, pred=tirx.convert(when), preserve_dst=loads))
+        p.do(_instructions()[instruction](*operands, pred=tirx.convert(when), preserve_dst=loads))
 
 
 def u32(value: Expr) -> Expr:

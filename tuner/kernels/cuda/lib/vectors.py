@@ -4,22 +4,21 @@ import copy
 import math
 from collections.abc import Sequence
 
-from tvm import tirx
-
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.cuda.lib.epilogue import Epilogue
 from tuner.kernels.program import Array, Expr, Program, cast
-from tuner.workload import ITEM_BYTES
+from tuner.kernels.tir import tirx
+from warmtune._runtime.dtypes import size_in_bytes
 
 
 def widest_vector(extent: int, dtype: str) -> int:
     """The most elements that one aligned access can take from rows of this length: one, or whole words."""
-    count = math.gcd(extent, 16 // ITEM_BYTES[dtype])
-    return count if count * ITEM_BYTES[dtype] >= 4 else 1
+    count = math.gcd(extent, 16 // size_in_bytes(dtype))
+    return count if count * size_in_bytes(dtype) >= 4 else 1
 
 
 def words_in(vector: int, dtype: str) -> int:
-    return max(1, vector * ITEM_BYTES[dtype] // 4)
+    return max(1, vector * size_in_bytes(dtype) // 4)
 
 
 class Pointer:
@@ -49,7 +48,7 @@ class Vectors:
 
     def load(self, slot: Expr, source: Pointer, when: Expr = True, *, once: bool = False) -> None:
         """`once` keeps the data out of L1."""
-        bits = min(32, 8 * self.vector * ITEM_BYTES[self._dtype])
+        bits = min(32, 8 * self.vector * size_in_bytes(self._dtype))
         width = f"v{self._words}.b32" if self._words > 1 else f"u{bits}"
         registers = self._bits.run(slot * self._words, self._words)
         name = f"ld.global{'.L1::no_allocate' if once else ''}.{width}"
@@ -65,7 +64,7 @@ class Vectors:
         in_word = self.vector // self._words
         with p.unrolled(self.slots * self._words) as at:
             word = self._bits[at]
-            if ITEM_BYTES[dtype] == 4:
+            if size_in_bytes(dtype) == 4:
                 values[at] = tirx.reinterpret(dtype, word)
             elif dtype == "int8":
                 with p.unrolled(in_word) as byte:
@@ -108,11 +107,11 @@ def store_run(
     with p.unrolled(count) as at:
         values[at] = epilogue.apply(values[at], {name: array[at % size] for name, (array, size) in widened.items()})
     target = Pointer(p, epilogue.tensors["out"], index) + offset
-    if ITEM_BYTES[dtype] == 2 and count == 1:
+    if size_in_bytes(dtype) == 2 and count == 1:
         ptx.predicated(p, "st.global.b16", target.address, ptx.narrow(p, values[0], dtype), when=when)
         return
     words, vector = values, widest_vector(count, dtype)
-    if ITEM_BYTES[dtype] == 2:
+    if size_in_bytes(dtype) == 2:
         words = p.array("uint32", count // 2, "words")
         with p.unrolled(count // 2) as at:
             ptx.pack_pair(p, words[at], values[2 * at], values[2 * at + 1], dtype)

@@ -10,15 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from tvm import tirx
-
 from tuner.devices.roofline import peak_tflops
 from tuner.kernels.cuda.lib import hopper, ptx
 from tuner.kernels.cuda.lib.launch import Position, launch
 from tuner.kernels.cuda.lib.vectors import Pointer, Vectors, widest_vector, words_in
-from tuner.kernels.family import Family, Footprint, Knobs, Plan, ceil_div
+from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div
 from tuner.kernels.program import Array, Expr, Program, cast, const, minimum
-from tuner.workload import Rowwise, Workload
+from tuner.kernels.tir import tirx
+from tuner.ops.rowwise import Rowwise
 from warmtune._runtime.device import Device
 
 _KNOBS = {
@@ -52,9 +51,7 @@ class StaticParams(NamedTuple):
         return not self.streams and self.slots * words_in(self.vector, self.dtype) <= 8
 
 
-def _planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if not isinstance(workload, Rowwise):
-        return None
+def _planner(workload: Rowwise, device: Device) -> Planner | None:
     vector = widest_vector(workload.cols, workload.dtype)
     vectors, row_bytes = workload.cols // vector, workload.tensors[0].nbytes // workload.rows
 
@@ -229,4 +226,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
             hopper.await_cluster(p)
 
 
-FAMILY = Family("rowwise", 1, _KNOBS, _planner, _emit)
+FAMILY = Family("rowwise", 1, (Rowwise,), _KNOBS, _planner, _emit)

@@ -13,5 +13,7 @@ instead of once a tap, at the price of multiplying the halo's columns too.
 from tuner.kernels.cuda.gemm.wgmma.kernel import emit
 from tuner.kernels.cuda.gemm.wgmma.plan import KNOBS, planner
 from tuner.kernels.family import Family
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
 
-FAMILY = Family("wgmma", 1, KNOBS, planner, emit)
+FAMILY = Family("wgmma", 1, (Matmul, Conv2d), KNOBS, planner, emit)

@@ -3,8 +3,6 @@
 from types import SimpleNamespace
 from typing import Any
 
-from tvm import tirx
-
 from tuner.kernels.cuda.gemm.finish import Finish, staged_pitch
 from tuner.kernels.cuda.gemm.wgmma.boxes import Boxes
 from tuner.kernels.cuda.gemm.wgmma.producer import Producer, Tile
@@ -15,6 +13,7 @@ from tuner.kernels.cuda.lib import hopper, ptx
 from tuner.kernels.cuda.lib.divisor import Divisor, Raster
 from tuner.kernels.cuda.lib.launch import Position, admit_next_kernel, await_previous_kernel, launch
 from tuner.kernels.program import Array, Expr, Program, const, every, minimum
+from tuner.kernels.tir import tirx
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 _TURN_BARRIER = 3

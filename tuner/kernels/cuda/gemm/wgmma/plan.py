@@ -1,16 +1,17 @@
 """Which `wgmma` configs fit. The ring's depth is no knob: it takes the shared memory that `resident` leaves a block."""
 
 import functools
-from collections.abc import Callable
 
 from tuner.kernels.cuda.gemm.finish import describe_output, staged_pitch, with_split
 from tuner.kernels.cuda.gemm.operands import is_pointwise, lowered_duplication, window_sizes
 from tuner.kernels.cuda.gemm.wgmma.boxes import Box, best_box
 from tuner.kernels.cuda.gemm.wgmma.repack import Reading, choose_reading
 from tuner.kernels.cuda.gemm.wgmma.static import MAX_STAGES, SWIZZLE_PERIOD, StaticParams
-from tuner.kernels.family import Footprint, Knobs, Plan, ceil_div, oversized, round_up, splits_evenly
-from tuner.workload import ITEM_BYTES, Conv2d, Matmul, Rowwise, Workload
+from tuner.kernels.family import Footprint, Knobs, Plan, Planner, ceil_div, oversized, round_up, splits_evenly
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
 from warmtune._runtime.device import Device
+from warmtune._runtime.dtypes import size_in_bytes
 
 KNOBS = {
     "tile_m": (64, 128, 192, 256),
@@ -31,8 +32,8 @@ _RESERVED_SHARED_BYTES = 1024
 _SPARE_REGISTERS = 32
 
 
-def planner(workload: Workload, device: Device) -> Callable[[Knobs], Plan | None] | None:
-    if device.sm != 90 or isinstance(workload, Rowwise) or (workload.dtype == "float32" and not workload.allow_tf32):
+def planner(workload: Matmul | Conv2d, device: Device) -> Planner | None:
+    if device.sm != 90 or workload.arithmetic == "float32":
         return None
     if isinstance(workload, Conv2d) and (workload.groups > 1 or max(workload.stride) > _MAX_STRIDE):
         return None
@@ -57,9 +58,9 @@ class _Planner:
         if conv:
             image = {"images": conv.batch, "height": conv.height, "width": conv.width, "depth": conv.in_channels}
             self._sizes |= image | window_sizes(conv) | {"out_height": conv.out_height, "out_width": conv.out_width}
-        self._k_bytes = 64 if self._sizes["depth"] * ITEM_BYTES[workload.dtype] <= 64 else 128
+        self._k_bytes = 64 if self._sizes["depth"] * size_in_bytes(workload.dtype) <= 64 else 128
         self._halo = (conv.span[0] - 1, conv.span[1] - 1) if conv and conv.stride == (1, 1) else (0, 0)
-        self._storable = n * ITEM_BYTES[workload.out_dtype] % 16 == 0 and not self._output.channels_first
+        self._storable = n * size_in_bytes(workload.out_dtype) % 16 == 0 and not self._output.channels_first
         self._tiles_m = {v for v in KNOBS["tile_m"] if not oversized(v, m, KNOBS["tile_m"])}
         self._tiles_n = {v for v in KNOBS["tile_n"] if not oversized(v, n, KNOBS["tile_n"])}
         if workload.dtype == "int8":  # TVM's instruction table ends at 224 columns for integers

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from tvm import tirx
-
 from tuner.kernels.cuda.gemm.wgmma.repack import readable
 from tuner.kernels.cuda.gemm.wgmma.ring import Cursor, Ring
 from tuner.kernels.cuda.gemm.wgmma.static import StaticParams
 from tuner.kernels.cuda.lib import hopper
 from tuner.kernels.program import Expr, Program, select
+from tuner.kernels.tir import tirx
 
 
 class Tile(NamedTuple):

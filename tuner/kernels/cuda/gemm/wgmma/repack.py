@@ -5,7 +5,6 @@ the workspace or, for constant weights, into what `prepare` packs.
 """
 
 import contextlib
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -14,7 +13,9 @@ from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.launch import launch
 from tuner.kernels.family import round_up
 from tuner.kernels.program import Array, Expr, Program, cast, every
-from tuner.workload import ITEM_BYTES, Conv2d, Matmul
+from tuner.ops.conv2d import Conv2d
+from tuner.ops.matmul import Matmul
+from warmtune._runtime.dtypes import size_in_bytes
 
 _SIDE = 64
 _PITCH = 4 * (_SIDE + 1)
@@ -38,7 +39,7 @@ class Reading(NamedTuple):
 
 
 def choose_reading(workload: Matmul | Conv2d, side: int) -> Reading:
-    name, shape, dtype = dataclasses.astuple(workload.tensors[side])
+    name, shape, dtype = "ab"[side], workload.shapes[side], workload.dtype
     if isinstance(workload, Matmul):
         k_major = workload.transpose_b if side else not workload.transpose_a
         matrices, rows, depth = workload.batch, workload.n if side else workload.m, workload.k
@@ -46,7 +47,7 @@ def choose_reading(workload: Matmul | Conv2d, side: int) -> Reading:
         matrices, depth = shape[0], workload.in_channels
         rows = math.prod(shape[1:]) // depth
         k_major = workload.layout == "NHWC" or rows == 1
-    item = ITEM_BYTES[dtype]
+    item = size_in_bytes(dtype)
     if (depth if k_major else rows) * item % 16 == 0 and (k_major or (item == 2 and isinstance(workload, Matmul))):
         return Reading(k_major)
     if k_major:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tuner.kernels.cuda.gemm.finish import Output
 from tuner.kernels.cuda.gemm.wgmma.repack import Repack
 from tuner.kernels.family import round_up
-from tuner.workload import ITEM_BYTES
+from warmtune._runtime.dtypes import size_in_bytes
 
 MAX_STAGES = 32
 BARRIER_BYTES = 1024
@@ -34,7 +34,7 @@ class StaticParams(NamedTuple):
 
     @property
     def depth(self) -> int:
-        return self.k_bytes // ITEM_BYTES[self.dtype]
+        return self.k_bytes // size_in_bytes(self.dtype)
 
     @property
     def teams(self) -> int:
@@ -75,11 +75,11 @@ class StaticParams(NamedTuple):
     @property
     def chunk_n(self) -> int:
         """The copy engine stores a tile in chunks this wide."""
-        return math.gcd(self.tile_n, 128 // ITEM_BYTES[self.output.dtype])
+        return math.gcd(self.tile_n, 128 // size_in_bytes(self.output.dtype))
 
     @property
     def chunk_bytes(self) -> int:
-        return self.tile_m * self.chunk_n * ITEM_BYTES[self.output.dtype]
+        return self.tile_m * self.chunk_n * size_in_bytes(self.output.dtype)
 
     @property
     def staged(self) -> tuple[int, int]:

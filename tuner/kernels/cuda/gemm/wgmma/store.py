@@ -5,8 +5,6 @@ The bias is fetched, and the residual copied into the slots, while the tile is s
 
 from typing import Any
 
-from tvm import tirx
-
 from tuner.kernels.cuda.gemm.wgmma.boxes import Boxes
 from tuner.kernels.cuda.gemm.wgmma.producer import Tile
 from tuner.kernels.cuda.gemm.wgmma.ring import Ring
@@ -15,7 +13,8 @@ from tuner.kernels.cuda.lib import hopper, ptx
 from tuner.kernels.cuda.lib.epilogue import Epilogue
 from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Array, Expr, Program, cast, minimum, select
-from tuner.workload import ITEM_BYTES
+from tuner.kernels.tir import tirx
+from warmtune._runtime.dtypes import size_in_bytes
 
 
 class Store:
@@ -24,7 +23,7 @@ class Store:
     def __init__(self, p: Program, static: StaticParams, s: Any, ring: Ring, boxes: Boxes) -> None:
         self._p, self._static, self._s, self._ring, self._boxes = p, static, s, ring, boxes
         self._epilogue = Epilogue(p, static.output.epilogue, static.output.dtype)
-        self._item = ITEM_BYTES[static.output.dtype]
+        self._item = size_in_bytes(static.output.dtype)
         shape, box = (s.n, s.out_width, s.out_height, s.images), (static.chunk_n, s.box_w, s.box_h, s.box_n)
         tensors = self._epilogue.tensors
         self._maps = {name: hopper.TensorMap(p, tensors[name], shape, box) for name in tensors if name != "bias"}

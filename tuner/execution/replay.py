@@ -4,24 +4,26 @@ import heapq
 import itertools
 import random
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from tuner.execution.compiling.messages import Build
 from tuner.execution.measuring.messages import Measurement, Reply
-from tuner.kernels.family import Plan
+from tuner.kernels.space import KernelSpace
 from tuner.learning.cost_model import CostModel
 from tuner.learning.tables import Table
-from tuner.records import Config, Task
+from tuner.records import Config
 from tuner.search.loop import Search
-from tuner.search.space import Space
+from tuner.task import Neighbour, Task
 
 _SETUP_S = 0.01
-"""For a job's inputs and reference answers."""
+"""The time that a job takes to make its inputs and reference answers."""
 
 
 class Conditions(NamedTuple):
+    """The host that a replay simulates."""
+
     compilers: int = 14
     cached: Collection[str] = frozenset()
     """The binaries that need no compiling."""
@@ -31,30 +33,31 @@ class Conditions(NamedTuple):
     """Whether this thread's processor time counts, as it would live. Without it a run is exactly repeatable."""
 
 
-class TableSpace(Space):
+class TableSpace(KernelSpace):
     """The part of the space that a table covers."""
 
     def __init__(self, table: Table) -> None:
         super().__init__(table.workload, table.device)
         self.table = table
         start = time.thread_time()
-        self._listed = tuple(config for config in super().configs if config in table.rows)
+        self._recorded = tuple(config for config in super().sample() if config in table.rows)
         self._listing_s = time.thread_time() - start
         self.on_listing: Callable[[float], None] | None = None
 
-    def plan(self, config: Config) -> Plan | None:
-        return super().plan(config) if config in self.table.rows else None
+    def __contains__(self, config: Config) -> bool:
+        return config in self.table.rows and super().__contains__(config)
 
-    @property
-    def configs(self) -> tuple[Config, ...]:
-        """Listed once for all runs, though each is charged for it."""
+    def sample(self, seed: int = 0) -> Sequence[Config]:
+        """The space is listed once for all runs, though each is charged for the time that it took."""
         if listener := self.on_listing:
             self.on_listing = None
             listener(self._listing_s)
-        return self._listed
+        return self._recorded
 
 
 class ReplayExecutor:
+    """Stands in for the compilers and the device, with the table's times on a simulated clock."""
+
     def __init__(self, space: TableSpace, conditions: Conditions, seed: int) -> None:
         self._rows, self._conditions, self._rng = space.table.rows, conditions, random.Random(seed)
         self.overlaps = space.device.kind == "cuda"
@@ -109,7 +112,7 @@ class ReplayExecutor:
 
 
 def replay(
-    task: Task, space: TableSpace, cost_model: CostModel, conditions: Conditions, kind: type[Search] = Search
+    task: Task, space: TableSpace, cost_model: CostModel[Neighbour], conditions: Conditions, kind: type[Search] = Search
 ) -> Search:
     """A search that is ready to run. `kind` lets a benchmark swap a part of it."""
     return kind(task, space, ReplayExecutor(space, conditions, task.seed), cost_model, 0.0)

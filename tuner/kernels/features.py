@@ -1,34 +1,31 @@
-"""What the ranker knows of a config: arithmetic on its footprint, so that a whole space is described in a moment."""
+"""What the cost model is told about a config. It is arithmetic on the plan, so a whole space takes only a moment."""
 
 import functools
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from tuner.arrays import Array
 from tuner.devices.roofline import floor_us, peak_tflops
 from tuner.kernels import families
-from tuner.kernels.family import Footprint
+from tuner.kernels.family import Footprint, Plan
+from tuner.ops import Workload
 from tuner.records import Config
-from tuner.reference import Array
-from tuner.search.space import Space
-from tuner.workload import ITEM_BYTES
-
-ESTIMATE = 0
-"""The column with the log of a first-principles latency over the roofline's."""
+from warmtune._runtime.device import Device
 
 _REGISTERS_PER_CORE = 2**16
 _THREADS_PER_CORE = 2048
 _LOADED_BYTES_PER_US = {"cuda": 40e3, "cpu": 25e3}
-"""By one core, from L2."""
+"""What one core can load from L2."""
 _STEP_US = {"cuda": 0.1, "cpu": 0.0}
 _LAUNCH_US = 1.5
 
 
-def features(space: Space, configs: Sequence[Config]) -> Array:
-    """A row for each config. The columns are the same for every workload on one kind of device."""
-    workload, device = space.workload, space.device
-    plans = [plan for config in configs if (plan := space.plan(config))]
+def features(workload: Workload, device: Device, configs: Sequence[Config], plans: Sequence[Plan]) -> Array:
+    """A row for each config. The columns are the same for every workload on one kind of device.
+
+    The first is the log of a first-principles latency over the roofline's, which the strategies use without a model.
+    """
     f = Footprint(*np.array([plan.footprint for plan in plans], np.float64).reshape(-1, len(Footprint._fields)).T)
     blocks = np.maximum(f.blocks, 1)
     resident = np.ones(len(plans))
@@ -48,7 +45,6 @@ def features(space: Space, configs: Sequence[Config]) -> Array:
     roofline_us = max(floor_us(device, workload), 1e-3) + _LAUNCH_US
     estimate_us = np.hypot(np.hypot(arithmetic_us, loading_us), waiting_us).clip(roofline_us - _LAUNCH_US)
     times = (estimate_us + f.launches * _LAUNCH_US, arithmetic_us, loading_us, waiting_us)
-    gemm = workload.gemm
     columns = (
         *(np.log(time_us / roofline_us + 1e-6) for time_us in times),
         *(blocks / device.cores, blocks / (busiest * device.cores), waves, waves / np.ceil(waves)),
@@ -56,8 +52,7 @@ def features(space: Space, configs: Sequence[Config]) -> Array:
         *(f.flops / workload.flops, f.loaded_bytes / workload.nbytes, f.flops / np.maximum(f.loaded_bytes, 1)),
         *(f.flops / blocks / np.maximum(f.steps * f.threads, 1), f.peak_share, f.duplication, f.launches),
         np.array([plan.workspace_bytes for plan in plans]) / workload.nbytes,
-        *(roofline_us, workload.flops / workload.nbytes, gemm.batch * gemm.m * gemm.n, gemm.m, gemm.n, gemm.k),
-        *(ITEM_BYTES[workload.dtype], math.prod(getattr(workload, "kernel", ()))),
+        *(roofline_us, workload.flops / workload.nbytes, *workload.features),
     )
     return np.column_stack([*np.broadcast_arrays(*columns), _knobs(device.kind, configs)]).astype(np.float32)
 

@@ -1,0 +1,1 @@
+"""The pieces that operators share: their base class, types of field, test inputs and checking."""

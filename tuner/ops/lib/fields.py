@@ -1,0 +1,74 @@
+"""The types of operators' fields, each with the spellings that it accepts."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from warmtune._runtime.dtypes import DTYPES
+
+MAX_DIMENSION = 2**31 - 1
+MAX_WINDOW = 2**15
+
+_DTYPE_BY_SPELLING = {spelling: name for name, dtype in DTYPES.items() for spelling in dtype.spellings}
+
+
+def lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _upper_case(value: Any) -> Any:
+    return value.strip().upper() if isinstance(value, str) else value
+
+
+def _dtype(value: Any) -> Any:
+    return _DTYPE_BY_SPELLING.get(lower_case(value), lower_case(value)) if isinstance(value, str) else value
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def _pair(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return (value, value)
+    if len(value) != 2:
+        raise ValueError(f"expected one number or [height, width], not {len(value)} numbers")
+    return value
+
+
+def _sides(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return (value,) * 4
+    if len(value) not in (2, 4):
+        raise ValueError(
+            f"expected one number, [height, width] or [top, left, bottom, right], not {len(value)} numbers"
+        )
+    return tuple(value) * (4 // len(value))
+
+
+def shortest_spelling(sides: tuple[int, ...]) -> str:
+    """A pair or a padding as a label shows it."""
+    while len(sides) > 1 and sides == sides[: len(sides) // 2] * 2:
+        sides = sides[: len(sides) // 2]
+    return "×".join(map(str, sides))
+
+
+Number = BeforeValidator(_number)
+"""Refuses true and false, which pydantic would take for 1 and 0."""
+LowerCase = BeforeValidator(lower_case)
+UpperCase = BeforeValidator(_upper_case)
+DTypeName = BeforeValidator(_dtype)
+
+FloatType = Annotated[Literal["float32", "float16", "bfloat16"], DTypeName]
+Size = Annotated[int, Field(ge=1, le=MAX_DIMENSION), Number]
+Step = Annotated[int, Field(ge=1, le=MAX_WINDOW), Number]
+Margin = Annotated[int, Field(ge=0, le=MAX_WINDOW), Number]
+Pair = Annotated[tuple[Step, Step], BeforeValidator(_pair, json_schema_input_type=Step | tuple[Step, Step])]
+Sides = Annotated[
+    tuple[Margin, Margin, Margin, Margin],
+    BeforeValidator(
+        _sides, json_schema_input_type=Margin | tuple[Margin, Margin] | tuple[Margin, Margin, Margin, Margin]
+    ),
+]

@@ -1,0 +1,40 @@
+"""What a strategy is, and how one is chosen by its name."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import xgboost
+
+from tuner.records import StrategyName
+from tuner.search.genetic import Genetic
+from tuner.search.guided import Guided
+from tuner.search.progress import Candidate, Progress
+from tuner.search.space import SearchSpace
+
+REQUIRED_SEEDS = {"xgboost": 4, "genetic": 12}
+"""How many seeds are tried before anything that the strategy proposes, even if they must wait for a compiler."""
+
+
+class Strategy(Protocol):
+    """Proposes configs. It is told the results through the `Progress` that it was made with."""
+
+    def proposals(self) -> Iterable[Candidate]:
+        """What to try next, best first, and in the end everything that it knows of. Asking commits to nothing."""
+
+    def converged(self) -> bool:
+        """Whether too little gain is left to expect."""
+
+
+def make_strategy(
+    name: StrategyName,
+    space: SearchSpace,
+    progress: Progress,
+    seed: int,
+    prior: xgboost.Booster | None,
+    *,
+    seeded: bool,
+) -> Strategy:
+    """`seed` is the random seed, `prior` the cost model that history gave, and `seeded` whether it gave any configs."""
+    if name == "genetic":
+        return Genetic(space, progress, seed, seeded=seeded)
+    return Guided(space, progress, seed, prior)
