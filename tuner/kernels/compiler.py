@@ -39,7 +39,9 @@ def write_program(kernel: PlannedKernel, *, generic: bool) -> Any:
         buffers = {}
         for name, argument in zip((each.name for each in named), shaped, strict=True):
             shape = (tirx.Var(f"{name}_size", "int64"),) if generic else argument.shape
-            buffers[name] = tirx.decl_buffer(shape, argument.dtype, name, layout=None)
+            buffers[name] = tirx.decl_buffer(
+                shape, argument.dtype, name, data_alignment=signature.alignment, layout=None
+            )
         return buffers
 
     served, signature = kernel.served.signature(0, 0), kernel.signature

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tuner.kernels.tir import tirx, tvm
+from warmtune._runtime.signature import ALIGNMENT
 
 Expr = Any
 """A TIR expression, or a Python number in its place."""
@@ -119,7 +120,7 @@ class Program:
         data = parameter.data
         if not (isinstance(byte_offset, int) and byte_offset == 0):
             data = tirx.handle_add_byte_offset(data, byte_offset)
-        view = tirx.decl_buffer((_UNBOUNDED,), dtype, name, scope="global", layout=None)
+        view = tirx.decl_buffer((_UNBOUNDED,), dtype, name, scope="global", data_alignment=ALIGNMENT, layout=None)
         self.add(tirx.DeclBuffer(view, data=tirx.reinterpret(tirx.buffer_data_pointer_type(view), data)))
         return Array(self, view, dtype)
 

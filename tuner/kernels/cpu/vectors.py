@@ -1,6 +1,7 @@
 """Vector arithmetic that LLVM lowers to SSE, AVX2, AVX-512 or NEON. One lane is a scalar, so tails share the code."""
 
 import math
+import operator
 from typing import NamedTuple
 
 from tuner.kernels.program import Array, Expr, Program, cast, const, dtype_of
@@ -73,7 +74,7 @@ def prefetch(p: Program, array: Array, index: Expr) -> None:
     p.do(tirx.call_llvm_intrin("void", "llvm.prefetch", array.address(span(index, 1)), read, keep_near, data))
 
 
-def fold(p: Program, value: Expr, combine: Expr = tirx.Add) -> Expr:
+def fold(p: Program, value: Expr, combine: Expr = operator.add) -> Expr:
     """Combine a vector's lanes, by halves."""
     while (lanes := lanes_of(value)) > 1:
         whole = p.let(value, "lanes")
