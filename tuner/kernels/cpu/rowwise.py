@@ -4,6 +4,7 @@ A reduction keeps `register_n` vectors of partial results, so that one addition 
 keeps its exponentials in a row of scratch, since a half type would round them twice.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,7 +49,7 @@ def _planner(w: Rowwise, device: Device) -> Planner | None:
 
 
 def _reduce(
-    p: Program, f: StaticParams, term: Callable[[Expr, int], Expr], combine: Any = tirx.Add, start: float = 0
+    p: Program, f: StaticParams, term: Callable[[Expr, int], Expr], combine: Any = operator.add, start: float = 0
 ) -> Expr:
     """Combine `term(column, lanes)` over a row."""
     partial = {lanes: p.variable(splat(start, lanes), "partial") for lanes in (f.lanes, 1)}
