@@ -97,7 +97,7 @@ def test_equal_orders_share_one_compilation(pool, folder, tmp_path):
 
 def test_a_failure_gives_its_reason(pool, tmp_path):
     build = pool.submit(order(tmp_path / "a.so")._replace(config=Config.of("none", {}))).result()
-    assert build.status == "compile_error" and "no config" in build.message
+    assert build.status == "compile_error" and "does not fit" in build.message
 
 
 def test_a_gpu_order_without_cuda_fails_with_one_line(tmp_path, monkeypatch):
