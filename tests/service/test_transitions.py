@@ -80,21 +80,21 @@ def test_a_second_delivery_does_nothing(store):
 
 
 def test_writes_that_are_repeated_after_a_lost_reply_count_once(store):
-    job, post = store.submit(matmul()), store.contexts[CPU.id]
+    job, context = store.submit(matmul()), store.contexts[CPU.id]
     batch = [Trial(Config.of("f", {"n": 1}), 1, "seed", "crash", None, 1.0, message="nul \0 and \ud800")]
     for _ in range(2):
         with store.database.write() as connection:
-            row = lifecycle.start(connection, job["id"], post.worker_id, post.device_pk, "lease")
+            row = lifecycle.start(connection, job["id"], context.worker_id, context.device_pk, "lease")
             lifecycle.progress(connection, row, 0, batch, 1.0)
     assert (store.job(job)["attempts"], store.job(job)["trials"]) == (1, 1)
     assert [trial["message"] for trial in store.get(f"/v1/jobs/{job['id']}/trials")["items"]] == ["nul \ufffd and ?"]
 
 
 def test_a_job_whose_worker_is_gone_can_still_be_cancelled(store):
-    job, post = store.submit(matmul()), store.contexts[CPU.id]
+    job, context = store.submit(matmul()), store.contexts[CPU.id]
     with store.database.write() as connection:
-        lifecycle.start(connection, job["id"], post.worker_id, post.device_pk, "lease")
-        workers.beat(connection, post.worker_id, timeout_s=-1)
+        lifecycle.start(connection, job["id"], context.worker_id, context.device_pk, "lease")
+        workers.beat(connection, context.worker_id, timeout_s=-1)
     assert store.get("/v1/workers")["items"][0]["status"] == "lost"
     assert store.client.post(f"/v1/jobs/{job['id']}/cancel").json()["status"] == "cancelled"
 
