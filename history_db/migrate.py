@@ -1,11 +1,11 @@
 """Bringing a store's schema up to date, at start-up."""
 
 import sqlite3
-import time
 from contextlib import closing
 from pathlib import Path
 
 import sqlalchemy as sa
+import tenacity
 
 from history_db.database import BUSY_TIMEOUT_S, Database, StoreError, lock
 
@@ -57,14 +57,15 @@ def _revision(connection: sa.Connection) -> str | None:
 
 
 def _use_write_ahead_log(database: Database) -> None:
-    # The switch cannot be made in a transaction, and SQLite does not apply its busy timeout to it.
-    deadline = time.monotonic() + BUSY_TIMEOUT_S
+    """Switch an SQLite file to WAL mode. SQLite allows that only outside a transaction, and without a busy timeout."""
+    while_busy = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda error: getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_BUSY),
+        stop=tenacity.stop_after_delay(BUSY_TIMEOUT_S),
+        wait=tenacity.wait_fixed(0.05),
+        reraise=True,
+    )
     with closing(database.engine.raw_connection()) as connection:
-        while True:
-            try:
-                connection.cursor().execute("PRAGMA journal_mode = WAL").fetchall()
-                return
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise StoreError(f"cannot use {database.name}: {error}") from None
-                time.sleep(0.05)
+        try:
+            while_busy(lambda: connection.cursor().execute("PRAGMA journal_mode = WAL").fetchall())
+        except sqlite3.OperationalError as error:
+            raise StoreError(f"cannot use {database.name}: {error}") from None
