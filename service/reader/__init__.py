@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from service.problems import ProblemError
-from service.reader import json_values, miopen, table
+from service.reader import miopen, table
 from service.reader.skipped import Skipped
 from service.reader.text import InputError, naming, open_file, whole_text
 from tuner.ops import Workload
@@ -45,6 +45,8 @@ def read_stream(file: IO[bytes], skipped: Skipped) -> list[Workload]:
 
 
 def _read(text: str, skipped: Skipped) -> Iterator[Workload]:
+    from service.reader import json_values  # The API imports this package too, and must run without rapidjson.
+
     if json_values.is_json(text):
         return json_values.read_json(text)
     if header := table.find_header(text):
@@ -52,6 +54,6 @@ def _read(text: str, skipped: Skipped) -> Iterator[Workload]:
     if miopen.is_miopen(text):
         return miopen.read_miopen(text, skipped)
     raise InputError(
-        f"it is not JSON, it has no MIOpenDriver commands, and none of its first {table.MAX_TITLE_LINES} lines is a "
-        "table's header, such as op,m,n,k"
+        "it is not JSON objects or an array of them, it has no MIOpenDriver commands, and none of its first "
+        f"{table.MAX_TITLE_LINES} lines is a table's header, such as op,m,n,k"
     )

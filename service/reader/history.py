@@ -13,7 +13,7 @@ from service.reader.text import InputError, numbered_lines
 
 def read_history(file: IO[bytes]) -> Iterator[records.Record]:
     """The file is sound only if it can be read to its end."""
-    lines = ((number, line) for number, line in numbered_lines(file) if not line.startswith(("#", "//")))
+    lines = numbered_lines(file)
     number, line = next(lines, (1, ""))
     _check_header(line, number)
     known = _Known()

@@ -1,30 +1,42 @@
-"""Workloads as JSON: objects and arrays of objects, one after another. So JSON Lines is read too."""
+"""Reads workloads from JSON: objects and arrays of objects, one after another, which includes JSON Lines."""
 
-import contextlib
-import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from service.reader.fields import workload_from
+import rapidjson
+
+from service.reader.fields import NAMES, field_name, workload_from
 from service.reader.text import InputError
 from tuner.ops import Workload
 
-_GAP = re.compile(r"(?:[\s\ufeff\u200b\x1a]++|(?:#|//|```)[^\n]*+|/\*.*?\*/)*+", re.DOTALL)
-"""Space, comments, and the fence around what was copied from a page."""
-_TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|(?:#|//)[^\n]*+|,(?=\s*+[}\]])|[{}]')
-_PLAIN_OBJECT = re.compile(r"\{[^{}#/]{0,4096}+\}")
 _MAX_OBJECT_CHARS = 2**16
+_GAP = re.compile(r"(?:[\s\ufeff\u200b\x1a]++|(?:#|//|```)[^\n]*+|/\*.*?\*/)*+", re.DOTALL)
+"""Matches space, comments, and the code fence around text that was copied from a page."""
+_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
+_UP_TO_BRACE = re.compile(rf'(?:[^"#/{{}}]++|{_STRING}|(?:#|//)[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)|/)*+([{{}}])')
+_STRING_OR_HASH = re.compile(rf"({_STRING})|#")
+_NOT_WORKLOADS = (
+    'it is JSON, but not a file of workloads: each workload is an object with an "op", such as '
+    '{"op": "matmul", "m": 64, "n": 64, "k": 64}, given alone or in an array'
+)
 
 
-class _Pairs(list[tuple[str, object]]):
-    """An object, with any names that occur twice."""
+class _Pairs(list[tuple[str, Any]]):
+    """A JSON object as (name, value) pairs, which keeps a name that occurs twice."""
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_Pairs)
+class _Decoder(rapidjson.Decoder):
+    def start_object(self) -> _Pairs:
+        return _Pairs()
+
+
+# This parser allows comments and trailing commas, and repairs nothing else.
+_DECODE = _Decoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)
 
 
 def is_json(text: str) -> bool:
-    """Whether it opens as a workload or an array of them does, or holds nothing. A log may open with `[rank 0]`."""
+    """Return whether the text is empty or opens as JSON workloads do. A log that opens with `[rank 0]` does not."""
     start = _past_gap(text, 0)
     if text.startswith("[", start):
         start = _past_gap(text, start + 1)
@@ -32,15 +44,16 @@ def is_json(text: str) -> bool:
 
 
 def read_json(text: str) -> Iterator[Workload]:
-    """Arrays are walked here, an item at a time, so that each item has a line and none is held for longer."""
+    """Yield each workload. Objects are parsed one at a time, so that a fault has a line and memory stays small."""
     position, counted, line = 0, 0, 1
     opened_on, comma_allowed = None, False
     while (position := _past_gap(text, position)) < len(text):
         line, counted = line + text.count("\n", counted, position), position
         mark = text[position]
         if mark == "{":
-            pairs, position = _object(text, position, line)
-            yield workload_from(pairs, line)
+            end = _end_of_object(text, position, line)
+            yield _workload(text[position:end], line)
+            position = end
         elif mark == "[" and opened_on is None:
             opened_on = line
         elif mark == "]" and opened_on is not None:
@@ -62,27 +75,48 @@ def _past_gap(text: str, position: int) -> int:
     return gap.end()
 
 
-def _object(text: str, start: int, line: int) -> tuple[_Pairs, int]:
-    """A workload holds no other object, so it ends at the first `}` that is outside a string and a comment."""
-    if plain := _PLAIN_OBJECT.match(text, start):
-        with contextlib.suppress(ValueError, RecursionError):
-            return _DECODER.decode(plain[0]), plain.end()
-    pieces, position = [], start + 1
-    for token in _TOKEN.finditer(text, position, start + _MAX_OBJECT_CHARS):
-        if token[0] == "{":
-            cause = "a `}` is missing, or an object lies inside this one; give the workloads alone, or in an array"
-            raise InputError(cause, line)
-        if token[0][0] in "#/,":  # a comment, or a comma with nothing after it
-            pieces.append(text[position : token.start()])
-            position = token.end()
-        elif token[0] == "}":
-            body = re.sub(r",(?=\s*+\}\Z)", "", "".join(("{", *pieces, text[position : token.end()])))
-            try:
-                return _DECODER.decode(body), token.end()
-            except json.JSONDecodeError as error:
-                raise InputError(f"not valid JSON: {error.msg.lower()}", line + error.lineno - 1) from None
-            except (RecursionError, ValueError):
-                raise InputError("a value is nested too deeply, or a number is too long", line) from None
-    if len(text) > start + _MAX_OBJECT_CHARS:
-        raise InputError(f"the workload is over the limit of {_MAX_OBJECT_CHARS:,} characters", line)
-    raise InputError("not valid JSON: the object that begins here has no end; is the file cut short?", line)
+def _end_of_object(text: str, start: int, line: int) -> int:
+    """Return the position after the brace that closes the object at `start`."""
+    position, depth = start + 1, 1
+    while brace := _UP_TO_BRACE.match(text, position, start + _MAX_OBJECT_CHARS):
+        position, depth = brace.end(), depth + (1 if brace[1] == "{" else -1)
+        if depth == 0:
+            return position
+    if len(text) <= start + _MAX_OBJECT_CHARS:
+        cause = "not valid JSON: the object that begins here has no end; is a `}` missing, or the file cut short?"
+        raise InputError(cause, line)
+    first_name = re.compile(_STRING).match(text, _past_gap(text, start + 1))
+    if first_name and field_name(first_name[0][1:-1][:200]) not in NAMES:
+        raise InputError(_NOT_WORKLOADS, line)
+    raise InputError(f"the workload is over the limit of {_MAX_OBJECT_CHARS:,} characters, or a `}}` is missing", line)
+
+
+def _workload(source: str, line: int) -> Workload:
+    if "#" in source:  # The parser knows `//` comments, but not `#` comments.
+        source = _STRING_OR_HASH.sub(lambda found: found[1] or "//", source)
+    try:
+        pairs = _DECODE(source)
+        if source.count("{") > 1:
+            pairs = [(name, _plain(value, line)) for name, value in pairs]
+    except rapidjson.JSONDecodeError as error:
+        offset, _, cause = str(error).removeprefix("Parse error at offset ").partition(": ")
+        lines_before = source.encode()[: int(offset)].count(b"\n")
+        raise InputError(f"not valid JSON: {cause.lower().rstrip('.')}", line + lines_before) from None
+    except (RecursionError, ValueError):
+        raise InputError("a value is nested too deeply, or a number is too long", line) from None
+    if not any(field_name(name) in NAMES for name, _ in pairs):
+        raise InputError(_NOT_WORKLOADS, line)
+    return workload_from(pairs, line)
+
+
+def _plain(value: Any, line: int) -> Any:
+    """Return a field's value with the objects inside it as dictionaries."""
+    if not isinstance(value, _Pairs):
+        return [_plain(item, line) for item in value] if isinstance(value, list) else value
+    members: dict[str, Any] = {}
+    for name, item in value:
+        plain = _plain(item, line)
+        if name in members and members[name] != plain:
+            raise InputError(f"{name[:80]} is given twice, with different values", line)
+        members[name] = plain
+    return members

@@ -83,7 +83,7 @@ def _lines(path: Path, skipped: Skipped) -> Iterator[tuple[int, str]]:
             for line, text in numbered_lines(file):
                 if text.startswith("["):
                     yield line, text
-                elif not text.startswith(("#", "//")):  # it must not take a workload's place
+                else:  # Records name workloads by position, so a stray line must not take one.
                     skipped.add("it is no entry of a log", line, path.name)
         except InputError as error:
             skipped.add(f"{error}, so nothing is read from here on", line + 1, path.name)
