@@ -109,10 +109,7 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
 
 
 def _postgresql_engine(url: sa.URL, **options: Any) -> sa.Engine:
-    try:
-        engine = sa.create_engine(url, max_overflow=10, **options)
-    except ImportError as error:
-        raise StoreError(f"PostgreSQL needs the psycopg package: {error}") from None
+    engine = sa.create_engine(url, max_overflow=10, **options)
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Collection
 from datetime import datetime
 from typing import Literal, get_args
 
@@ -56,6 +57,11 @@ def required(connection: sa.Connection) -> bool:
 def verify(connection: sa.Connection, secret: str) -> Token | None:
     row = connection.execute(_VALID, {"digest": _digest(secret)}).first()
     return Token(**row._asdict()) if row else None
+
+
+def revoked_among(connection: sa.Connection, token_pks: Collection[int]) -> set[int]:
+    query = sa.select(tokens.c.pk).where(tokens.c.pk.in_(token_pks), tokens.c.revoked_at.is_not(None))
+    return set(connection.scalars(query))
 
 
 def revoke(connection: sa.Connection, token_id: str) -> Token | None:

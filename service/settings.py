@@ -11,10 +11,8 @@ from service.problems import ProblemError, invalid
 
 
 def _user_data_folder() -> Path:
-    try:
-        from platformdirs import user_data_path
-    except ImportError:  # left out of offline installs
-        return Path.home() / ".local/share/warmtune"
+    from platformdirs import user_data_path
+
     return user_data_path("warmtune")
 
 

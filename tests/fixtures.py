@@ -4,12 +4,13 @@ import itertools
 import os
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from fastapi.testclient import TestClient
 
 from benchmarks.harness.postgres import Postgres, find_programs
-from history_db import devices, workers
+from history_db import devices, tokens, workers
 from service.context import open_service
 from service.http.app import create_app
 from service.settings import Settings
@@ -73,6 +74,12 @@ class Store:
                 self.service, worker_id, device, devices.ensure(connection, device), None
             )
         return worker_id
+
+    def new_token(self, scope="submit", quota=1000):
+        """Create a token, and return its `id` and the `headers` that send it."""
+        with self.database.write() as connection:
+            token = tokens.create(connection, scope, scope, quota)
+        return SimpleNamespace(id=token.id, headers={"Authorization": f"Bearer {token.token}"})
 
     def submit(self, workload, **fields):
         response = self.client.post("/v1/jobs", json={"workload": workload, **fields})

@@ -123,6 +123,12 @@ def several(connection: sa.Connection, job_ids: Collection[str]) -> list[Job]:
     return _jobs(connection, connection.execute(_SELECT.where(jobs.c.id.in_(job_ids)).order_by(jobs.c.pk)).all())
 
 
+def stamps(connection: sa.Connection, job_ids: Collection[str]) -> dict[str, Row]:
+    """Return, by id, a small row for each job that changes whenever the job does."""
+    columns = jobs.c["id", "status", "attempts", "trials", "seconds", "seeded", "cancelling"]
+    return {row[0]: row for row in connection.execute(sa.select(*columns).where(jobs.c.id.in_(job_ids)))}
+
+
 def page(
     connection: sa.Connection,
     limit: int = 100,

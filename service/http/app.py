@@ -1,31 +1,35 @@
 """The web application. It never loads the compiler."""
 
-from typing import Any
-
 from fastapi import Depends, FastAPI
 from prometheus_client import Histogram
 
 from service.context import Service
 from service.http import dashboard
-from service.http.api import fleet, health, history, jobs, models, savings, schedules, tokens
+from service.http.api import events, fleet, health, history, jobs, models, savings, schedules, tokens
 from service.http.api.errors import RESPONSES, answer_with_problems
 from service.http.api.parameters import refuse_stray_parameters
-from service.http.auth import Guard
-from service.http.body_limits import Intake
+from service.http.auth import AuthMiddleware
+from service.http.body_limits import BodyLimitMiddleware
+from service.jobs.watcher import JobWatcher
 
-_V1_ROUTERS = tuple(part.router for part in (jobs, schedules, models, savings, history, fleet, tokens))
+_V1_ROUTERS = tuple(part.router for part in (jobs, events, schedules, models, savings, history, fleet, tokens))
 
 
 def create_app(service: Service, *, guarded: bool = True) -> FastAPI:
-    """Without `guarded` it is for a command in this process, whose user can already write the store."""
-    app = _new_app(
+    """Build the application.
+
+    With `guarded=False` it checks no tokens. That is for a command in this process, whose user can write the store.
+    """
+    app = FastAPI(
         title="warmtune",
         version="1",
         summary="Finds the fastest kernel for a DNN operator, starting each search where similar ones ended.",
+        docs_url=None,  # FastAPI's own pages fetch their scripts from the internet.
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
+    app.state.job_watcher = JobWatcher(service)
     app.state.request_seconds = Histogram(
         "warmtune_request_seconds", "Time until the answer began.", ["route", "status"], registry=None
     )
@@ -34,15 +38,7 @@ def create_app(service: Service, *, guarded: bool = True) -> FastAPI:
         app.include_router(router, responses=RESPONSES, dependencies=[Depends(refuse_stray_parameters)])
     app.include_router(health.router, responses=RESPONSES)
     app.include_router(dashboard.router)
-    app.add_middleware(Intake, request_seconds=app.state.request_seconds)
+    app.add_middleware(BodyLimitMiddleware, request_seconds=app.state.request_seconds)
     if guarded:
-        app.add_middleware(Guard, service=service)
+        app.add_middleware(AuthMiddleware, service=service)
     return app
-
-
-def _new_app(**options: Any) -> FastAPI:
-    try:
-        from fastapi_offline import FastAPIOffline
-    except ImportError:  # an offline install without it: the stock page would fetch its scripts from the internet
-        return FastAPI(docs_url=None, **options)
-    return FastAPIOffline(**options)

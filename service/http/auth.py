@@ -28,7 +28,7 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-class Guard:
+class AuthMiddleware:
     """Leaves the caller's token, or None where the service has no tokens, in `request.state.token`."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:

@@ -21,7 +21,7 @@ _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
-class Intake:
+class BodyLimitMiddleware:
     def __init__(self, app: ASGIApp, request_seconds: Histogram) -> None:
         self._app = app
         self._request_seconds = request_seconds

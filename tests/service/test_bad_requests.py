@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -109,3 +110,8 @@ def test_every_route_refuses_a_query_parameter_that_it_does_not_have(client):
 def test_a_filter_is_never_dropped_in_silence(client, path, detail):
     response = client.get(f"/v1/{path}")
     assert (response.status_code, response.json()["detail"]) == (422, detail)
+
+
+def test_the_api_page_loads_only_this_service_s_files(client):
+    links = re.findall(r'(?:src|href)="(?!data:)(.*?)"', client.get("/docs").text)
+    assert [client.get(link).status_code for link in links if link.startswith("/")] == [200] * len(links) == [200] * 2

@@ -57,6 +57,8 @@ async def _handle(request: Request, error: Exception) -> Response:
         return respond(error)
     if isinstance(error, RequestValidationError):
         return respond(invalid(error.errors()))
+    if isinstance(error, HTTPException) and error.status_code == HTTPStatus.NO_CONTENT:
+        return Response(status_code=error.status_code)
     if isinstance(error, HTTPException) and isinstance(error.__cause__, ValueError):
         return respond(bad_field("body", "not valid JSON: it is not text, or a number in it is too long"))
     if isinstance(error, HTTPException) and error.status_code in (404, 405):
