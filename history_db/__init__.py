@@ -1,1 +1,1 @@
-"""The history store: tables and queries, one file for each noun. Private; only the stored format is promised."""
+"""The history store's tables and queries. The package is private: only the stored format is promised."""

@@ -15,18 +15,18 @@ from sqlalchemy.sql.functions import FunctionElement
 BUSY_TIMEOUT_S = 30
 IDLE_TRANSACTION_S = 20
 OLDEST_SQLITE = (3, 35)
-"""The first with RETURNING."""
+"""The first SQLite release that has RETURNING."""
 _LIBPQ_DEFAULTS = {
     "client_encoding": "utf8",
     "connect_timeout": "5",
-    # Left to the system, a server that vanishes without closing its connections is waited for for hours.
+    # With the system's defaults, it takes hours to notice a server that vanished without closing its connections.
     "keepalives_idle": "10",
     "keepalives_interval": "5",
     "keepalives_count": "4",
     "tcp_user_timeout": "30000",
 }
 UNAVAILABLE = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
-"""What is raised while the database is down, locked or full: the same statement may work later."""
+"""The errors that mean that the database is down, locked or full, so that the same statement may work later."""
 
 Row = sa.Row[*tuple[Any, ...]]
 Query = sa.Select[*tuple[Any, ...]]
@@ -38,6 +38,8 @@ class StoreError(Exception):
 
 
 class Database:
+    """The connection pools of one store, which is an SQLite file or a PostgreSQL database."""
+
     def __init__(self, url: str | sa.URL) -> None:
         try:
             self.url = sa.make_url(url)
@@ -57,29 +59,32 @@ class Database:
 
     @property
     def name(self) -> str:
-        """Where the store is, without a password."""
+        """The store's location, without a password."""
         if self.url.drivername == "sqlite":
             return str(self.url.database)
         return self.url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
 
     def read(self) -> sa.Connection:
-        """A connection to use in a `with`. It never waits for a writer."""
+        """Return a connection for reading, to use in a `with`. It never waits for a writer."""
         return self._reader.connect()
 
     def glance(self, look: Callable[[sa.Connection], Answer]) -> Answer:
-        """A read for hot paths. PostgreSQL gets no ping and no transaction, and so keeps its plans too."""
+        """Run a quick read, for paths where latency matters.
+
+        On PostgreSQL it skips the ping and the transaction, which also lets the server keep its prepared plans.
+        """
         try:
             with self._glancer.connect() as connection:
                 return look(connection)
         except sa.exc.DBAPIError as error:
             if not error.connection_invalidated:
                 raise
-        # The server had closed the connection, as in a restart. The pool has now dropped all that are as old.
+        # The server had closed the connection, as in a restart. The pool has now dropped its other old connections.
         with self._glancer.connect() as connection:
             return look(connection)
 
     def write(self) -> AbstractContextManager[sa.Connection]:
-        """A transaction, committed when its `with` ends."""
+        """Return a transaction, which is committed when its `with` ends."""
         return self.engine.begin()
 
     def close(self) -> None:
@@ -121,7 +126,7 @@ def _postgresql_engine(url: sa.URL, **options: Any) -> sa.Engine:
 
 
 class Now(FunctionElement[float]):
-    """Unix seconds on the database's clock, the only one that every host shares."""
+    """The time in Unix seconds on the database's clock, which is the only clock that all hosts share."""
 
     type = sa.Double()
     inherit_cache = True
@@ -138,13 +143,13 @@ def _postgresql_now(*_: Any, **__: Any) -> str:
 
 
 def lock(connection: sa.Connection, name: str) -> None:
-    """Exclude other transactions that lock this name, until this one ends. On SQLite every writer already does."""
+    """Hold a named lock until this transaction ends. SQLite needs none, because it runs one writer at a time."""
     if connection.dialect.name == "postgresql":
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(zlib.crc32(f"warmtune {name}".encode()))))
 
 
 def insert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
-    """An INSERT that takes `on_conflict_do_nothing` and `on_conflict_do_update`."""
+    """Return an INSERT that takes `on_conflict_do_nothing` and `on_conflict_do_update`."""
     return postgresql.insert(table) if connection.dialect.name == "postgresql" else sqlite.insert(table)
 
 
@@ -153,10 +158,10 @@ def new_id() -> str:
 
 
 def storable(text: str, limit: int = 4000) -> str:
-    """A message cut to size, without the NULs and lone surrogates that a database refuses."""
+    """Return the text cut to size, without the NULs and lone surrogates that a database refuses."""
     return text[:limit].replace("\0", "\ufffd").encode(errors="replace").decode()
 
 
 def cause(error: BaseException) -> str:
-    """The first line of what the driver said, without the statement or its values."""
+    """Return the first line of the driver's message, without the statement or its values."""
     return str(getattr(error, "orig", None) or error).strip().partition("\n")[0]

@@ -1,4 +1,4 @@
-"""Devices, each under every toolchain that it has been seen with."""
+"""The devices in the store. A device has one row for each toolchain that it has been seen with."""
 
 from dataclasses import asdict, dataclass
 
@@ -14,10 +14,10 @@ class StoredDevice:
     pk: int
     device: Device
     offered_at: float | None
-    """When a worker last started with it; None for a device known only from an import."""
+    """When a worker last started on this device. It is None for a device that is known only from an import."""
     seen_at: float | None
     workers: int
-    """Those that are alive now."""
+    """The number of its workers that are alive now."""
 
 
 _ALIVE = sa.select(sa.func.count()).where(workers.c.device_pk == devices.c.pk, workers.c.expires_at > Now())
@@ -25,14 +25,14 @@ _ALL = sa.select(devices, _ALIVE.scalar_subquery().label("workers")).order_by(de
 
 
 def chosen(choice: str | None) -> sa.ColumnElement[bool]:
-    """The condition for a list's filter: `cuda`, `cpu`, an id, or None for every device."""
+    """Return the condition for a list's device filter, which is `cuda`, `cpu`, an id, or None for every device."""
     if choice in ("cuda", "cpu"):
         return devices.c.id.startswith(f"{choice}-")
     return sa.true() if choice is None else devices.c.id == choice
 
 
 def ensure(connection: sa.Connection, device: Device) -> int:
-    """The row of this device and toolchain, added if it is new. That does not make it a device to tune on."""
+    """Return the key of this device and toolchain, adding a row if it is new. Jobs are accepted only after `offer`."""
     row = {"id": device.id, "toolchain": device.toolchain, "spec": asdict(device)}
     connection.execute(insert(connection, devices).on_conflict_do_nothing(), row)
     query = sa.select(devices.c.pk).where(devices.c.id == device.id, devices.c.toolchain == device.toolchain)
@@ -56,7 +56,7 @@ def stored(connection: sa.Connection) -> list[StoredDevice]:
 
 
 def current(connection: sa.Connection) -> list[StoredDevice]:
-    """Each device once, by id, under the toolchain that its workers have now or had last."""
+    """Return each device once, in order of id, under the toolchain that its workers have now or had last."""
     ranked = sorted(stored(connection), key=lambda entry: (entry.workers > 0, entry.offered_at or 0.0))
     latest = {entry.device.id: entry for entry in ranked}
     return [latest[device_id] for device_id in sorted(latest)]

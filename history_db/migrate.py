@@ -1,4 +1,4 @@
-"""Bringing a store's schema up to date, at start-up."""
+"""Brings a store's schema up to date at start-up."""
 
 import sqlite3
 from contextlib import closing
@@ -14,7 +14,7 @@ HEAD = "0002"
 
 
 def migrate(database: Database) -> None:
-    """Apply the missing migrations, all or none. A store from a later release is refused untouched."""
+    """Apply the missing migrations in one transaction. A store from a later release is refused and left untouched."""
     with database.read() as connection:
         revision = _revision(connection)
         encoding = connection.scalar(sa.text("SHOW server_encoding")) if database.url.drivername != "sqlite" else "UTF8"
@@ -44,7 +44,7 @@ def migrate(database: Database) -> None:
 
 
 def scripts() -> Path:
-    """The migrations: inside this package in a wheel, beside it in a checkout."""
+    """Return the folder of migrations, which is inside this package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parent
     return package / "migrations" if (package / "migrations").is_dir() else package.parent / "alembic"
 

@@ -1,4 +1,4 @@
-"""Lists, a page at a time. A cursor is the last key seen, so a page costs the same wherever it lies."""
+"""Pagination. A cursor is the last key seen, so a page costs the same wherever it lies in the list."""
 
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
@@ -25,7 +25,7 @@ def fetch(
     *,
     newest_first: bool = True,
 ) -> tuple[Sequence[Row], str | None]:
-    """One page of the query's rows, which must include `key`, and the cursor of the next page."""
+    """Return one page of the query's rows, which must include `key`, and the cursor of the next page."""
     if cursor is not None:
         last = sa.literal(int(cursor), sa.BigInteger)
         query = query.where(key < last if newest_first else key > last)
@@ -34,5 +34,5 @@ def fetch(
 
 
 def matching(query: Query, *filters: tuple[sa.ColumnElement[Any], object]) -> Query:
-    """The query, narrowed by each (column, value) whose value was given."""
+    """Return the query narrowed by each (column, value) filter whose value is not None."""
     return query.where(*(column == value for column, value in filters if value is not None))

@@ -40,7 +40,7 @@ workloads = sa.Table(
     _required("label", sa.Text),
 )
 
-# One row for each device under each toolchain.
+# There is one row for each device under each toolchain.
 devices = sa.Table(
     "devices",
     metadata,
@@ -98,7 +98,7 @@ jobs = sa.Table(
     _required("max_trials", sa.Integer),
     _required("max_seconds", sa.Double),
     _required("seed", sa.BigInteger),
-    sa.Column("families", sa.JSON),  # the version of each family that its search could use; NULL if not recorded
+    sa.Column("families", sa.JSON),  # the version of each family that it could use; NULL if not recorded
     _required("priority", sa.Integer, default=0),
     _required("imported", sa.Boolean, default=False),
     sa.Column("open_key", sa.Text, unique=True),  # the request's digest, for as long as equal ones may join
@@ -196,7 +196,7 @@ schedules = sa.Table(
     ),
 )
 
-# Apart from `schedules`, so that lists stay quick. An imported schedule has no row here until it is rebuilt.
+# Libraries are kept apart so that lists stay quick. An imported schedule has no row here until it is rebuilt.
 libraries = sa.Table(
     "libraries",
     metadata,
@@ -249,7 +249,7 @@ model_jobs = sa.Table(
     _link("model_pk", "models", index=True),
 )
 
-# What another tuner logged: a figure to compare with, and configs to try. Never an answer.
+# What another tuner logged: a figure to compare with, and configs to try. These are never served.
 outside_records = sa.Table(
     "outside_records",
     metadata,

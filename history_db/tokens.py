@@ -20,7 +20,7 @@ class Token(BaseModel):
     pk: int = Field(default=0, exclude=True)
     id: str
     name: str
-    scope: Scope = Field(description="Each includes those before it.")
+    scope: Scope = Field(description="Each scope includes those before it.")
     quota: int = Field(description="How many of its jobs may be queued or running at once.")
     created_at: datetime
     revoked_at: datetime | None
@@ -50,7 +50,7 @@ def create(connection: sa.Connection, name: str, scope: Scope, quota: int) -> Ne
 
 
 def required(connection: sa.Connection) -> bool:
-    """Whether a token was ever made. Revoking the last one must lock the service, not open it."""
+    """Return whether a token was ever created. Revoking the last token must lock the service, not open it."""
     return connection.scalar(_ANY) is not None
 
 

@@ -1,4 +1,4 @@
-"""Workers and their heartbeats. A worker is alive until the time that its last heartbeat promised."""
+"""Workers and their heartbeats. Each heartbeat sets the time at which the worker will be taken for dead."""
 
 import socket
 from datetime import datetime
@@ -41,7 +41,7 @@ _STATUS = sa.case(
 
 
 def register(connection: sa.Connection, device: Device, ordinal: int, slots: int, timeout_s: float) -> str:
-    """Add a worker that is about to start, offer its device, and forget workers that are long gone."""
+    """Add a worker that is about to start, offer its device, and delete the workers that ended long ago."""
     connection.execute(workers.delete().where(workers.c.expires_at < Now() - KEPT_S))
     worker_id = new_id()
     connection.execute(
@@ -61,14 +61,14 @@ def register(connection: sa.Connection, device: Device, ordinal: int, slots: int
 
 
 def beat(connection: sa.Connection, worker_id: str, timeout_s: float, **fields: object) -> None:
-    """Promise another heartbeat within `timeout_s`, and update the columns given."""
+    """Keep the worker alive for another `timeout_s`, and update the given columns."""
     device_pk = connection.scalar(
         workers.update()
         .where(workers.c.id == worker_id, workers.c.state != "stopped")
         .values(heartbeat_at=Now(), expires_at=Now() + timeout_s, **fields)
         .returning(workers.c.device_pk)
     )
-    # Only now and then, since all the workers with one model of device share the row.
+    # The device's row is updated only once a minute, since all the workers with that model of device share it.
     stale = tables.devices.c.seen_at < Now() - 60
     connection.execute(tables.devices.update().where(tables.devices.c.pk == device_pk, stale).values(seen_at=Now()))
 

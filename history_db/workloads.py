@@ -16,7 +16,7 @@ def decode(key: str) -> Workload:
 
 
 def ensure(connection: sa.Connection, workload: Workload) -> int:
-    """The workload's row, added if it is new."""
+    """Return the key of the workload's row, adding the row if it is new."""
     query = sa.select(workloads.c.pk).where(workloads.c.key == workload.key)
     pk: int | None = connection.scalar(query)
     if pk is not None:

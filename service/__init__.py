@@ -1,1 +1,1 @@
-"""The REST service, its workers and the command line. Private; only the routes, commands and settings are promised."""
+"""The REST service, its workers and the commands. Only the routes, commands and settings are public."""

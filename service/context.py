@@ -1,4 +1,4 @@
-"""What the API, a worker and a command each hold: the settings, and the store with its queue and index."""
+"""Opens what the API, a worker and a command each need: the settings, the store, its queue and its index."""
 
 import logging
 import threading
@@ -16,12 +16,14 @@ from service.settings import Settings, prepare_home
 
 @dataclass(frozen=True)
 class Service:
+    """One process's handles on the store."""
+
     settings: Settings
     database: Database
     queue: Queue
     index: NearestIndex = field(default_factory=NearestIndex)
     stopping: threading.Event = field(default_factory=threading.Event)
-    """Set when the process is shutting down: streams end rather than being cut, and no search begins."""
+    """It is set when the process is shutting down. Event streams then end cleanly, and no new search begins."""
 
 
 def store_url(settings: Settings) -> str | sa.URL:
@@ -29,7 +31,7 @@ def store_url(settings: Settings) -> str | sa.URL:
 
 
 def open_service(settings: Settings) -> Service:
-    """Open the store and bring it up to date. Whatever prevents that is raised as a one-line `ProblemError`."""
+    """Open the store and bring it up to date. A failure is raised as a one-line `ProblemError`."""
     if settings.database_url is None:
         prepare_home(settings)
     if not logging.getLogger("dbos").level:

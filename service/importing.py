@@ -1,4 +1,4 @@
-"""Taking in a history file: all of it is checked before any of it is stored."""
+"""Imports a history file. All of it is checked before any of it is stored."""
 
 from collections import Counter
 from typing import IO
@@ -13,14 +13,14 @@ from service.reader.text import naming
 
 
 class Imported(BaseModel):
-    """Numbers of records, by kind: `device`, `workload`, `schedule`, `job`, `seed`, `trial`, `model`, `outside`."""
+    """The records counted by kind: `device`, `workload`, `schedule`, `job`, `seed`, `trial`, `model`, `outside`."""
 
-    records: dict[str, int] = Field(description="In the file.")
-    added: dict[str, int] = Field(description="Those that the store did not have.")
+    records: dict[str, int] = Field(description="The records in the file.")
+    added: dict[str, int] = Field(description="The records that the store did not have.")
 
 
 def import_history(database: Database, file: IO[bytes], name: str) -> Imported:
-    """The file is read twice, so it has to be a copy that nobody else can change."""
+    """Check the file and then merge it. It is read twice, so it must be a copy that nobody else can change."""
     with naming(name):
         file.seek(0)
         counts = Counter(record.type for record in read_history(file))

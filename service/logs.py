@@ -1,4 +1,4 @@
-"""Logs on standard error, as text or JSON lines. Pass `extra={"job": id}` to tie a line to its job."""
+"""Writes logs to standard error, as text or JSON lines. Pass `extra={"job": id}` to tie a line to its job."""
 
 import json
 import logging

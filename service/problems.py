@@ -11,7 +11,7 @@ _PATTERNS = {
 
 
 class ProblemError(Exception):
-    """`status` is HTTP's. `errors` holds (field, message) for each part of the input that is at fault."""
+    """An error with an HTTP `status`. `errors` holds (field, message) for each part of the input that is at fault."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ def not_found(noun: str, wanted: str) -> ProblemError:
 
 
 def invalid(errors: Iterable[Mapping[str, Any]]) -> ProblemError:
-    """The problem for pydantic's `errors()`."""
+    """Return the problem that describes pydantic's `errors()`."""
     described = list(dict.fromkeys(map(_describe, errors)))[:MAX_ERRORS]
     detail = "; ".join(f"{field}: {message}" if field else message for field, message in described)
     return ProblemError(422, detail, errors=described)

@@ -38,11 +38,11 @@ class Settings(BaseSettings):
         return home.expanduser().absolute()
 
     def slots(self, kind: str) -> int:
-        """How many jobs one device of this kind runs at once."""
+        """Return how many jobs one device of this kind runs at once."""
         return self.jobs_per_gpu if kind == "cuda" else self.jobs_per_cpu
 
     def environment(self) -> dict[str, str]:
-        """The variables that give a child process these same settings."""
+        """Return the variables that give a child process these same settings."""
         return {f"WARMTUNE_{name.upper()}": "" if value is None else str(value) for name, value in self}
 
 

@@ -1,4 +1,4 @@
-"""How a long-running command ends: SIGTERM drains its workers; Ctrl-C, or a second SIGTERM, stops them now."""
+"""Signals for long-running commands. SIGTERM drains the workers; Ctrl-C, or a second SIGTERM, stops them now."""
 
 import signal
 import time

@@ -1,1 +1,1 @@
-"""The history as a file that can be carried to another store: JSON Lines of data only, without source or libraries."""
+"""Export and import of the history. The file is JSON Lines, and holds only data: no source and no libraries."""

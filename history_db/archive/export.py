@@ -1,4 +1,4 @@
-"""Reads a store as it was at one moment, a few rows at a time. Tokens, workers and open jobs stay behind."""
+"""Exports a snapshot of a store, a few rows at a time. Tokens, workers and open jobs are not exported."""
 
 import json
 from collections import Counter
@@ -19,7 +19,7 @@ _ENDED = jobs.c.status.not_in(OPEN)
 
 
 def export(database: Database, file: IO[bytes]) -> dict[str, int]:
-    """Write the whole history, and give the number of records of each kind."""
+    """Write the whole history to the file, and return the number of records of each kind."""
     with database.read() as connection:
         if connection.dialect.name == "postgresql":
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
@@ -28,6 +28,7 @@ def export(database: Database, file: IO[bytes]) -> dict[str, int]:
 
 
 def write(content: Iterable[Fields], file: IO[bytes]) -> dict[str, int]:
+    """Write the records between a header and an end record, and return the number of each kind."""
     counts = Counter(dict.fromkeys(records.KINDS, 0))
     file.write(to_json(records.Header()) + b"\n")
     for fields in content:
@@ -43,7 +44,7 @@ def _records(connection: sa.Connection) -> Iterator[Fields]:
         names = tuple(result.keys())
         return (dict(zip(names, row, strict=True)) for row in result)
 
-    # Of one device's toolchains, the last to be offered comes last, and so is the one that lookups mean.
+    # A device's newest toolchain is written last, which makes it the one that lookups use after an import.
     offered = sa.func.coalesce(tables.devices.c.offered_at, 0)
     for row in rows(sa.select(tables.devices).order_by(offered, tables.devices.c.pk)):
         yield {"type": "device", "number": row["pk"], **row["spec"]}
@@ -79,11 +80,12 @@ def _records(connection: sa.Connection) -> Iterator[Fields]:
 
 
 def _select(record: Any, table: sa.Table) -> Query:
-    """The table's columns that the record has a field for. A link to a workload or a device is its number."""
+    """Select the table's columns that the record has fields for. A workload or a device is given by its number."""
     columns = (table.c.get(f"{name}_pk" if name in ("workload", "device") else name) for name in record.model_fields)
     named = [column.label(column.name.removesuffix("_pk")) for column in columns if column is not None]
     return sa.select(*named).select_from(table).order_by(*table.primary_key)
 
 
 def _of_jobs(record: Any, table: sa.Table) -> Query:
+    """Select the rows of a table that belong to ended jobs, each with its job's id."""
     return _select(record, table).join(jobs).add_columns(jobs.c.id.label("job")).where(_ENDED)

@@ -210,7 +210,7 @@ class OutsideRecord(_Part):
 
 
 class End(_Part):
-    """Without it, a file that was cut between two lines would look whole."""
+    """The last record. Without it, a file that was cut between two lines would look whole."""
 
     type: Literal["end"] = "end"
     records: _Large

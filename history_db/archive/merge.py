@@ -1,7 +1,7 @@
-"""Adds checked records to a store. What it has already, by id, stays as it is.
+"""Adds checked records to a store. A record whose id the store already has is left as it is.
 
-Each batch is a short transaction, so that workers and requests go on meanwhile. A merge that is interrupted leaves a
-sound store, and is finished by merging again.
+Each batch is a short transaction, so that workers and requests go on meanwhile. An interrupted merge leaves a
+consistent store, and merging again finishes it.
 """
 
 import itertools
@@ -27,10 +27,10 @@ _TRIALS_BATCH = 5000
 
 
 def merge(database: Database, content: Iterable[records.Record]) -> dict[str, int]:
-    """The number of records of each kind that were new."""
+    """Add the records to the store, and return how many of each kind were new."""
     merger, added = _Merger(), Counter(dict.fromkeys(records.KINDS, 0))
     for kind, run in itertools.groupby(content, lambda record: record.type):
-        # A batch is parsed outside its transaction, which is when other writers get their turn.
+        # A batch is parsed before its transaction begins, so that other writers can write meanwhile.
         while batch := list(itertools.islice(run, _TRIALS_BATCH if kind == "trial" else _BATCH)):
             with database.write() as connection:
                 lock(connection, "import")
@@ -39,12 +39,12 @@ def merge(database: Database, content: Iterable[records.Record]) -> dict[str, in
 
 
 class _Merger:
-    """A method for each kind of record, which gives how many of a batch were new."""
+    """Stores batches of records. Each kind of record has a method, which returns how many of the batch were new."""
 
     def __init__(self) -> None:
         self._devices: dict[int, int] = {}
         self._workloads: dict[int, int] = {}
-        """From the file's numbers to the store's keys."""
+        """These two map the file's numbers to the store's keys."""
 
     def device(self, connection: sa.Connection, batch: Sequence[records.DeviceRecord]) -> int:
         before = set(connection.scalars(sa.select(tables.devices.c.pk)))
@@ -152,7 +152,10 @@ class _Merger:
 
 
 def _claim(connection: sa.Connection, row: dict[str, Any], holder: dict[str, Any] | None) -> str:
-    """The standing of another store's winner. A kernel that can be served never gives way to one that cannot yet."""
+    """Return the standing of an imported winner, and mark the current `holder` as replaced if it loses.
+
+    A schedule that has a library is never replaced by one that has none yet.
+    """
     if holder is None:
         return "current"
     if holder.get("has_library") or row["standing"] == "waiting":
@@ -182,6 +185,6 @@ def _new(connection: sa.Connection, table: sa.Table, batch: Sequence[Any]) -> li
 
 
 def _imported(connection: sa.Connection, job_ids: Collection[str]) -> dict[str, Row]:
-    """A file adds nothing to a job that ran here."""
+    """Return those of the jobs that were imported, by id. A file may add nothing to a job that ran in this store."""
     query = sa.select(jobs.c.id, jobs.c.pk, jobs.c.trials).where(jobs.c.id.in_(job_ids), jobs.c.imported)
     return {job.id: job for job in connection.execute(query)}

@@ -1,4 +1,4 @@
-"""Which job each `Idempotency-Key` was answered with."""
+"""Remembers which job answered each `Idempotency-Key`."""
 
 import sqlalchemy as sa
 
@@ -6,7 +6,7 @@ from history_db.tables import idempotency_keys
 
 
 def recall(connection: sa.Connection, owner: str, key: str) -> tuple[str, str] | None:
-    """The digest of the request that first bore the key, and its job's id."""
+    """Return the digest of the request that first used the key, and the id of its job."""
     row = connection.execute(sa.select(idempotency_keys).filter_by(owner=owner, key=key)).first()
     return (row.digest, row.job_id) if row else None
 

@@ -1,4 +1,4 @@
-"""Reading jobs. `history_db.jobs.lifecycle` changes them."""
+"""Queries that read jobs. `history_db.jobs.lifecycle` changes them."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -53,7 +53,7 @@ class Job(BaseModel):
     seed: int
     priority: int
     trials: int
-    seconds: float = Field(description="Spent searching, without the wait in the queue.")
+    seconds: float = Field(description="The time spent searching, without the wait in the queue.")
     seeds: list[Seed]
     fastest_us: float | None = Field(description="The fastest trial so far. `best` is timed again, at the end.")
     best: Best | None
@@ -141,7 +141,7 @@ def page(
     history: bool | None = None,
     workload: Workload | None = None,
 ) -> pages.Page[Job]:
-    """Newest first."""
+    """Return a page of the matching jobs, newest first."""
     query = pages.matching(
         _SELECT.where(chosen(device)),
         (jobs.c.status, status),
@@ -160,7 +160,7 @@ def count(connection: sa.Connection, statuses: Collection[str], *, token_pk: int
 
 
 def totals(connection: sa.Connection) -> Sequence[Row]:
-    """For each `device` and `status`: the number of `jobs`, and their `trials` and `seconds`."""
+    """Return a row for each `device` and `status`, with the number of `jobs` and their total `trials` and `seconds`."""
     query = sa.select(
         devices.c.id.label("device"),
         jobs.c.status,

@@ -1,4 +1,4 @@
-"""Every change of a job's state. A running job is written only by the attempt that holds its lease."""
+"""Writes every change of a job's state. A running job is written only by the attempt that holds its lease."""
 
 from collections.abc import Mapping, Sequence
 
@@ -45,7 +45,7 @@ def change(connection: sa.Connection, job: JobRow, **columns: object) -> JobRow:
 def covering(
     connection: sa.Connection, workload_pk: int, device_pk: int, budget: Budget, families: Mapping[str, int]
 ) -> tuple[JobRow, int] | None:
-    """A past search that makes a new one needless, and the key of the winner that stands now.
+    """Return a past search that makes a new one needless, and the key of the current winner.
 
     It succeeded with both limits at least as large, and could use each of these families in this version or later.
     """
@@ -67,7 +67,7 @@ def _could_use(job: JobRow, families: Mapping[str, int]) -> bool:
 
 
 def start(connection: sa.Connection, job_id: str, worker_id: str, device_pk: int, lease: str) -> JobRow | None:
-    """Take a queued job, or give None if it is no longer there to take. It may be repeated after a lost reply."""
+    """Take a queued job, or return None if it is no longer there to take. It may be repeated after a lost reply."""
     job = find(connection, id=job_id, locked=True)
     if job is None or job.status != "queued":
         return job if job is not None and job.lease == lease else None
@@ -84,7 +84,7 @@ def start(connection: sa.Connection, job_id: str, worker_id: str, device_pk: int
 
 
 def hold(connection: sa.Connection, job: JobRow, *, locked: bool = True) -> JobRow:
-    """The job's row as it is now, provided that this attempt still has the lease."""
+    """Return the job's current row, or raise `LeaseLostError` if this attempt no longer has the lease."""
     held = find(connection, pk=job.pk, lease=job.lease, locked=locked)
     if held is None:
         raise LeaseLostError(job.id)
@@ -100,7 +100,7 @@ def progress(connection: sa.Connection, job: JobRow, stored: int, batch: Sequenc
 
 
 def record_seeds(connection: sa.Connection, job: JobRow, used: Sequence[Neighbour]) -> None:
-    """Note the neighbours that gave seeds. The first attempt's list stands."""
+    """Store the neighbours that gave seeds. A later attempt does not change the first one's list."""
     if used and not hold(connection, job).seeded:
         rows = [
             {"workload": near.workload.key, "device": near.device.id, "distance": near.distance, "position": position}
@@ -131,7 +131,7 @@ def end(
 
 
 def orphans(connection: sa.Connection, *, skip_locked: bool = False) -> Sequence[JobRow]:
-    """Running jobs whose worker is not alive."""
+    """Return the running jobs whose worker is not alive."""
     alive = sa.exists().where(workers.c.id == jobs.c.worker_id, workers.c.expires_at > Now())
     query = sa.select(jobs).where(jobs.c.status == "running", ~alive)
     return connection.execute(query.with_for_update(skip_locked=True, key_share=True) if skip_locked else query).all()

@@ -61,6 +61,7 @@ def digest(counts: Mapping[Workload, int]) -> str:
 
 
 def add(connection: sa.Connection, counts: Mapping[Workload, int], **columns: object) -> ModelRow:
+    """Insert a model whose layers are the given workloads with their counts, and return its row."""
     values = {"id": new_id(), "digest": digest(counts), "status": "queued", "created_at": Now(), **columns}
     model = connection.execute(models.insert().values(values).returning(models)).one()
     rows = [
@@ -77,7 +78,7 @@ def find(connection: sa.Connection, *, locked: bool = False, **columns: object) 
 
 
 def owner(connection: sa.Connection, job_pk: int) -> ModelRow | None:
-    """The model that started this job, locked."""
+    """Lock and return the model that started this job, if one did."""
     pk = connection.scalar(sa.select(model_jobs.c.model_pk).filter_by(job_pk=job_pk))
     return None if pk is None else find(connection, pk=pk, locked=True)
 
@@ -92,14 +93,14 @@ def end(connection: sa.Connection, model: ModelRow, status: JobStatus, error: st
 
 
 def was_tuned_before(connection: sa.Connection, model: ModelRow) -> bool:
-    """Whether the same layers have succeeded on this device with both limits at least as large."""
+    """Return whether the same layers have succeeded on this device with both limits at least as large."""
     same = sa.select(models.c.pk).filter_by(digest=model.digest, device_pk=model.device_pk, status="succeeded")
     enough = same.where(models.c.max_trials >= model.max_trials, models.c.max_seconds >= model.max_seconds)
     return connection.scalar(enough.limit(1)) is not None
 
 
 def cut_short(connection: sa.Connection, model: ModelRow) -> dict[str, Budget]:
-    """By workload key: the most that any search has spent, for the layers on which none has run to its end."""
+    """Return, by workload key, the largest budget spent on each layer whose every search ran out of budget."""
     finished = sa.case((jobs.c.stop_reason.in_(("converged", "exhausted")), 1), else_=0)
     query = (
         sa.select(workload_table.c.key, sa.func.max(jobs.c.trials), sa.func.max(jobs.c.seconds))
@@ -137,13 +138,17 @@ def get(connection: sa.Connection, model_id: str) -> Model | None:
 
 
 def page(connection: sa.Connection, limit: int = 100, cursor: str | None = None) -> pages.Page[ModelSummary]:
-    """Newest first."""
+    """Return a page of models, newest first."""
     rows, following = pages.fetch(connection, _SELECT, models.c.pk, limit, cursor)
     return pages.Page(items=[ModelSummary(**_summary(row)) for row in rows], next=following)
 
 
 def _summary(row: Row) -> dict[str, Any]:
-    """An open model is stored as queued, so that a job can start without writing to it."""
+    """Return a model's summary fields.
+
+    An open model is stored as queued, so that a job can start without writing to the model. It is shown as running once
+    any of its jobs has started.
+    """
     status = "running" if row.status == "queued" and row.begun else row.status
     return row._asdict() | {"status": status, "budget": Budget(row.max_trials, row.max_seconds)}
 
@@ -162,7 +167,7 @@ def _layer(workload: Workload, count: int, started: list[Job]) -> Layer:
 
 
 def _busy_s(started: Sequence[Job], now: float) -> float:
-    """The length of the union of the jobs' runs. Time in the queue, or with no worker, is not counted."""
+    """Return how long at least one of the jobs was running. Time in the queue, or with no worker, is not counted."""
     runs = []
     for job in started:
         if job.started_at is not None:

@@ -1,4 +1,4 @@
-"""The open jobs, in about the order that they will end."""
+"""Lists the open jobs in about the order in which they will end."""
 
 import sqlalchemy as sa
 
@@ -8,7 +8,7 @@ from history_db.jobs.jobs import OPEN, Job
 
 
 def first(connection: sa.Connection, limit: int) -> list[Job]:
-    """Those that are running; then the waiting ones, by priority and age, with held controls last."""
+    """Return the running jobs, then the waiting ones by priority and age, and last the controls that are held back."""
     job = tables.jobs.c
     order = (job.status != "running", job.held, job.priority.desc(), job.pk)
     ids = list(connection.scalars(sa.select(job.id).where(job.status.in_(OPEN)).order_by(*order).limit(limit)))

@@ -1,4 +1,4 @@
-"""One job's trials, summed up or thinned out in the database, so that the answer is small however many there are."""
+"""Summaries and samples of one job's trials. The database computes them, so they stay small for any job."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Failures:
     status: str
     trials: int
     messages: list[tuple[str, int]] = field(default_factory=list)
-    """The commonest, each with its count."""
+    """The commonest messages, each with its count."""
 
 
 def _of(job_id: str, *columns: Any) -> Query:
@@ -39,7 +39,10 @@ def _stored(connection: sa.Connection, query: Query) -> list[StoredTrial]:
 
 
 def sample(connection: sa.Connection, job_id: str, count: int) -> list[StoredTrial]:
-    """Of a job with `count` trials, the timed ones: all the early ones, where the seeds are, and the rest evenly."""
+    """Return a sample of the timed trials of a job with `count` trials.
+
+    It has all the early trials, since the seeds are among them, and evenly spaced later ones.
+    """
     stride = max(1, math.ceil(count / SAMPLED) - 1)
     kept = sa.or_(trials.c.number <= SAMPLED, trials.c.number % stride == 0)
     return _stored(connection, _timed(job_id, trials).where(kept).order_by(trials.c.number))
@@ -50,7 +53,7 @@ def fastest(connection: sa.Connection, job_id: str, limit: int = 8) -> list[Stor
 
 
 def curve(connection: sa.Connection, job_id: str) -> list[tuple[float, float]]:
-    """What the job's `curve` would be if it ended now."""
+    """Return what the job's `curve` would be if it ended now."""
     before = sa.func.min(trials.c.latency_us).over(order_by=trials.c.number, rows=(None, -1))
     timed = _timed(job_id, *trials.c["number", "elapsed_s", "latency_us"], before.label("before")).subquery()
     query = sa.select(timed.c.elapsed_s, timed.c.latency_us).order_by(timed.c.number)
@@ -59,13 +62,13 @@ def curve(connection: sa.Connection, job_id: str) -> list[tuple[float, float]]:
 
 
 def by_family(connection: sa.Connection, job_id: str) -> Sequence[Row]:
-    """For each family's `name`, the number of `trials` and the `fastest_us`; fastest first."""
+    """Return each family's `name`, number of `trials` and `fastest_us`, fastest first."""
     as_json = sa.cast if connection.dialect.name == "postgresql" else sa.type_coerce
     return _grouped(connection, job_id, as_json(trials.c.config, sa.JSON)["family"].as_string())
 
 
 def by_origin(connection: sa.Connection, job_id: str) -> Sequence[Row]:
-    """Like `by_family`, for each origin."""
+    """Return the same columns as `by_family`, for each origin."""
     return _grouped(connection, job_id, trials.c.origin)
 
 
@@ -77,7 +80,7 @@ def _grouped(connection: sa.Connection, job_id: str, name: sa.ColumnElement[Any]
 
 
 def failures(connection: sa.Connection, job_id: str) -> list[Failures]:
-    """The commonest kind first."""
+    """Return the job's failed trials grouped by status, with the commonest status first."""
     count = sa.func.count()
     query = _of(job_id, trials.c.status, trials.c.message, count).where(trials.c.status != "ok")
     query = query.group_by(trials.c.status, trials.c.message).order_by(count.desc(), sa.func.min(trials.c.number))

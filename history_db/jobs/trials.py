@@ -1,4 +1,4 @@
-"""Trials: every candidate that a job measured, numbered from 1."""
+"""Stores and reads trials. A trial is one candidate that a job measured, and they are numbered from 1."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ class StoredTrial(BaseModel):
     origin: Origin
     status: Status
     latency_us: float | None
-    elapsed_s: float = Field(description="Since the job started.")
+    elapsed_s: float = Field(description="The time since the job started.")
     compile_s: float
     measure_s: float
     message: str
@@ -45,7 +45,7 @@ def encode(job_pk: int, number: int, trial: Trial) -> dict[str, Any]:
 
 
 def decode(row: Row) -> Trial:
-    """The trial in a whole row of the table, whose columns after the key are in the order of `Trial`'s fields."""
+    """Return the trial in a whole row of the table, whose columns after the key follow `Trial`'s fields."""
     return Trial(decode_config(row[2]), *row[3:])
 
 
@@ -54,7 +54,7 @@ def shown(row: Row) -> StoredTrial:
 
 
 def append(connection: sa.Connection, job_pk: int, stored: int, batch: Sequence[Trial]) -> None:
-    """Add the trials that follow the first `stored`. Sending them twice, after a lost reply, adds them once."""
+    """Add the trials that follow the first `stored`. A batch that is sent twice, after a lost reply, is added once."""
     if batch:
         rows = [encode(job_pk, number, trial) for number, trial in enumerate(batch, stored + 1)]
         connection.execute(insert(connection, trials).on_conflict_do_nothing(), rows)
@@ -66,7 +66,7 @@ def of_job(connection: sa.Connection, job_pk: int) -> tuple[Trial, ...]:
 
 
 def curve(measured: Iterable[Trial]) -> list[tuple[float, float]]:
-    """(elapsed_s, latency_us) of each trial that was the fastest so far."""
+    """Return (elapsed_s, latency_us) for each trial that was the fastest so far."""
     points: list[tuple[float, float]] = []
     for trial in measured:
         if trial.latency_us is not None and (not points or trial.latency_us < points[-1][1]):

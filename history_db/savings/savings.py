@@ -1,4 +1,4 @@
-"""Search time saved by the history. Each job's saving is worked out when it, or a job to compare it with, ends."""
+"""Computes the search time that the history saved a job, when that job or one to compare it with ends."""
 
 import statistics
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ WITHIN = 1.05
 SIMILAR_WORKLOADS = 64
 SIMILAR_DISTANCE = 5.0
 COLD_JOBS = 5
-"""An estimate rests on this many cold jobs, from among the nearest workloads within that distance."""
+"""An estimate uses up to this many jobs that had no seeds, from the nearest workloads within `SIMILAR_DISTANCE`."""
 
 Kind = Literal["measured", "estimated", "reused", "unknown"]
 
@@ -27,8 +27,8 @@ class Saving(BaseModel):
 
     kind: Kind
     saved_s: float | None = Field(default=None, description="It can be negative, and is null when unknown.")
-    with_history_s: float | None = Field(default=None, description="Until this job reached the target.")
-    without_history_s: float | None = Field(default=None, description="Until the jobs in `basis` reached theirs.")
+    with_history_s: float | None = Field(default=None, description="The time until this job reached the target.")
+    without_history_s: float | None = Field(default=None, description="The same time for the jobs in `basis`.")
     target_us: float | None = Field(default=None, description="5% above the better final latency.")
     missed_by: Literal["job", "control"] | None = Field(
         default=None, description="The one that never reached the target, and is charged its whole search."
@@ -37,6 +37,7 @@ class Saving(BaseModel):
 
 
 def _arrival_s(job: Row, target_us: float) -> float | None:
+    """Return when the job first reached the target latency, or None if it never did."""
     return next((elapsed_s for elapsed_s, latency_us in job.curve if latency_us <= target_us), None)
 
 
@@ -45,6 +46,7 @@ def _own_arrival_s(job: Row) -> float:
 
 
 def measured(job: Row, control: Row) -> Saving:
+    """Return the saving against a control: the difference in time until each came within 5% of the better result."""
     target_us = WITHIN * min(job.fastest_us, control.fastest_us)
     warm_s, cold_s = _arrival_s(job, target_us), _arrival_s(control, target_us)
     with_s = job.seconds if warm_s is None else warm_s
@@ -62,7 +64,7 @@ def measured(job: Row, control: Row) -> Saving:
 
 
 def estimated(job: Row, cold: Sequence[Row]) -> Saving:
-    """Against the median of the cold jobs, each timed until it came within 5% of its own final latency."""
+    """Return the saving against the median of the cold jobs, each timed until it came within 5% of its own result."""
     if not cold or not job.seeded:
         return Saving(kind="unknown")
     with_s, without_s = _own_arrival_s(job), statistics.median(map(_own_arrival_s, cold))
@@ -84,10 +86,10 @@ def record_reuse(connection: sa.Connection, job: Row, search: Row) -> None:
 
 
 def settle(connection: sa.Connection, index: NearestIndex, job: Row, workload: Workload, device: Device) -> None:
-    """Work out the saving of a search that has succeeded, and of the earlier ones that it is now the yardstick for."""
+    """Store the saving of a search that has succeeded, and update the earlier searches that can be compared with it."""
     if job.fastest_us is None:
         return
-    lock(connection, f"savings {job.device_pk}")  # first, so that a job which ends at the same moment is seen
+    lock(connection, f"savings {job.device_pk}")  # Lock first, to see a job that ends at the same moment.
     similar = index.nearest(connection, workload, device, SIMILAR_WORKLOADS, only_here=True, but_job_id=job.id)
     similar = [near for near in similar if near.distance <= SIMILAR_DISTANCE]
     ranks = {near.workload_pk: rank for rank, near in enumerate(similar)} | {job.workload_pk: -1}
@@ -100,7 +102,7 @@ def settle(connection: sa.Connection, index: NearestIndex, job: Row, workload: W
     controls = [other for other in twins if not other.history]
     for warm in twins:
         if warm.history and controls and (warm.pk == job.pk or not job.history):
-            # The control that was asked for, else the latest with the same strategy, else the latest.
+            # Prefer the control that was asked for, then the latest with the same strategy, then the latest.
             control = max(controls, key=lambda cold: (cold.id == warm.control_id, cold.strategy == warm.strategy))
             _store(connection, warm, measured(warm, control))
     if job.history and not controls:

@@ -1,4 +1,4 @@
-"""The savings of many jobs, summed. The kinds are never added together."""
+"""Sums the savings of many jobs. The kinds of saving are never added together."""
 
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -20,7 +20,7 @@ SUMS = (
     sa.func.sum(jobs.c.seconds).label("seconds"),
     *(sa.func.sum(savings.c[name]).label(name) for name in ("saved_s", "with_history_s", "without_history_s")),
 )
-"""With `kind`, the columns that `Totals.add` reads."""
+"""The columns that `Totals.add` reads, besides `kind`."""
 
 
 class Total(BaseModel):

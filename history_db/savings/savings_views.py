@@ -1,4 +1,4 @@
-"""The savings as the dashboard shows them: cut three ways at once, over time, and against the size of the history."""
+"""The savings as the dashboard shows them: by device, operator and strategy, over time, and as the history grows."""
 
 import statistics
 from collections import defaultdict
@@ -15,20 +15,22 @@ from history_db.tables import devices, jobs, savings, workloads
 
 CUTS = ("device", "op", "strategy")
 STEPS = 200
-"""How finely time is divided."""
+"""The number of intervals into which the chart divides time."""
 DENSE = 100
-"""This many of the first searches are all given, and ever fewer of the later ones, to suit a log axis."""
+"""This many of the first searches are all shown. Later ones are sampled ever more thinly, to suit a log axis."""
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The filters that the viewer has chosen."""
+
     device: str | None = None
     op: str | None = None
     strategy: str | None = None
     since: float | None = None
 
     def narrow(self, query: Query) -> Query:
-        """For a query that reads `jobs`."""
+        """Apply the filters to a query that reads `jobs`."""
         query = pages.matching(query, (jobs.c.strategy, self.strategy))
         if self.device is not None:
             query = query.where(jobs.c.device_pk.in_(sa.select(devices.c.pk).where(chosen(self.device))))
@@ -46,7 +48,7 @@ class Breakdown:
 
 
 def breakdown(connection: sa.Connection, selection: Selection) -> Breakdown:
-    """What `savings_report.report` gives for each of `CUTS`, in one pass over the jobs rather than three."""
+    """Return what `savings_report.report` gives for each of `CUTS`, in one pass over the jobs rather than three."""
     keys = (devices.c.id.label("device"), workloads.c.op, jobs.c.strategy, savings.c.kind)
     query: Query = sa.select(
         *keys,
@@ -66,7 +68,7 @@ def breakdown(connection: sa.Connection, selection: Selection) -> Breakdown:
 def over_time(
     connection: sa.Connection, selection: Selection, span: tuple[float, float]
 ) -> dict[str, list[tuple[float, float]]]:
-    """For each kind of saving: (Unix seconds, the seconds saved until then)."""
+    """Return a line for each kind of saving, whose points are (Unix seconds, the seconds saved until then)."""
     step = sa.cast((jobs.c.finished_at - span[0]) * (STEPS / max(span[1] - span[0], 1e-3)), sa.Integer)
     ended = sa.select(savings.c.kind, savings.c.saved_s, jobs.c.finished_at, step.label("step")).join(jobs)
     each = selection.narrow(ended).where(savings.c.saved_s.is_not(None)).subquery()
@@ -79,23 +81,26 @@ def over_time(
 
 
 def searches(connection: sa.Connection, selection: Selection) -> Sequence[Row]:
-    """Searches that succeeded, controls too: `id`, `label`, `seeded`, `seconds`, and `nth` on its device."""
+    """Return a sample of the searches that succeeded, controls included.
+
+    Each row has `id`, `label`, `seeded`, `seconds`, and `nth`, which is its place among its device's searches.
+    """
     nth = sa.func.row_number(type_=sa.Integer).over(partition_by=jobs.c.device_pk, order_by=jobs.c.pk)
     counted = sa.select(jobs.c.pk, nth.label("nth")).where(jobs.c.status == "succeeded", jobs.c.repeat_of.is_(None))
     numbered = counted.subquery()
     place = numbered.c.nth
-    if selection != Selection():  # thin out only what is selected, which may be little
+    if selection != Selection():  # Sample after filtering, since the filters may leave few searches.
         among = sa.func.row_number(type_=sa.Integer).over(order_by=numbered.c.nth).label("place")
         numbered = selection.narrow(sa.select(numbered, among).join(jobs, jobs.c.pk == numbered.c.pk)).subquery()
         place = numbered.c.place
     query = sa.select(jobs.c.id, workloads.c.label, jobs.c.seeded, jobs.c.seconds, numbered.c.nth)
     query = query.select_from(numbered.join(jobs, jobs.c.pk == numbered.c.pk).join(workloads))
-    # An odd stride, since jobs and their controls alternate.
+    # The stride is odd because jobs and their controls alternate, and both must appear.
     return connection.execute(query.where(place % (1 + 2 * (place // DENSE)) == 0).order_by(numbered.c.nth)).all()
 
 
 def trend(found: Sequence[Row], groups: int = 12) -> list[tuple[float, float]]:
-    """The median `nth` and `seconds` of each run of consecutive searches. Fewer than five make no median."""
+    """Return the median `nth` and `seconds` of each group of consecutive searches. A group has at least five."""
     groups = min(groups, len(found) // 5)
     runs = [found[len(found) * i // groups : len(found) * (i + 1) // groups] for i in range(groups)]
     return [(statistics.median(r.nth for r in run), statistics.median(r.seconds for r in run)) for run in runs]

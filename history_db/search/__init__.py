@@ -1,1 +1,1 @@
-"""What a search is given from the store: the nearest workloads and their trials."""
+"""Loads the history that seeds a search: the nearest workloads and their trials."""

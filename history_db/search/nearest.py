@@ -1,4 +1,4 @@
-"""Which stored workloads lie near a given one. Coordinates are kept in memory only, so the distance may change."""
+"""Finds the stored workloads near a given one. Coordinates are never stored, so a release may change the distance."""
 
 import json
 import threading
@@ -51,7 +51,7 @@ class _Points:
 
 
 class NearestIndex:
-    """Safe to share between threads. Each query first reads the schedules that were added since the last one."""
+    """An in-memory index of the tuned workloads, which threads may share. Each query first reads the new schedules."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -73,7 +73,7 @@ class NearestIndex:
         first_release_only: bool = False,
         but_job_id: str = "",
     ) -> list[Near]:
-        """The `count` nearest on each device (or only on this device and toolchain), merged, nearest first."""
+        """Return the `count` nearest workloads of each device, nearest first. `only_here` keeps to this device."""
         self.refresh(connection, but_job_id)
         with self._lock:
             groups = [
@@ -95,7 +95,11 @@ class NearestIndex:
         return sorted(found, key=lambda near: (near.distance, near.workload_pk, near.device_pk))
 
     def refresh(self, connection: sa.Connection, but_job_id: str = "") -> None:
-        """A transaction that has added a job's schedule names the job: if it is undone, SQLite uses the key again."""
+        """Read the schedules that were added since the last call.
+
+        A transaction that has added a schedule names its job in `but_job_id`, so that it is skipped. If that
+        transaction were rolled back, SQLite would give the schedule's key to another.
+        """
         with self._lock:
             if self._gaps:
                 in_gaps = sa.or_(*(schedules.c.pk.between(gap[0], gap[-1]) for gap in self._gaps))

@@ -1,4 +1,4 @@
-"""What a search is given from the history: the nearest workloads, with a bounded sample of their trials."""
+"""Loads the workloads nearest to a new one, each with a bounded sample of its trials."""
 
 import math
 from collections.abc import Sequence
@@ -17,16 +17,16 @@ from warmtune._runtime.device import Device
 
 NEIGHBOURS = 16
 ROWS_READ = 512
-"""About how many of one neighbour's trials are read."""
+"""About this many of one neighbour's trials are read."""
 FASTEST_KEPT = 96
 OTHERS_KEPT = 160
-"""The ranker learns from slow and failed candidates too, so an even sample of them is kept."""
+"""The cost model learns from slow and failed candidates too, so an even sample of them is kept."""
 
 
 def load(
     connection: sa.Connection, index: NearestIndex, workload: Workload, device: Device, *, but_job_pk: int = 0
 ) -> tuple[Neighbour, ...]:
-    """The nearest, and the same workload on every like device, however far that device is."""
+    """Return the nearest workloads, and the same workload on every device of this kind, however unlike it is."""
     ranked = index.nearest(connection, workload, device, NEIGHBOURS)
     chosen = ranked[:NEIGHBOURS] + [near for near in ranked[NEIGHBOURS:] if near.same_workload][:NEIGHBOURS]
     if not chosen:
@@ -58,7 +58,7 @@ _OF_JOB = sa.select(tables.trials).where(
 
 
 def _sample(connection: sa.Connection, searches: Sequence[Row]) -> tuple[Trial, ...]:
-    """Distinct configs from the searches that did best, fastest first."""
+    """Return trials with distinct configs from the searches that did best, fastest first."""
     rows: list[Row] = []
     for job in searches[:8]:
         thinning = {"stride": math.ceil(job.trials / ROWS_READ), "good_us": 1.1 * job.fastest_us}

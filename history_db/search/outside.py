@@ -1,4 +1,4 @@
-"""What other tuners logged: latencies to compare with, and configs to try. Neither is ever an answer."""
+"""Results that other tuners logged. They give latencies to compare with and configs to try, but are never served."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from warmtune._runtime.device import Device
 
 MAX_CONFIGS = 16
 DISTANCE = 1.0
-"""The workload is the same, but the kernel that the configs were tuned for is another tuner's."""
+"""The distance given to a logged config. Its workload is the same, but it was tuned for another tuner's kernel."""
 
 
 class Logged(NamedTuple):
@@ -28,14 +28,14 @@ class Logged(NamedTuple):
     device: str
     latency_us: float | None
     configs: tuple[tuple[float, Config], ...]
-    """Fastest first, with their latencies. They have only the knobs that the other tuner has too."""
+    """The configs with their latencies, fastest first. They have only the knobs that the other tuner has too."""
 
 
 class OutsideFigure(BaseModel):
     """The best latency in another tuner's log. It was not measured here, nor by the same method."""
 
     tuner: str
-    device: str = Field(description="As the log describes it; not a device's id.")
+    device: str = Field(description="The device as the log describes it, which is not a device's id.")
     latency_us: float
 
 
@@ -49,7 +49,7 @@ _OF_WORKLOAD = (
 
 
 def add(connection: sa.Connection, logged: Logged) -> bool:
-    """False if the store has as fast a figure for this workload, tuner and device."""
+    """Store a logged result. Return False if the store has one as fast for this workload, tuner and device."""
     names = {
         "workload_pk": workloads.ensure(connection, logged.workload),
         "tuner": logged.tuner,
@@ -68,7 +68,7 @@ def figures(connection: sa.Connection, workload: Workload) -> list[OutsideFigure
 
 
 def neighbours(connection: sa.Connection, workload: Workload, device: Device) -> tuple[Neighbour, ...]:
-    """The logged configs as seeds. Each lacks some knobs, so it is refitted, and the ranker never learns from it."""
+    """Return the logged configs as seeds. Each lacks some knobs, so it is refitted and never trains the cost model."""
     found = []
     for row in connection.execute(_OF_WORKLOAD, {"key": workload.key}):
         if row.configs and row.device.startswith("llvm") == (device.kind == "cpu"):

@@ -1,4 +1,4 @@
-"""Imported schedules have no library until a worker with their device and toolchain has compiled and checked one."""
+"""Tracks the schedules that have no library yet, until a worker with their device and toolchain has built one."""
 
 import sqlalchemy as sa
 
@@ -10,13 +10,13 @@ from tuner.task import Winner
 
 
 def latest(connection: sa.Connection) -> int | None:
-    """It changes when schedules are added, and costs nothing to ask."""
+    """Return the newest schedule's key, which is a cheap way to notice that schedules were added."""
     pk: int | None = connection.scalar(sa.select(sa.func.max(schedules.c.pk)))
     return pk
 
 
 def pending(connection: sa.Connection, device_pk: int, *, failed_too: bool) -> dict[str, bool]:
-    """Their ids, each with whether it is or may become the one that lookups give."""
+    """Return the ids of the schedules to rebuild, each with whether lookups give it now or may later."""
     query = sa.select(schedules.c.id, schedules.c.standing.in_(("current", "waiting")))
     query = query.where(schedules.c.imported, schedules.c.device_pk == device_pk, ~HAS_LIBRARY)
     query = query if failed_too else query.where(schedules.c.rebuild_error.is_(None))
@@ -29,7 +29,10 @@ def fail(connection: sa.Connection, schedule_id: str, cause: str) -> None:
 
 
 def succeed(connection: sa.Connection, schedule_id: str, winner: Winner) -> None:
-    """Callers allocate by the sizes, so those are the new library's, never the file's."""
+    """Attach the rebuilt library, and settle the schedule's standing.
+
+    Callers allocate buffers by the stored sizes, so those are taken from the new library, never from a file.
+    """
     this = schedules.c.id == schedule_id
     lock(connection, f"schedule {connection.scalar(sa.select(schedules.c.workload_pk).where(this))}")
     row = connection.execute(sa.select(schedules).where(this, ~HAS_LIBRARY)).first()

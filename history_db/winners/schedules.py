@@ -20,7 +20,7 @@ from warmtune._runtime.signature import ALIGNMENT, Signature
 
 Standing = Literal["current", "replaced", "beaten", "waiting"]
 CLEAR_WIN = 0.97
-"""Between two kernels that were never timed side by side, the share of the other's latency that counts as a win."""
+"""Of two kernels that were never timed side by side, one wins if it takes less than this share of the other's time."""
 
 
 class Schedule(BaseModel):
@@ -78,7 +78,7 @@ def get(connection: sa.Connection, schedule_id: str) -> Schedule | None:
 
 
 def exact(connection: sa.Connection, workload: Workload, device_pk: int) -> tuple[Schedule, bool] | None:
-    """The current schedule, and whether another tuner has logged the workload. Few have, so that saves a query."""
+    """Return the current schedule, and whether another tuner has logged the workload. Usually that saves a query."""
     row = connection.execute(_CURRENT_BY_KEY, {"key": workload.key, "device_pk": device_pk}).first()
     return (_schedule(row), row.is_logged) if row else None
 
@@ -124,7 +124,7 @@ def part(connection: sa.Connection, schedule_id: str, name: Literal["source", "l
 
 
 def incumbent(connection: sa.Connection, workload_pk: int, device_pk: int) -> tuple[int, Winner] | None:
-    """The current schedule's key and kernel, if it has a library."""
+    """Return the current schedule's key and kernel, if it has a library."""
     row = _current_row(connection, workload_pk, device_pk)
     if row is None or row.alignment is None:
         return None

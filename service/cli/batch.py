@@ -1,4 +1,4 @@
-"""Tunes a list of workloads, a window of them at a time, and reports each in order as it ends."""
+"""Tunes a list of workloads, with a limited number submitted at a time, and reports each in order as it ends."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from service.problems import ProblemError, invalid
 from tuner.ops import Workload
 
 WINDOW = 64
-"""Enough jobs in the queue to keep a small fleet busy, and few enough to cancel at once."""
+"""The limit on open jobs. It is enough to keep a small fleet busy, and few enough to cancel at once."""
 POLL_S = 0.1
 INTERRUPTED = 130
 
@@ -48,7 +48,7 @@ class Batch:
         self._bar = self._progress.add_task("starting")
 
     def run(self, workloads: Sequence[Workload]) -> int:
-        """The exit status. Ctrl-C cancels the open jobs, which keep their best so far."""
+        """Tune the workloads and return the exit status. Ctrl-C cancels the open jobs, which keep their best so far."""
         try:
             JobRequest(workload=workloads[0], **self._options)
         except ValidationError as error:
@@ -67,7 +67,7 @@ class Batch:
         return self._status
 
     def _submit(self, workload: Workload) -> bool:
-        """False if there is no room for it yet."""
+        """Submit one workload. Return False if the queue or the token's quota has no room for it yet."""
         body = {"workload": workload.model_dump(mode="json"), **self._options}
         try:
             headers = {"Idempotency-Key": secrets.token_hex(16)}
@@ -117,14 +117,14 @@ class Batch:
     def _cancel(self) -> None:
         print("warmtune: interrupted; cancelling, and keeping the best so far", file=sys.stderr)
         latest = []
-        # Last first, so that a worker does not start the next as each one ends.
+        # Cancel the last job first, so that a worker does not start the next job as each one ends.
         for job in reversed([job for job in self._open if "id" in job]):
             try:
                 if job["control_id"]:
                     self._connection.call("POST", f"/v1/jobs/{job['control_id']}/cancel")
                 latest.append(self._connection.call("POST", f"/v1/jobs/{job['id']}/cancel"))
             except ProblemError as problem:
-                if problem.status != 403:  # a job that was joined is somebody else's to cancel
+                if problem.status != 403:  # An older service lets only the first submitter cancel a shared job.
                     raise
         for job in map(self._wait, reversed(latest)):
             if job["best"]:

@@ -26,8 +26,8 @@ from service.reader.metaschedule import log_folder, read_log
 from service.reader.skipped import Skipped
 from service.reader.text import naming, open_file
 
-_PATIENT = httpx.Timeout(None, connect=10.0)
-"""The service answers only when it has written or read the whole file."""
+_NO_READ_TIMEOUT = httpx.Timeout(None, connect=10.0)
+"""No read timeout, because the service answers only when it has written or read the whole file."""
 
 
 def export_file(path: str, server: str | None, token: str | None, *, as_json: bool) -> None:
@@ -73,7 +73,7 @@ def _store(connection: Connection, file: IO[bytes], name: str) -> dict[str, Any]
     # A service that refuses the token would do so in mid-upload, where its reason is lost.
     connection.call("GET", "/v1/tokens", params={"limit": 1})
     try:
-        return dict(connection.call("POST", "/v1/import", content=_Chunks(file), timeout=_PATIENT))
+        return dict(connection.call("POST", "/v1/import", content=_Chunks(file), timeout=_NO_READ_TIMEOUT))
     except ProblemError as problem:
         raise ProblemError(problem.status, problem.detail.replace("the file", name, 1)) from None
 
@@ -90,10 +90,10 @@ class _Chunks:
 
 
 def _download(connection: Connection, file: IO[bytes]) -> dict[str, int]:
-    connection.call("GET", "/v1/devices", params={"limit": 1})  # tells a wrong address or token in the usual words
+    connection.call("GET", "/v1/devices", params={"limit": 1})  # This reports a wrong address or token clearly.
     with tempfile.TemporaryFile() as copy:
         try:
-            with connection.http.stream("GET", "/v1/export", timeout=_PATIENT) as response:
+            with connection.http.stream("GET", "/v1/export", timeout=_NO_READ_TIMEOUT) as response:
                 copy.writelines(response.raise_for_status().iter_bytes())
         except httpx.HTTPError as error:
             raise ProblemError(503, f"the export broke off: {str(error).splitlines()[0]}") from None
@@ -107,7 +107,7 @@ def _download(connection: Connection, file: IO[bytes]) -> dict[str, int]:
 
 @contextmanager
 def _output(path: str) -> Iterator[IO[bytes]]:
-    """An earlier export at this path is replaced only by a whole one."""
+    """Give the stream to export to. An earlier export at this path is replaced only once the new one is complete."""
     target = Path(path).resolve()
     if path == "-" or (Path(path).exists() and not Path(path).is_file() and not Path(path).is_dir()):
         with nullcontext(sys.stdout.buffer) if path == "-" else Path(path).open("wb") as stream:
@@ -131,7 +131,7 @@ def _output(path: str) -> Iterator[IO[bytes]]:
 
 
 def _is_database(path: Path) -> bool:
-    """`warmtune export history.sqlite` is an easy slip, and would replace the store, libraries and all."""
+    """Return whether the file is an SQLite database. `warmtune export history.sqlite` must not replace the store."""
     try:
         with path.open("rb") as file:
             return file.read(16) == b"SQLite format 3\0"

@@ -1,1 +1,1 @@
-"""The web application: its routes, its dashboard, and the checks that stand before them."""
+"""The web application: its routes, its dashboard, and the middleware that checks each request first."""

@@ -1,4 +1,4 @@
-"""Who may ask what. It stands before every route, so that a new route is guarded without being told to be."""
+"""Authentication and authorisation. The middleware runs before every route, so a new route is protected by default."""
 
 import ipaddress
 from urllib.parse import quote, urlsplit
@@ -29,7 +29,10 @@ def is_loopback(host: str) -> bool:
 
 
 class AuthMiddleware:
-    """Leaves the caller's token, or None where the service has no tokens, in `request.state.token`."""
+    """Refuses requests that are not allowed, and puts the caller's token in `request.state.token`.
+
+    The token is None where the service has no tokens.
+    """
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
@@ -67,7 +70,7 @@ class AuthMiddleware:
 
         if not required:
             self._check_host(request)
-        if not (token and bearer):  # a page elsewhere can make a browser send a cookie, but not this header
+        if not (token and bearer):  # Another site's page can make a browser send a cookie, but not this header.
             self._check_origin(request)
         if not required or request.scope["path"] == SIGN_IN:
             return token
@@ -79,7 +82,7 @@ class AuthMiddleware:
         return token
 
     def _check_host(self, request: Request) -> None:
-        """A page whose own name was made to resolve to this machine still sends that name."""
+        """Refuse DNS rebinding: a page whose name was made to resolve to this machine still sends that name."""
         host = _hostname(f"//{request.headers.get('host', '')}")
         if not is_loopback(host) and host not in self._hosts:
             raise ProblemError(
@@ -89,6 +92,7 @@ class AuthMiddleware:
             )
 
     def _check_origin(self, request: Request) -> None:
+        """Refuse a request that another site's page made a browser send."""
         origin = request.headers.get("origin")
         if origin is None:
             foreign = request.method not in ("GET", "HEAD") and request.headers.get("sec-fetch-site") in _OTHER_SITES

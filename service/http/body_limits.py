@@ -1,4 +1,4 @@
-"""What happens to every request before its route: the body is bounded, and the answer is timed."""
+"""Middleware that limits the size and nesting of each request's body, and times the answer."""
 
 import itertools
 import re
@@ -15,7 +15,7 @@ from service.problems import ProblemError, bad_field
 MAX_BODY_BYTES = 2**20
 MAX_NESTING = 32
 STREAMED_PATHS = ("/v1/import",)
-"""Routes that read a body of any size as it arrives."""
+"""The routes that read a body of any size as it arrives."""
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -51,7 +51,7 @@ class BodyLimitMiddleware:
 
 
 async def _bounded(scope: Scope, receive: Receive) -> Receive:
-    """Read the body within the limits, and give a `receive` that tells it again."""
+    """Read the body within the limits, and return a `receive` function that replays it."""
     too_large = ProblemError(413, f"the body is over the limit of 1 MiB ({MAX_BODY_BYTES:,} bytes)")
     declared = Headers(scope=scope).get("content-length", "")
     if declared.isdecimal() and float(declared) > MAX_BODY_BYTES:

@@ -1,4 +1,4 @@
-"""Running the service: a listening socket, the web server, and the workers beside it."""
+"""Runs the service: a listening socket, the web server, and the local workers."""
 
 import contextlib
 import errno
@@ -21,7 +21,7 @@ from warmtune._runtime.detect import LocalDevice
 
 
 def serve(service: Service, host: str, port: int, devices: Sequence[LocalDevice], ready: Callable[[str], None]) -> None:
-    """Serve until a signal comes. `ready` is told the address once requests for the devices will be accepted."""
+    """Serve until a signal comes. `ready` is called with the address once jobs for the devices will be accepted."""
     with service.database.read() as connection:
         if not is_loopback(host) and not tokens.required(connection):
             message = (
@@ -32,7 +32,7 @@ def serve(service: Service, host: str, port: int, devices: Sequence[LocalDevice]
         create_app(service), log_config=None, access_log=False, server_header=False, timeout_graceful_shutdown=2
     )
     server = uvicorn.Server(config)
-    gc.freeze()  # or each full collection walks every module that was imported, and holds up a request for it
+    gc.freeze()  # Otherwise each full collection walks every imported module, and delays a request.
     with _listen(host, port) as listener, Supervisor(service, devices) as supervisor:
         # On a thread, uvicorn leaves the signals to us, and goes on answering while the workers drain.
         thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
@@ -56,7 +56,7 @@ def _listen(host: str, port: int) -> socket.socket:
         in_use = getattr(error, "errno", None) == errno.EADDRINUSE
         why = "the port is in use; choose another with --port" if in_use else str(error).partition(" (while")[0]
         raise ProblemError(503, f"cannot listen on {host}:{port}: {why}") from None
-    # Accepted sockets inherit it. Without it, a body waits 40 ms for its headers to be acknowledged.
+    # Accepted sockets inherit TCP_NODELAY. Without it, a body waits 40 ms for its headers to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

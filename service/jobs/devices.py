@@ -1,4 +1,4 @@
-"""Which device a request means."""
+"""Resolves a request's `device` field to one stored device."""
 
 import sqlalchemy as sa
 
@@ -7,11 +7,14 @@ from history_db.devices import StoredDevice
 from service.problems import bad_field
 
 RETIRED_S = 3600
-"""A device last seen this long before another no longer counts for `auto`."""
+"""A device that was last seen this long before another no longer counts for `auto`."""
 
 
 def resolve(connection: sa.Connection, choice: str, *, imported_too: bool = False) -> StoredDevice:
-    """The device for `auto`, `cuda`, `cpu` or an id. With `imported_too`, one known only from an import will do."""
+    """Return the device that `auto`, `cuda`, `cpu` or an id means.
+
+    With `imported_too`, it may be a device that is known only from an import.
+    """
     known = [entry for entry in devices.current(connection) if imported_too or entry.offered_at is not None]
     choice = choice.lower()
     fitting = [entry for entry in known if choice in ("auto", entry.device.kind, entry.device.id)]

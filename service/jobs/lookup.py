@@ -1,4 +1,4 @@
-"""Finding the stored schedule for a workload, or failing that, the nearest."""
+"""Finds the stored schedule for a workload, or else that of the nearest workload."""
 
 from typing import Literal
 

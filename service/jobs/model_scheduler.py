@@ -1,6 +1,6 @@
-"""Moves a model on: as each of its jobs ends, and in that job's transaction, the next ones start or the model ends.
+"""Starts a model's jobs. When one ends, the same transaction starts the next ones or ends the model.
 
-So no process is in charge of a model, and one outlives any worker or API process as its jobs do.
+No process is in charge of a model, so a model survives the death of any worker or API process, as its jobs do.
 """
 
 import sqlalchemy as sa
@@ -23,7 +23,7 @@ def job_ended(service: Service, connection: sa.Connection, job: JobRow) -> None:
 
 
 def advance(service: Service, connection: sa.Connection, row: ModelRow) -> None:
-    """The model is open, and its row is locked or new."""
+    """Start the model's next jobs, or end it. The model must be open, and its row must be locked or new."""
     model = models.get(connection, row.id)
     assert model is not None
     target = next(entry for entry in devices.current(connection) if entry.device.id == model.device)

@@ -1,7 +1,7 @@
-"""The durable queue: all that knows of DBOS. Each model of device has a queue of its own, named by its id.
+"""The durable queue, and the only module that uses DBOS. Each model of device has a queue, named by its id.
 
-An entry only says that there may be work: the handler takes the job from its row, and does nothing if it has gone.
-So an entry that is delivered twice, or late, is harmless.
+An entry only says that there may be work. The handler reads the job from its row, so an entry that is delivered twice,
+or late, is harmless.
 """
 
 import logging
@@ -16,7 +16,7 @@ from service.jobs.requests import MAX_PRIORITY
 
 APPLICATION = "warmtune"
 VERSION = "1"
-"""Constant, since DBOS gives an entry only to a worker of the version that it was queued under."""
+"""This never changes, because DBOS gives an entry only to a worker of the version that it was queued under."""
 KEPT = timedelta(days=1)
 
 Handler = Callable[[str], None]
@@ -43,9 +43,9 @@ class Queue:
         *,
         resumed: bool = False,
     ) -> None:
-        """Once the transaction commits, a worker with the device calls its `handler` on `subject`.
+        """Add an entry, so that a worker with the device calls `handler` on `subject` once the transaction commits.
 
-        Higher priorities go first, and within one priority, work that is being resumed.
+        Higher priorities go first. Within one priority, work that is being resumed goes first.
         """
         self._client.enqueue_in_transaction(
             connection,
@@ -60,13 +60,13 @@ class Queue:
         )
 
     def listen(self, device_id: str, worker_id: str, slots: int, handlers: Mapping[str, Handler]) -> None:
-        """Start taking entries, `slots` at a time, each on a thread. A process can listen once."""
+        """Start taking entries, `slots` at a time, each on a thread. A process may call this only once."""
 
         @DBOS.step(name="handle")
         def handle(handler: str, subject: str) -> None:
             handlers[handler](subject)
 
-        # A job's row counts the workers that it has outlived, and fails it with the reason; DBOS would only drop it.
+        # DBOS would silently drop an entry after too many recoveries. `transitions` fails the job with the reason.
         @DBOS.workflow(name="work", max_recovery_attempts=None)
         def work(handler: str, subject: str) -> None:
             handle(handler, subject)
@@ -92,11 +92,11 @@ class Queue:
         DBOS.wake_queue(device_id)
 
     def drain(self, timeout_s: int) -> None:
-        """Take no more entries, and wait for those in hand."""
+        """Take no more entries, and wait for those that are being handled."""
         DBOS.destroy(workflow_completion_timeout_sec=timeout_s)
 
     def holders(self, device_id: str) -> set[str]:
-        """The workers that have taken one of this device's entries and not finished it."""
+        """Return the workers that have taken one of this device's entries and not finished it."""
         taken = self._client.list_workflows(status="PENDING", queue_name=device_id, load_input=False, load_output=False)
         return {entry.executor_id for entry in taken if entry.executor_id}
 
@@ -105,7 +105,7 @@ class Queue:
         DBOS.recover_workflows(list(worker_ids))
 
     def prune(self) -> None:
-        """Forget some entries that were finished long ago."""
+        """Delete some of the entries that were finished long ago."""
         old = self._client.list_workflows(
             status=["SUCCESS", "ERROR"],
             end_time=(datetime.now(UTC) - KEPT).isoformat(),

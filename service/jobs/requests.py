@@ -1,4 +1,4 @@
-"""What callers may ask for, and the limits on it. Requests are data: nothing here is ever run."""
+"""The bodies of requests, and their limits. Requests are data, and nothing in them is ever run."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""Accepting a request: it joins an equal job, is answered from the store, or is queued."""
+"""Accepts a request. It joins an equal open job, is answered from the store, or is queued as a new job."""
 
 import hashlib
 from typing import Any
@@ -26,7 +26,7 @@ _RETRY = {"Retry-After": "5"}
 
 
 def submit(service: Service, request: JobRequest, token: Token | None = None, key: str | None = None) -> Job:
-    """Admit the request in a transaction of its own. `key` is its `Idempotency-Key`."""
+    """Accept the request in a transaction of its own. `key` is its `Idempotency-Key`."""
     owner = token.id if token else ""
     with service.database.write() as connection:
         lock(connection, "admit")
@@ -42,7 +42,7 @@ def submit(service: Service, request: JobRequest, token: Token | None = None, ke
 
 
 def admit(service: Service, connection: sa.Connection, request: JobRequest, token: Token | None) -> JobRow:
-    """The job that serves the request, within the caller's transaction, which a `ProblemError` must undo."""
+    """Return the job that serves the request. The caller must roll its transaction back on a `ProblemError`."""
     target = resolve(connection, request.device)
     if reason := refusal(target.device, request.workload):
         raise bad_field("workload", reason)
@@ -110,6 +110,7 @@ def _repeat(
 
 
 def check_room(service: Service, connection: sa.Connection, token: Token | None) -> None:
+    """Raise a 429 if the jobs just added have overfilled the queue or the token's quota."""
     limit = service.settings.max_queued_jobs
     if jobs.count(connection, ["queued"]) > limit:
         raise ProblemError(

@@ -1,4 +1,4 @@
-"""Moving jobs on to the queue and off it: queueing, ending, cancelling, and taking over from a dead worker."""
+"""Moves jobs between states: it queues, ends and cancels them, and takes them over from dead workers."""
 
 import sqlalchemy as sa
 
@@ -14,7 +14,7 @@ from service.logs import log
 from service.problems import ProblemError, not_found
 
 MAX_LOSSES = 3
-"""A job fails once this many workers have died under it."""
+"""A job fails once this many workers have died while running it."""
 
 
 def enqueue(service: Service, connection: sa.Connection, job: JobRow) -> None:
@@ -30,7 +30,7 @@ def end(
     error: str | None = None,
     **columns: object,
 ) -> JobRow:
-    """End a job whose row is locked. Every job that was ever queued ends here, once."""
+    """End a job whose row is locked, and release what waited for it. Every queued job ends here exactly once."""
     job = lifecycle.end(connection, job, status, error, **columns)
     control = lifecycle.find(connection, id=job.control_id, held=True, locked=True) if job.control_id else None
     if control is not None and status == "succeeded":
@@ -57,7 +57,7 @@ def cancel(service: Service, job_id: str, token: Token | None = None) -> Job:
 
 
 def hand_back(service: Service, worker_id: str) -> None:
-    """Stop a worker that is leaving in good order. Its jobs go on elsewhere, with nothing held against them."""
+    """Requeue the jobs of a worker that is stopping cleanly. This does not count towards `MAX_LOSSES`."""
     with service.database.write() as connection:
         for job in lifecycle.running_on(connection, worker_id):
             _requeue(service, connection, job, job.losses)
@@ -65,7 +65,7 @@ def hand_back(service: Service, worker_id: str) -> None:
 
 
 def take_over(service: Service) -> None:
-    """Queue again the jobs of dead workers, or fail those that keep killing them."""
+    """Requeue the jobs of dead workers, or fail the jobs that keep killing their workers."""
     with service.database.read() as connection:
         if not lifecycle.orphans(connection):
             return

@@ -1,4 +1,4 @@
-"""Reads workloads as people keep them. The form is told from the content, never from the file's name."""
+"""Reads workloads from the files that people keep. The format is detected from the content, never from the name."""
 
 import contextlib
 import itertools
@@ -18,9 +18,9 @@ MAX_WORKLOADS = 500_000
 
 
 def read_workloads(path: str) -> list[Workload]:
-    """Every workload in a file or a MetaSchedule log folder, in order; `-` is standard input.
+    """Return every workload in a file or a MetaSchedule log folder, in order. `-` is standard input.
 
-    A fault is raised with its line and cause. What was skipped is told on standard error.
+    A fault is raised with its line and cause. What was skipped is reported on standard error.
     """
     name, skipped = "standard input" if path == "-" else path, Skipped()
     if path != "-" and Path(path).is_dir():

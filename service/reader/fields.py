@@ -1,4 +1,4 @@
-"""From fields as people write them to the values that a workload takes. What could mean two things is refused."""
+"""Turns fields as people write them into the values that a workload takes. An ambiguous value is refused."""
 
 import difflib
 import functools
@@ -19,7 +19,7 @@ _BY_LETTERS = {name.replace("_", ""): name for name in NAMES}
 _OPS = {op.replace("_", ""): op for op in OPS}
 _NOTHING = {"", "-", "–", "—", "none", "null"}
 _UNAVAILABLE = {"n/a", "na", "#n/a", "nan"}
-"""Under another operator's field they mean nothing; under one of its own, a value that was lost."""
+"""These marks are ignored under another operator's field. Under the operator's own, they mean a lost value."""
 _MAX_VALUE_CHARS = 200
 
 _INVISIBLE = str.maketrans("\xa0\u202f\u2009", "   ", "\ufeff\u200b\x1a")
@@ -35,7 +35,7 @@ def tidy(text: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def field_name(text: str) -> str:
-    """`In Channels` and `inChannels` are `in_channels`. A name that is no field's is left as it is."""
+    """Return the field that a spelling such as `In Channels` or `inChannels` means, or else the text itself."""
     return _BY_LETTERS.get(_JOINTS.sub("", tidy(text).lower()), tidy(text))
 
 
@@ -45,7 +45,10 @@ def unknown(name: str) -> str:
 
 
 def workload_from(pairs: Iterable[tuple[str, Any]], line: int, *, decimal_comma: bool = False) -> Workload:
-    """With `decimal_comma`, the file may come from a place where 1,5 is one and a half."""
+    """Return the workload that (name, value) pairs describe.
+
+    `decimal_comma` says that the file may come from a place where 1,5 is one and a half.
+    """
     fields: dict[str, Any] = {}
     unavailable = []
     for spelling, given in pairs:

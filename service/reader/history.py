@@ -12,7 +12,7 @@ from service.reader.text import InputError, numbered_lines
 
 
 def read_history(file: IO[bytes]) -> Iterator[records.Record]:
-    """The file is sound only if it can be read to its end."""
+    """Yield the file's records. The file is known to be valid only once the last one has been yielded."""
     lines = numbered_lines(file)
     number, line = next(lines, (1, ""))
     _check_header(line, number)
@@ -55,7 +55,7 @@ def _describe(error: ValidationError) -> str:
 
 
 class _Known:
-    """The numbers and ids so far: all that is held of a file."""
+    """The numbers and ids seen so far, which are all of a file that is kept in memory."""
 
     def __init__(self) -> None:
         self._names: dict[str, set[int | str]] = {kind: set() for kind in records.KINDS}

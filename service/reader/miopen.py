@@ -1,4 +1,4 @@
-"""Convolutions as MIOpenDriver commands, alone or amid the other lines of a log."""
+"""Reads convolutions from MIOpenDriver commands, alone or among the other lines of a log."""
 
 import re
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ _IGNORED = {f"-{letter}" for letter in "tiVswSPoCdeaDGLNJrXY!@$#^%&~"} | {
     )
     for name in names.split()
 }
-"""They change nothing that the driver computes, or belong to kinds of convolution that are skipped."""
+"""The flags that change nothing that the driver computes, or that belong to convolutions which are skipped."""
 _LAYOUTS = ("in_layout", "fil_layout", "out_layout")
 _OTHER_LAYOUT = "a layout other than NCHW or NHWC throughout"
 _COMMAND = re.compile(
@@ -60,7 +60,7 @@ _END_OF_FLAGS = re.compile(r"\s(?:#|\d?>|\||&)|[;\"']")
 
 
 class _NotTunedError(Exception):
-    """A sound command, for something that warmtune does not tune."""
+    """The command is valid, but describes something that warmtune does not tune."""
 
 
 def is_miopen(text: str) -> bool:
@@ -83,7 +83,7 @@ def read_miopen(text: str, skipped: Skipped) -> Iterator[Workload]:
 
 
 def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
-    """As a shell reads them: a backslash at the end continues the line."""
+    """Yield the numbered lines as a shell reads them, where a backslash at the end continues the line."""
     held: list[str] = []
     for number, line in enumerate(map(tidy, lines_of(text)), 1):
         held.append(line.removesuffix("\\"))
@@ -155,7 +155,10 @@ def _fields(settings: dict[str, str], dtype: str, line: int) -> dict[str, Any]:
 
 
 def _workload(fields: dict[str, Any], settings: dict[str, str], line: int) -> Workload:
-    """A tensor with one channel or one pixel lies alike in both layouts, so a log may give it either."""
+    """Return the workload in the command's layout.
+
+    A tensor with one channel or one pixel is the same in both layouts, so a log may name either for it.
+    """
     if (layouts := {settings[name] for name in _LAYOUTS}) == {"nchw", "nhwc"}:
         data, weights, *_, out = workload_from(fields.items(), line).tensors
         shapes = zip(_LAYOUTS, (data.shape, weights.shape, out.shape), strict=True)

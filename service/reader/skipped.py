@@ -1,4 +1,4 @@
-"""What a reader passed over, and why."""
+"""Collects the lines that a reader skipped, with the reasons."""
 
 from collections import Counter
 from typing import Any
@@ -12,7 +12,7 @@ class Skipped:
         self._lines: dict[tuple[str, str], list[int]] = {}
 
     def add(self, reason: str, line: int, file: str = "") -> None:
-        """`file` is given where the input has several."""
+        """Record a skipped line. `file` names its file where the input has several."""
         self._counts[file, reason] += 1
         if len(lines := self._lines.setdefault((file, reason), [])) < _LINES_SHOWN:
             lines.append(line)

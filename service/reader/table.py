@@ -1,4 +1,4 @@
-"""Workloads as CSV or TSV: a header of field names, then a workload a row. An empty cell takes its default."""
+"""Reads workloads from CSV or TSV: a header of field names, then one workload a row. An empty cell is the default."""
 
 import csv
 import itertools
@@ -14,7 +14,7 @@ MAX_TITLE_LINES = 100
 MAX_ROW_CHARS = 2**16
 _DELIMITERS = ",\t;|"
 _ROW_NUMBERS = ("", "unnamed: 0", "index")
-"""What pandas and spreadsheets put over a first column that only counts the rows."""
+"""The headers that pandas and spreadsheets give a first column that only counts the rows."""
 
 
 class Header(NamedTuple):
@@ -24,7 +24,7 @@ class Header(NamedTuple):
 
 
 def find_header(text: str) -> Header | None:
-    """The first line with several field names, not counting what looks like a title."""
+    """Return the first line that has several field names and does not look like a title."""
     for number, line in enumerate(itertools.islice(lines_of(text[: 2**17]), MAX_TITLE_LINES + 1), 1):
         for delimiter in _DELIMITERS:
             names = _names(line.rstrip("\n").split(delimiter))
@@ -52,7 +52,7 @@ def read_table(text: str, header: Header) -> Iterator[Workload]:
 
 
 def _names(cells: list[str]) -> list[str]:
-    """A column that is to be passed over is named `#`."""
+    """Return the header's field names, with `#` for each column that is to be ignored."""
     first, *rest = (field_name(tidy(cell[:200]).strip("\"'")) for cell in cells)
     if field_name(first.lstrip("# ")) in NAMES:  # the header as a comment, as NumPy writes it
         first = field_name(first.lstrip("# "))
@@ -71,7 +71,7 @@ def _checked(header: Header) -> list[str]:
 
 
 def _is_header_again(cells: list[str], header: Header) -> bool:
-    """As where files were joined."""
+    """Return whether a row repeats the header, as it does where files were concatenated."""
     column = header.names.index("op")
     return len(cells) > column and tidy(cells[column]).lower() == "op" and _names(cells) == header.names
 

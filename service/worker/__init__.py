@@ -1,1 +1,1 @@
-"""Workers. Each device is served by a process of its own, the only kind that loads the compiler."""
+"""Workers. Each device has a worker process of its own, and no other process of the service loads the compiler."""

@@ -1,4 +1,4 @@
-"""A worker's heartbeat, and its watch over the other workers' heartbeats."""
+"""Sends a worker's heartbeats, and takes over the jobs of workers whose heartbeats have stopped."""
 
 import os
 import threading
@@ -18,6 +18,8 @@ PRUNE_EVERY_S = 3600.0
 
 
 class Heartbeat:
+    """A background thread that reports this worker's state and load to the store."""
+
     def __init__(self, context: WorkerContext, busy_s: Callable[[], float]) -> None:
         self.state: WorkerStatus = "starting"
         self._context = context
@@ -25,20 +27,20 @@ class Heartbeat:
         self._timeout_s = context.service.settings.worker_timeout_s
         self._period_s = min(2.0, self._timeout_s / 6)
         self._samples = deque([(time.monotonic(), 0.0)])
-        self._judge_after = self._prune_after = 0.0
+        self._reap_after = self._prune_after = 0.0
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="pulse", daemon=True).start()
+        threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
 
     def _run(self) -> None:
         failing = False
         while True:
             try:
                 self._beat()
-                if self.state != "draining" and time.monotonic() >= self._judge_after:
+                if self.state != "draining" and time.monotonic() >= self._reap_after:
                     self._reap()
                 failing = False
-            except Exception as error:  # a worker without a pulse would lose every job that it took
+            except Exception as error:  # If this thread died, the worker would lose every job that it took.
                 if not failing:
                     log.warning("heartbeat failed: %s", cause(error), extra={"worker": self._context.worker_id})
                 failing = True
@@ -54,13 +56,14 @@ class Heartbeat:
         if context.service.settings.heartbeat_file:
             context.service.settings.heartbeat_file.touch()
         if time.monotonic() - self._samples[-1][0] > self._timeout_s / 2:
-            # What kept this worker silent may have kept the others silent too: give them time to speak.
-            self._judge_after = time.monotonic() + self._timeout_s
+            # Whatever delayed this heartbeat may have delayed the others too, so wait before taking their jobs.
+            self._reap_after = time.monotonic() + self._timeout_s
         self._samples.append((time.monotonic(), busy_s))
         while len(self._samples) > 1 and self._samples[0][0] < now - BUSY_WINDOW_S:
             self._samples.popleft()
 
     def _reap(self) -> None:
+        """Requeue the jobs and queue entries of dead workers, and now and then prune the queue."""
         service = self._context.service
         transitions.take_over(service)
         holders = service.queue.holders(self._context.device.id)

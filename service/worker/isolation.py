@@ -1,4 +1,4 @@
-"""Who is running on a worker. A job under suspicion runs alone, so that if it kills the worker it takes no other."""
+"""Lets a job run alone on its worker, so that one which keeps killing workers takes no other job down with it."""
 
 import threading
 from collections.abc import Iterator
@@ -6,15 +6,17 @@ from contextlib import contextmanager
 
 
 class IsolationGate:
+    """A first-come lock that ordinary jobs share, and that a job which must run alone holds exclusively."""
+
     def __init__(self) -> None:
         self.taken = 0
-        """By those that run and those that wait."""
+        """The number of jobs that are running or waiting to enter."""
         self._running: list[bool] = []
         self._changed = threading.Condition()
-        self._door = threading.Lock()
+        self._entry_lock = threading.Lock()
 
     def close(self) -> None:
-        """Let nobody else in."""
+        """Let no more jobs enter."""
         with self._changed:
             self._running.append(True)
 
@@ -22,8 +24,8 @@ class IsolationGate:
     def enter(self, *, alone: bool) -> Iterator[None]:
         with self._changed:
             self.taken += 1
-        # The door keeps later arrivals behind one that is waiting to be alone.
-        with self._door, self._changed:
+        # The entry lock keeps later jobs behind one that is waiting to run alone.
+        with self._entry_lock, self._changed:
             self._changed.wait_for(lambda: not self._running or not (alone or any(self._running)))
             self._running.append(alone)
         try:

@@ -1,4 +1,4 @@
-"""One attempt at one job: take it, load what the history knows, search, and store the outcome."""
+"""Runs one attempt at one job: takes it, loads what the history knows, searches, and stores the outcome."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -50,7 +50,7 @@ class Tuning(Protocol):
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """Where a worker stands: its store, its device, and its tuner, which starts when it is first asked for."""
+    """What a worker's jobs share: its store, its device, and its tuner, which starts on first use."""
 
     service: Service
     worker_id: str
@@ -100,7 +100,7 @@ def _search(context: WorkerContext, job: JobRow) -> JobRow:
 
 
 def load_task(context: WorkerContext, connection: sa.Connection, job: JobRow) -> tuple[Task, int | None]:
-    """What the search starts from, and the key of the schedule that it has to beat."""
+    """Return what the search starts from, and the key of the schedule that it has to beat."""
     asked = jobs.several(connection, [job.id])[0]
     incumbent_pk, incumbent = schedules.incumbent(connection, job.workload_pk, job.device_pk) or (None, None)
     near: tuple[Neighbour, ...] = ()

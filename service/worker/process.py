@@ -1,4 +1,4 @@
-"""The life of a worker process. SIGTERM drains it; when its standard input closes, it hands its jobs back and ends."""
+"""A worker process. SIGTERM drains it. When its standard input closes, it requeues its jobs and exits."""
 
 import contextlib
 import gc
@@ -30,14 +30,16 @@ from service.worker.retries import retry_db, retry_transaction
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.device import Device
 
-LOOK_S = 0.04
+POLL_S = 0.04
 """How often a worker with room looks for a job. The look is one small read; a poll of the queue is far dearer."""
-GOODBYE_S = 5.0
+EXIT_TIMEOUT_S = 5.0
 
 OpenTuner = Callable[[LocalDevice, Settings], Tuning]
 
 
 class Worker:
+    """Takes the jobs for one device from the queue, and runs them on one shared tuner."""
+
     def __init__(self, service: Service, worker_id: str, local: LocalDevice, open_tuner: OpenTuner) -> None:
         self.draining = False
         self._local = local
@@ -52,6 +54,7 @@ class Worker:
         self._context = WorkerContext(service, worker_id, local.device, device_pk, self.tuner)
 
     def tuner(self) -> Tuning:
+        """Return the tuner, which is started on first use."""
         with self._tuner_lock:
             if self._tuner is None:
                 tuner = self._open_tuner(self._local, self._context.service.settings)
@@ -60,7 +63,7 @@ class Worker:
             return self._tuner
 
     def serve(self, *, warm: bool) -> None:
-        """Take jobs until told to drain, then finish those in hand."""
+        """Take jobs until told to drain, and then finish the running ones."""
         context, service = self._context, self._context.service
         slots = service.settings.slots(context.device.kind)
         service.queue.listen(context.device.id, context.worker_id, slots, {"job": self._job})
@@ -70,20 +73,20 @@ class Worker:
         while not self.draining:
             if self._gate.taken < slots and retry_db(lambda: service.database.glance(self._any_waiting)):
                 service.queue.wake(context.device.id)
-            time.sleep(LOOK_S)
+            time.sleep(POLL_S)
         heartbeat.state = "draining"
         log.info("draining: %d jobs to finish", self._gate.taken, extra={"worker": context.worker_id})
         service.queue.drain(2 * MAX_SECONDS if self._gate.taken else 0)
 
     def leave(self) -> NoReturn:
-        """End now, without waiting for threads that are in mid-search. Their children end when their pipes close."""
-        threading.Timer(GOODBYE_S, os._exit, [0]).start()
+        """Requeue the running jobs and exit, without waiting for them. Child processes end when their pipes close."""
+        threading.Timer(EXIT_TIMEOUT_S, os._exit, [0]).start()
         with self._leaving:
             self._context.service.stopping.set()
             self._gate.close()
-            with contextlib.suppress(*UNAVAILABLE):  # then the jobs move on once the heartbeat has run out
+            with contextlib.suppress(*UNAVAILABLE):  # In an outage, the jobs move on when the heartbeat expires.
                 transitions.hand_back(self._context.service, self._context.worker_id)
-                # Not while a search has its lease: it would store the closing as a failure.
+                # Close the tuner only now: a search that still had its lease would store the closing as a failure.
                 if self._tuner is not None:
                     self._tuner.__exit__(None, None, None)
             os._exit(0)
@@ -96,12 +99,12 @@ class Worker:
         if tuner_too:
             try:
                 self.tuner().wait_ready()
-            except Exception as error:  # each job tries again, and fails with the cause
+            except Exception as error:  # Each job tries to start the tuner again, and fails with the cause.
                 if stopping.is_set():
                     return
                 log.error("cannot start the tuner: %s", error, extra={"device": self._context.device.id})
         retry_transaction(self._context.service.database.read, self._context.service.index.refresh)
-        gc.freeze()  # or each full collection walks the whole compiler's objects, in the middle of some job
+        gc.freeze()  # Otherwise each full collection walks all the compiler's objects, in the middle of some job.
         if not self.draining:
             heartbeat.state = "running"
         log.info("worker ready", extra={"worker": self._context.worker_id, "device": self._context.device.id})
@@ -116,19 +119,19 @@ class Worker:
                 with self._gate.enter(alone=job.losses >= transitions.MAX_LOSSES - 1):
                     run_job(self._context, job_id)
         except Exception:
-            # Carrying on would leave the job with nobody to end it. A death is counted, and fails it in the end.
+            # If the worker carried on, nothing would end the job. Exiting requeues it, until `MAX_LOSSES` fails it.
             log.exception("the job's outcome could not be stored", extra={"job": job_id})
             os._exit(1)
 
 
 def main(open_tuner: OpenTuner) -> NoReturn:
     """Serve the device that the supervisor describes on the first line of standard input."""
-    orders = json.loads(sys.stdin.readline() or sys.exit(0))
+    assignment = json.loads(sys.stdin.readline() or sys.exit(0))
     try:
         settings = load_settings()
         configure_logs(settings)
-        local = LocalDevice(Device(**orders["device"]), orders["ordinal"])
-        worker = Worker(open_service(settings), orders["id"], local, open_tuner)
+        local = LocalDevice(Device(**assignment["device"]), assignment["ordinal"])
+        worker = Worker(open_service(settings), assignment["id"], local, open_tuner)
     except ProblemError as problem:
         sys.exit(f"warmtune: {problem.detail}")
 
@@ -138,6 +141,6 @@ def main(open_tuner: OpenTuner) -> NoReturn:
         worker.leave()
 
     signal.signal(signal.SIGTERM, lambda *_: setattr(worker, "draining", True))
-    threading.Thread(target=leave_with_supervisor, name="lifeline", daemon=True).start()
-    worker.serve(warm=orders["warm"])
+    threading.Thread(target=leave_with_supervisor, name="supervisor-watch", daemon=True).start()
+    worker.serve(warm=assignment["warm"])
     worker.leave()

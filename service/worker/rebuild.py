@@ -1,4 +1,4 @@
-"""While a worker has no job, it compiles and checks the libraries of imported schedules."""
+"""While a worker has no job, it compiles and checks the libraries of the schedules that lack one."""
 
 import random
 import time
@@ -10,25 +10,28 @@ from service.worker.job import WorkerContext
 from service.worker.retries import retry_transaction
 from tuner.records import Config
 
-LOOK_S = 0.5
+POLL_S = 0.5
 RESCAN_S = 60.0
-"""Even if no schedule seems to be new: PostgreSQL's rows do not always commit in the order of their keys."""
+"""How often to scan even if no schedule seems new, because PostgreSQL's rows can commit out of key order."""
 
 
 def keep_rebuilding(context: WorkerContext, idle: Callable[[], bool]) -> None:
-    """What has failed is tried once more by each worker that starts, as the cause may have been the last one's host."""
+    """Rebuild libraries whenever `idle()` is true, for as long as the worker lives.
+
+    Each worker that starts tries the failed ones once more, since the cause may have been another worker's host.
+    """
     read, first = context.service.database.read, True
     while True:
         seen, rescan_at = retry_transaction(read, rebuilds.latest), time.monotonic() + RESCAN_S
         with_urgency = retry_transaction(read, lambda c: rebuilds.pending(c, context.device_pk, failed_too=first))  # noqa: B023
-        # In an order of its own, so that like workers share the work.
+        # Each worker takes them in a random order, so that workers with the same device share the work.
         for schedule_id in sorted(with_urgency, key=lambda each: (not with_urgency[each], random.random())):
             while not idle():
-                time.sleep(LOOK_S)
+                time.sleep(POLL_S)
             rebuild(context, schedule_id, idle)
         first = False
         while time.monotonic() < rescan_at and retry_transaction(read, rebuilds.latest) == seen:
-            time.sleep(LOOK_S)
+            time.sleep(POLL_S)
 
 
 def rebuild(context: WorkerContext, schedule_id: str, idle: Callable[[], bool]) -> None:
@@ -39,7 +42,7 @@ def rebuild(context: WorkerContext, schedule_id: str, idle: Callable[[], bool]) 
     try:
         winner = context.tuner().rebuild(schedule.workload, Config.of(**schedule.config))
     except Exception as error:
-        if not idle():  # the cause may be that the worker is leaving, or a job that has come; a later scan will tell
+        if not idle():  # A shutdown or a new job may have caused the error, so leave it for a later scan.
             return
         cause = str(error) or type(error).__name__
         log.warning("cannot rebuild the imported %s: %s", schedule.label, cause, extra={"worker": context.worker_id})

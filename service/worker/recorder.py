@@ -16,11 +16,11 @@ from tuner.task import Neighbour
 
 BATCH_S = 0.2
 QUIET_S = 1.0
-"""With no trial to write, how often the job's clock is written."""
+"""How often the job's elapsed time is written while there are no trials to write."""
 
 
 class Recorder:
-    """Its methods are the tuner's callbacks. All that it was given is stored by the time that its `with` ends."""
+    """Provides the tuner's callbacks. Everything that they receive is stored by the time that its `with` ends."""
 
     def __init__(self, database: Database, job: JobRow) -> None:
         self._database = database

@@ -1,4 +1,4 @@
-"""Keeps one worker process alive for each local device. The processes end with this one, however it ends."""
+"""Keeps one worker process alive for each local device. The workers end when this process does, however it ends."""
 
 import contextlib
 import json
@@ -22,14 +22,14 @@ from service.settings import prepare_home
 from warmtune._runtime.detect import LocalDevice, gpu_problem, local_devices
 
 START_S = 60.0
-"""How long a process has until its first heartbeat."""
+"""How long a new process has to send its first heartbeat."""
 MAX_PAUSE_S = 30.0
 STOP_S = 10.0
 NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 def choose_devices(choices: Sequence[str]) -> list[LocalDevice]:
-    """The local devices named by `auto`, `cuda`, `cuda:N`, `cpu` or an id; all of them if there is no choice."""
+    """Return the local devices named by `auto`, `cuda`, `cuda:N`, `cpu` or an id, or all of them if none is named."""
     present, problem, chosen = local_devices(), gpu_problem(), []
     if problem and NVIDIA_DRIVER.exists() and set(choices) <= {"auto"}:
         log.warning("a GPU is left unused: %s", problem)
@@ -49,7 +49,7 @@ def _names(local: LocalDevice) -> tuple[str, ...]:
 
 
 class Supervisor:
-    """A context manager. Its devices are on offer from the moment that it is entered."""
+    """A context manager that runs the worker processes. Jobs for its devices are accepted once it is entered."""
 
     module = "service.worker"
 
@@ -61,13 +61,13 @@ class Supervisor:
         self._lock = threading.Lock()
         self._ending = threading.Event()
         self.failed_starts = 0
-        """Processes in a row that died before their first heartbeat was due."""
+        """The number of processes in a row that died within `START_S` of starting."""
 
     def __enter__(self) -> Self:
         if self._devices:
             prepare_home(self._service.settings)
         for local in self._devices:
-            thread = threading.Thread(target=self._keep, args=(local, self._register(local)), daemon=True)
+            thread = threading.Thread(target=self._keep_running, args=(local, self._register(local)), daemon=True)
             thread.start()
             self._threads.append(thread)
         return self
@@ -100,12 +100,12 @@ class Supervisor:
         with self._service.database.write() as connection:
             return workers.register(connection, local.device, local.ordinal, settings.slots(local.device.kind), START_S)
 
-    def _keep(self, local: LocalDevice, worker_id: str | None) -> None:
+    def _keep_running(self, local: LocalDevice, worker_id: str | None) -> None:
         pause_s = 0.1
         while True:
             began = time.monotonic()
             try:
-                self._live_once(local, worker_id or self._register(local))
+                self._run_process(local, worker_id or self._register(local))
             except (*UNAVAILABLE, OSError) as error:
                 if self._ending.is_set():
                     return
@@ -117,7 +117,7 @@ class Supervisor:
             if self._ending.wait(pause_s):
                 return
 
-    def _live_once(self, local: LocalDevice, worker_id: str) -> None:
+    def _run_process(self, local: LocalDevice, worker_id: str) -> None:
         with self._lock:
             process = None if self._ending.is_set() else self._spawn(local, worker_id)
         status = process.wait() if process else 0
@@ -135,7 +135,7 @@ class Supervisor:
         if not Path(__file__).is_relative_to(sys.prefix):  # run from a checkout, which may not be installed
             root = str(Path(__file__).parents[2])
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
-        # -P: a folder named `service` where the user stands is not ours. A session of its own keeps Ctrl-C from it.
+        # -P ignores a package named `service` in the working folder. A new session keeps Ctrl-C from the worker.
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", self.module],
             stdin=subprocess.PIPE,
@@ -147,10 +147,10 @@ class Supervisor:
         self._processes[local] = process
         # On a GPU host the CPU is seldom asked for, so its compilers start with its first job.
         warm = local.device.kind == self._devices[0].device.kind
-        orders = {"id": worker_id, "device": asdict(local.device), "ordinal": local.ordinal, "warm": warm}
+        assignment = {"id": worker_id, "device": asdict(local.device), "ordinal": local.ordinal, "warm": warm}
         assert process.stdin is not None
         with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(json.dumps(orders).encode() + b"\n")
+            process.stdin.write(json.dumps(assignment).encode() + b"\n")
         return process
 
 

@@ -107,7 +107,7 @@ def test_an_error_in_the_tuner_fails_the_job_and_keeps_its_trials(store):
     assert (job["status"], job["error"], job["trials"]) == ("failed", "no C compiler was found", 1)
 
 
-def test_a_job_under_suspicion_waits_to_run_alone():
+def test_a_job_that_has_killed_workers_waits_to_run_alone():
     gate, order = IsolationGate(), []
 
     def suspect():

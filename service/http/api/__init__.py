@@ -1,1 +1,1 @@
-"""The routes, one file for each noun."""
+"""The REST routes, with one file for each kind of resource."""

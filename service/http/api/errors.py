@@ -1,4 +1,4 @@
-"""Every error as RFC 9457 problem details."""
+"""Turns every error into RFC 9457 problem details."""
 
 import json
 from http import HTTPStatus
@@ -43,7 +43,7 @@ def respond(problem: ProblemError) -> Response:
         "detail": problem.detail,
         "errors": [{"field": field, "message": message} for field, message in problem.errors],
     }
-    # ASCII escapes, since a quoted input may hold what UTF-8 cannot.
+    # The body uses ASCII escapes, since quoted input may hold lone surrogates, which UTF-8 cannot encode.
     return Response(json.dumps(body), problem.status, problem.headers, MEDIA_TYPE)
 
 
@@ -72,13 +72,14 @@ async def _handle(request: Request, error: Exception) -> Response:
 
 
 def answer_with_problems(app: FastAPI) -> None:
+    """Install the handlers that answer errors as problem details, and describe them in the OpenAPI spec."""
     for kind in (ProblemError, RequestValidationError, HTTPException, *UNAVAILABLE, Exception):
         app.add_exception_handler(kind, _handle)
 
     describe = app.openapi
 
     def describe_with_media_type() -> dict[str, Any]:
-        """FastAPI files every model under application/json."""
+        """Correct the problems' media type, since FastAPI lists every model under application/json."""
         spec = describe()
         for operation in (operation for path in spec["paths"].values() for operation in path.values()):
             for status in RESPONSES:

@@ -1,4 +1,4 @@
-"""Devices and workers."""
+"""The routes that list devices and workers."""
 
 from dataclasses import asdict
 from datetime import datetime
@@ -30,7 +30,7 @@ class Device(BaseModel):
     peak_gbps: float = Field(description="The ceilings are nominal, and 0 where unknown.")
     peak_float32_tflops: float
     peak_half_tflops: float
-    workers: int = Field(description="Those that are alive now.")
+    workers: int = Field(description="The number of its workers that are alive now.")
     offered_at: datetime | None = Field(description="Null for a device known only from an import.")
 
 
@@ -41,7 +41,7 @@ def list_devices(
     cursor: Annotated[str | None, Query(description="The `next` of the page before.")] = None,
     kind: Literal["cuda", "cpu"] | None = None,
 ) -> Page[Device]:
-    """In the order of their ids."""
+    """List the devices in the order of their ids."""
     with service.database.read() as connection:
         known = devices.current(connection)
     items = [
@@ -60,6 +60,6 @@ def list_workers(
     device: DeviceFilter = None,
     status: WorkerStatus | None = None,
 ) -> Page[Worker]:
-    """Newest first. A worker that has ended is listed for a week."""
+    """List the workers, newest first. A worker that has ended is listed for a week."""
     with service.database.read() as connection:
         return workers.page(connection, limit, cursor, device=device, status=status)

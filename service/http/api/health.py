@@ -1,4 +1,4 @@
-"""Readiness and metrics."""
+"""The routes for readiness and metrics."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ def get_health(service: TheService) -> Health:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def get_metrics(service: TheService, request: Request) -> Response:
-    """For Prometheus: the whole fleet's figures, from the store, and this process's own request times."""
+    """Give Prometheus the whole fleet's figures, from the store, and this process's own request times."""
     text = generate_latest(_StoreMetrics(service)) + generate_latest(request.app.state.request_seconds)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
@@ -57,7 +57,7 @@ class _StoreMetrics:
         counts = GaugeMetricFamily("warmtune_jobs", "Jobs in each state.", labels=["device", "status"])
         trials = CounterMetricFamily("warmtune_trials", "Candidates measured.", labels=["device"])
         seconds = CounterMetricFamily("warmtune_search_seconds", "Time spent searching.", labels=["device"])
-        crew = GaugeMetricFamily("warmtune_workers", "Workers that are alive.", labels=["device"])
+        live = GaugeMetricFamily("warmtune_workers", "Workers that are alive.", labels=["device"])
         for entry in known:
             device = entry.device.id
             rows = {row.status: row for row in totals if row.device == device}
@@ -65,7 +65,7 @@ class _StoreMetrics:
                 counts.add_metric([device, status], rows[status].jobs if status in rows else 0)
             trials.add_metric([device], sum(row.trials for row in rows.values()))
             seconds.add_metric([device], sum(row.seconds for row in rows.values()))
-            crew.add_metric([device], sum(worker.device == device for worker in alive))
+            live.add_metric([device], sum(worker.device == device for worker in alive))
 
         labels = ["device", "host", "worker"]
         busy = CounterMetricFamily("warmtune_device_busy_seconds", "Time spent measuring.", labels=labels)
@@ -75,4 +75,4 @@ class _StoreMetrics:
         savings = GaugeMetricFamily("warmtune_saved_seconds", "Search time saved. Do not sum kinds.", labels=["kind"])
         for kind in ("measured", "estimated", "reused"):
             savings.add_metric([kind], getattr(saved, kind).saved_s)
-        yield from (counts, trials, seconds, crew, busy, savings)
+        yield from (counts, trials, seconds, live, busy, savings)

@@ -1,4 +1,4 @@
-"""The whole history, out and in."""
+"""The routes that export and import the whole history."""
 
 import tempfile
 from collections.abc import Iterator
@@ -25,8 +25,8 @@ class HistoryFile(StreamingResponse):
 
 @router.get("/export", response_class=HistoryFile)
 def export_history(service: TheService) -> HistoryFile:
-    """Every job that has ended, with its trials and its winner, as a file for `POST /v1/import`."""
-    # Through a file, so that a slow reader holds nothing open in the database.
+    """Download every job that has ended, with its trials and its winner, as a file for `POST /v1/import`."""
+    # The export goes through a temporary file, so that a slow reader holds no transaction open.
     with ExitStack() as stack:
         file = stack.enter_context(_spool())
         export(service.database, file)

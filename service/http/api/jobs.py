@@ -1,4 +1,4 @@
-"""Jobs and their trials."""
+"""The routes for jobs and their trials."""
 
 from typing import Annotated
 
@@ -42,7 +42,7 @@ def list_jobs(
     strategy: StrategyName | None = None,
     history: bool | None = None,
 ) -> Page[Job]:
-    """Newest first."""
+    """List the jobs, newest first."""
     with service.database.read() as connection:
         return jobs.page(
             connection, limit, cursor, status=status, device=device, op=op, strategy=strategy, history=history
@@ -67,7 +67,7 @@ def list_trials(
     status: Status | None = None,
     origin: Origin | None = None,
 ) -> Page[StoredTrial]:
-    """In the order measured. A trial's `number` also serves as a cursor, for those after it."""
+    """List the trials in the order measured. A trial's `number` also serves as the cursor for those after it."""
     get_job(id, service)
     with service.database.read() as connection:
         return trials.page(connection, id, limit, cursor, status=status, origin=origin)

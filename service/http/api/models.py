@@ -1,4 +1,4 @@
-"""Models: many workloads under one budget."""
+"""The routes for models, which tune many workloads under one budget."""
 
 from collections import Counter
 from typing import Annotated, Any
@@ -62,7 +62,7 @@ def submit_model(request: ModelRequest, service: TheService, token: Caller, resp
 
 @router.get("")
 def list_models(service: TheService, limit: Limit = 100, cursor: Cursor = None) -> Page[ModelSummary]:
-    """Newest first, without their layers."""
+    """List the models, newest first, without their layers."""
     with service.database.read() as connection:
         return models.page(connection, limit, cursor)
 

@@ -28,7 +28,7 @@ async def _token(request: Request) -> Token | None:
 
 TheService = Annotated[Service, Depends(_service)]
 Caller = Annotated[Token | None, Depends(_token)]
-"""The token that the request bore; None where the service has no tokens."""
+"""The token that the request was sent with. It is None where the service has no tokens."""
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$", description="The `next` of the page before.")]
 if TYPE_CHECKING:
@@ -50,11 +50,14 @@ def _device(
 
 
 DeviceFilter = Annotated[str | None, Depends(_device)]
-"""`cuda` or `cpu` for every device of that kind, or an id; `auto` becomes the id that a lookup would use."""
+"""A filter that is an id, or `cuda` or `cpu` for every device of that kind.
+
+`auto` becomes the id that a lookup uses.
+"""
 
 
 async def refuse_stray_parameters(request: Request) -> None:
-    """FastAPI ignores an unknown query parameter, and all but the last of a repeated one. Either changes the answer."""
+    """Refuse an unknown or repeated query parameter, which FastAPI would silently ignore."""
     if not request.scope["query_string"]:
         return
     known = set(_query_names(request.scope["route"].dependant))
@@ -72,7 +75,7 @@ def _query_names(dependant: Dependant) -> Iterator[str]:
 
 
 def plain_id(noun: str, text: str) -> str:
-    """The text, if it could be an id. Other text names nothing, and some of it a database would refuse."""
+    """Return the text if it could be an id, and otherwise raise a 404. A database would refuse some other text."""
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", text):
         raise not_found(noun, text)
     return text

@@ -1,4 +1,4 @@
-"""Search time saved."""
+"""The route that reports the search time saved."""
 
 from datetime import datetime
 
@@ -20,6 +20,6 @@ def get_savings(
     strategy: StrategyName | None = None,
     since: datetime | None = None,
 ) -> Savings:
-    """Measured, estimated and reused savings, each summed apart."""
+    """Sum the measured, estimated and reused savings, each kind by itself."""
     with service.database.read() as connection:
         return report(connection, group_by=group_by, device=device, op=op, strategy=strategy, since=since)

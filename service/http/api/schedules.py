@@ -1,4 +1,4 @@
-"""Stored winners."""
+"""The routes that look up, list and download stored winners."""
 
 from typing import Annotated, Literal
 
@@ -23,8 +23,8 @@ class Library(Response):
 
 @router.post("/lookup", response_model=Match)
 def look_up_schedule(request: LookupRequest, service: TheService) -> Response:
-    """The winner for this workload, device and toolchain; failing that, the nearest one."""
-    # Given the model, FastAPI would check it again, on another turn in its thread pool.
+    """Find the winner for this workload, device and toolchain, or else the nearest workload's winner."""
+    # If this returned the model, FastAPI would validate it again, in a second call to its thread pool.
     return Response(lookup(service, request).model_dump_json(), media_type="application/json")
 
 
@@ -39,7 +39,7 @@ def list_schedules(
     standing: Literal[Standing, "any"] = "current",
     search: Annotated[str, Query(max_length=200, pattern=r"^[^\x00]*$", description="Words of the label.")] = "",
 ) -> Page[Schedule]:
-    """Newest first."""
+    """List the schedules, newest first."""
     wanted = None if standing == "any" else standing
     with service.database.read() as connection:
         return schedules.page(
@@ -58,13 +58,13 @@ def get_schedule(id: str, service: TheService) -> Schedule:
 
 @router.get("/{id}/source", response_class=PlainTextResponse)
 def get_source(id: str, service: TheService) -> Response:
-    """The generated kernel's source."""
+    """Download the generated kernel's source."""
     return PlainTextResponse(_part(service, id, "source"))
 
 
 @router.get("/{id}/library", response_class=Library)
 def get_library(id: str, service: TheService) -> Response:
-    """A `.so` for `tvm.runtime.load_module`. 409 for an imported schedule that no worker has rebuilt yet."""
+    """Download a `.so` for `tvm.runtime.load_module`. The answer is 409 until a worker has built the library."""
     return Library(_part(service, id, "library"), headers={"Content-Disposition": f'attachment; filename="{id}.so"'})
 
 

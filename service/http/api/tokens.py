@@ -1,4 +1,4 @@
-"""Tokens. The guard lets only an admin through to these routes."""
+"""The routes that manage tokens. `service.http.auth` lets only admins reach them."""
 
 from typing import Annotated
 
@@ -24,7 +24,7 @@ class TokenRequest(Request):
 
 @router.post("", status_code=201)
 def create_token(request: TokenRequest, service: TheService) -> NewToken:
-    """From the first token on, every request needs one."""
+    """Create a token. Once the first one exists, every request needs a token."""
     with service.database.write() as connection:
         return tokens.create(connection, request.name, request.scope, request.quota)
 

@@ -1,4 +1,4 @@
-"""Figures as the pages write them: three digits or more and a unit, and a dash for what is not known."""
+"""Formats figures for the pages, with three digits or more and a unit. An unknown figure is a dash."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -26,7 +26,7 @@ def plural(value: int, one: str, many: str = "") -> str:
 
 
 def latency(us: float | None) -> str:
-    """Always in microseconds, so that a column can be compared at a glance."""
+    """Format a latency, always in microseconds, so that a column can be compared at a glance."""
     return UNKNOWN if us is None else quantity(us, "µs")
 
 
@@ -61,7 +61,7 @@ def age(when: datetime, now: datetime | None = None) -> str:
 
 
 def knobs(config: dict[str, Any], unlike: dict[str, Any] | None = None) -> str:
-    """All of them, or those that are set otherwise in `unlike`."""
+    """Format all of a config's knobs, or only those that differ from the config `unlike`."""
     others = unlike["knobs"] if unlike else {}
     return " ".join(f"{name}={value}" for name, value in config["knobs"].items() if others.get(name) != value)
 

@@ -104,7 +104,7 @@ def _saved_s(job: Job, kind: str) -> float | None:
 
 
 def _schedule_of(connection: sa.Connection, seed: Seed) -> Schedule | None:
-    """None for a neighbour from the starter history."""
+    """Return a neighbour's current schedule. A neighbour from the starter history has none."""
     return next(iter(schedules.page(connection, 1, workload=seed.workload, device=seed.device).items), None)
 
 
@@ -114,7 +114,7 @@ def _control_id(job: Job) -> str | None:
 
 
 def _twin(connection: sa.Connection, job: Job) -> Job | None:
-    """The job's control; for a control, the job that is measured against it."""
+    """Return the job's control or, for a control, the job that is measured against it."""
     if control_id := _control_id(job):
         return jobs.get(connection, control_id)
     others = jobs.page(connection, ROWS, workload=job.workload, device=job.device, history=not job.history).items
@@ -126,7 +126,7 @@ def _twin(connection: sa.Connection, job: Job) -> Job | None:
 
 
 def _progress(connection: sa.Connection, job: Job, twin: Job | None) -> dict[str, Any]:
-    """The chart's figures."""
+    """Return the figures for the chart of the job's progress."""
 
     def line(one: Job) -> dict[str, Any]:
         curve = trial_summary.curve(connection, one.id) if one.curve is None else one.curve

@@ -14,7 +14,7 @@ from tuner.records import StrategyName
 from warmtune._runtime.device import Device
 
 ROWS = 50
-"""On one page of a list."""
+"""The number of rows on one page of a list."""
 OPS, STRATEGIES = get_args(Op), get_args(StrategyName)
 
 

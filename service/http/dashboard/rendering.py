@@ -1,4 +1,4 @@
-"""Turning a template into a page. Everything that a template writes is escaped, and errors are pages too."""
+"""Renders templates as pages. Everything that a template writes is escaped, and errors are pages too."""
 
 import base64
 import contextlib
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
-    """A page inside the navigation bar, which tells how busy the service is."""
+    """Render a page under the navigation bar, which shows how busy the service is."""
     activity = None
     if status != HTTPStatus.SERVICE_UNAVAILABLE:
         with contextlib.suppress(*UNAVAILABLE), request.app.state.service.database.read() as connection:
@@ -42,7 +42,7 @@ def render(request: Request, template: str, status: int = 200, /, **values: Any)
 
 
 def render_alone(template: str, status: int = 200, **values: Any) -> Response:
-    """A page for somebody who has no token yet. It holds its stylesheet, since they may fetch nothing else."""
+    """Render a page for a visitor with no token. Its stylesheet is inline, since they may fetch nothing else."""
     style = assets()["style.css"].path.read_text(encoding="utf-8")
     return _page(template, status, style, style=style, **values)
 
@@ -76,14 +76,14 @@ def _templates() -> "jinja2.Environment":
 
 
 def _link(path: str, *kept: dict[str, Any], **changed: Any) -> str:
-    """The path with a query. What is None or empty is left out."""
+    """Return the path with a query string, which leaves out the values that are None or empty."""
     merged = {name: value for query in (*kept, changed) for name, value in query.items()}
     query = urlencode({name: value for name, value in merged.items() if value not in (None, "")})
     return f"{path}?{query}" if query else path
 
 
 class PageRoute(APIRoute):
-    """Answers a problem with a page, where the API would answer with JSON."""
+    """A route that answers a problem with a page, where the API would answer with JSON."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         answer = super().get_route_handler()

@@ -13,18 +13,20 @@ _MEMORY_BOUND_INTENSITY = 2.0
 
 @dataclass(frozen=True)
 class Speed:
+    """A kernel's latency, and the rates that follow from it."""
+
     workload: Workload
     device: Device
     latency_us: float
 
     @property
     def tflops(self) -> float:
-        """Of the direct algorithm, so Winograd and FFT kernels can pass the ceiling."""
+        """The rate of the direct algorithm's arithmetic, so Winograd and FFT kernels can pass the ceiling."""
         return self.workload.flops / self.latency_us / 1e6
 
     @property
     def gbps(self) -> float:
-        """With all that it needs moved once."""
+        """The memory traffic, if the kernel moves each byte that it needs once."""
         return self.workload.moved_bytes / self.latency_us / 1e3
 
     @property
@@ -43,7 +45,7 @@ class Speed:
 
     @property
     def share(self) -> float | None:
-        """Of the ceiling that binds it, if that is known."""
+        """The share of the ceiling that bounds the kernel, if that ceiling is known."""
         peak = self.device.peak_gbps if self.memory_bound else self.peak_tflops
         return floor_us(self.device, self.workload) / self.latency_us if peak else None
 

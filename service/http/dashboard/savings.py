@@ -58,7 +58,7 @@ def savings_page(request: Request, service: TheService, filters: Annotated[Savin
 
 
 def _learning(searches: Sequence[Row]) -> dict[str, Any]:
-    """The figures of the chart of search time against the size of the history."""
+    """Return the figures for the chart of search time against the size of the history."""
 
     def series(found: Sequence[Row]) -> dict[str, Any]:
         points = [{"nth": r.nth, "seconds": r.seconds, "text": r.label, "href": f"/jobs/{r.id}"} for r in found]

@@ -24,7 +24,7 @@ from service.workload_fields import FIELDS
 from warmtune._runtime.device import Device
 
 SOURCE_SHOWN = 200_000
-"""Bytes. A longer source is cut on the page, and whole in the download."""
+"""The page shows this many bytes of a kernel's source. The download is always whole."""
 PEERS = 200
 if TYPE_CHECKING:
     Dtype = str
@@ -111,7 +111,7 @@ def _speed(schedule: Schedule, devices: dict[str, Device]) -> Speed | None:
 
 
 def _roofline(own: Speed, peers: list[Schedule]) -> dict[str, Any]:
-    """The chart's figures: this kernel, among the others that run under the same ceilings."""
+    """Return the figures for the roofline chart: this kernel, and the others that run under the same ceilings."""
 
     def point(kernel: Speed) -> dict[str, Any]:
         return {

@@ -45,5 +45,5 @@ def sign_out() -> Response:
 
 
 def _local(path: str) -> str:
-    """The path if it is one of ours: a link to the sign-in page must not lead on to another site."""
+    """Return the path if it is on this site, and otherwise `/`. A sign-in link must not lead on to another site."""
     return path if re.fullmatch(r"(/|(/[A-Za-z0-9_.-]+)+)(\?[!-~]*)?", path) else "/"

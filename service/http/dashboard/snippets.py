@@ -1,4 +1,4 @@
-"""Code to paste, which runs one schedule."""
+"""Generates the code that a schedule's page offers for pasting."""
 
 import json
 import shlex
@@ -32,7 +32,7 @@ def client_program(schedule: Schedule, server: str) -> str:
 
 
 def tvm_program(schedule: Schedule, device: Device) -> str:
-    """It needs only TVM and the downloaded library."""
+    """Return a program that needs only TVM and the downloaded library."""
     signature = schedule.signature
     arguments = {each.name: each for each in (*signature.prepare, *signature.main)}.values()
     uses_bfloat16 = any(each.dtype == "bfloat16" for each in arguments)

@@ -19,10 +19,10 @@ _FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[ "]*[=+\-@])""")
 def download(
     name: str, columns: Mapping[str, Callable[[Item], object]], read: Callable[[str | None], Page[Item]]
 ) -> StreamingResponse:
-    """Every page that `read` gives for a cursor, sent as it is read."""
+    """Stream a CSV file of every page of items. `read` returns the page at a cursor."""
 
     def lines(page: Page[Item]) -> Iterator[str]:
-        yield "\ufeff" + ",".join(columns) + "\r\n"  # without the mark, Excel misreads × and →
+        yield "\ufeff" + ",".join(columns) + "\r\n"  # Without a byte-order mark, Excel misreads × and →.
         while True:
             text = io.StringIO()
             csv.writer(text).writerows([_cell(value(item)) for value in columns.values()] for item in page.items)

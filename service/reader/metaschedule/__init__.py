@@ -1,4 +1,4 @@
-"""Reads the log folder of TVM's MetaSchedule, of any version, as data. TVM's own loaders can run what a file holds."""
+"""Reads a log folder of TVM's MetaSchedule, of any version, as data. TVM's own loaders can run code from a file."""
 
 import json
 import math
@@ -27,14 +27,14 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, Stop
 
 
 def log_folder(path: str) -> Path | None:
-    """The log that a path means, if it is a folder or one of a log's two files."""
+    """Return the log's folder if the path is a folder or one of a log's two files, and otherwise None."""
     if path != "-" and Path(path).is_dir():
         return Path(path)
     return Path(path).parent if Path(path).name.removesuffix(".gz") in (WORKLOADS, RECORDS) else None
 
 
 def read_log(folder: Path, skipped: Skipped) -> list[Logged]:
-    """For each workload and target, the best latency and the best configs. One never measured has neither."""
+    """Return the best latency and configs for each workload and target. An unmeasured workload has neither."""
     functions = _functions(_find(folder, WORKLOADS), skipped)
     path = _find(folder, RECORDS)
     best: dict[tuple[Workload, str], dict[Config | None, float]] = {}
@@ -76,7 +76,7 @@ def _find(folder: Path, name: str) -> Path:
 
 
 def _lines(path: Path, skipped: Skipped) -> Iterator[tuple[int, str]]:
-    """A tuner that was killed leaves a log that is cut short, and what it wrote until then is good."""
+    """Yield the file's entries up to any damage. A killed tuner leaves a log that is cut short but good until then."""
     line = 0
     with open_file(str(path)) as file:
         try:
@@ -90,7 +90,7 @@ def _lines(path: Path, skipped: Skipped) -> Iterator[tuple[int, str]]:
 
 
 def _functions(path: Path, skipped: Skipped) -> list[Recovered | None]:
-    """A record names its workload by its place here, so one that is skipped keeps its place."""
+    """Return the log's workloads in order. Records name them by position, so a skipped one leaves a None."""
     functions: list[Recovered | None] = []
     for line, text in _lines(path, skipped):
         functions.append(None)
@@ -106,13 +106,13 @@ def _functions(path: Path, skipped: Skipped) -> list[Recovered | None]:
 
 
 def _takes(workload: Workload, arguments: list[Any]) -> bool:
-    """Whether a record's arguments, each [kind, dtype, shape], include the workload's input and output."""
+    """Return whether a record's arguments, each [kind, dtype, shape], include the workload's input and output."""
     sizes = {math.prod(map(int, shape[:8])) for _, _, shape in arguments}
     return {workload.tensors[0].size, workload.tensors[-1].size} <= sizes
 
 
 def _target(target: dict[str, Any]) -> str:
-    """All that a log says of its device."""
+    """Return a description of the device from what the log's target says of it."""
     cores = f"{int(target['num-cores'])} cores" if target.get("num-cores") else ""
     words = (target["kind"], target.get("tag"), target.get("arch") or target.get("mcpu"), cores)
     return _printable(" ".join(str(word).strip() for word in words if word))[:200] or "unknown"

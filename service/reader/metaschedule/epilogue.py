@@ -1,7 +1,7 @@
-"""Which epilogue the blocks after a product amount to.
+"""Identifies the epilogue that the blocks after a matmul or convolution compute.
 
-Front ends spell gelu or relu6 in many ways, over several blocks. So the blocks are evaluated at some points, and
-compared there with each epilogue.
+Front ends spell gelu or relu6 in many ways, over several blocks. So the blocks are evaluated at some sample points, and
+the result is compared with that of each possible epilogue.
 """
 
 import itertools
@@ -38,14 +38,14 @@ _MOST_STEPS = 4
 
 
 def epilogue_of(sums: Node, channel_axis: int, blocks: Sequence[Block]) -> tuple[str, ...]:
-    """`sums` is the buffer that the product writes."""
+    """Return the epilogue's steps. `sums` is the buffer that the matmul or convolution writes."""
     refusal = UnsupportedError(f"what follows its product ({', '.join(b.name for b in blocks[:6])}) is no epilogue")
     values: dict[Node, Any] = {sums: _SUMS}
     unused = dict(_ADDED)
 
     def load(node: Node, block: Block) -> Any:
         buffer, shape = node.buffer, node.buffer.shape
-        # Aligned at the right, as in broadcasting: each axis that is longer than 1 must follow the output's.
+        # Axes align at the right, as in broadcasting. Each one longer than 1 must be indexed as the output's is.
         places = {axis - len(shape) for axis, size in enumerate(shape) if size > 1}
         indices = list(node["indices"])
         if any(linear(indices[place]) != linear(block.indices[place]) for place in places):
@@ -82,6 +82,6 @@ def epilogue_of(sums: Node, channel_axis: int, blocks: Sequence[Block]) -> tuple
         expected = _SUMS
         for step in steps:
             expected = _STEPS[step](expected)
-        if np.allclose(result, expected, rtol=0, atol=1e-3):  # float16 holds gelu's constant only so well
+        if np.allclose(result, expected, rtol=0, atol=1e-3):  # The tolerance allows for gelu's constant in float16.
             return steps
     raise refusal

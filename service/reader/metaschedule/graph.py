@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 _MAX_VISITS = 200_000
-"""Nodes may refer to each other in a circle, or so as to be walked exponentially often."""
+"""A bound on the walk, since a file's nodes may form a cycle or be reachable by exponentially many paths."""
 _KINDS = {"SBlock": "Block", "SBlockRealize": "BlockRealize", "TensorLoad": "BufferLoad"}
 _REDUCTION = 2
 
@@ -21,11 +21,13 @@ class UnsupportedError(Exception):
 
 
 class Graph:
+    """The nodes of one logged module."""
+
     def __init__(self, encoded: str) -> None:
         # The text follows its length, in eight bytes.
         self.nodes: list[dict[str, Any]] = json.loads(base64.b64decode(encoded)[8:])["nodes"]
         self.visits = 0
-        # Of late an integer constant holds not its value but the index of a node that does.
+        # In recent versions, an integer constant holds the index of a node that holds its value.
         ints = {index for index, raw in enumerate(self.nodes) if raw.get("type") == "int"}
         constants = [raw for raw in self.nodes if raw.get("type") == "ir.IntImm"]
         self.boxes_integers = bool(constants) and all(raw["data"]["value"] in ints for raw in constants)
@@ -34,7 +36,7 @@ class Graph:
         return [Node(self, index) for index, raw in enumerate(self.nodes) if _kind(raw) == kind]
 
     def blocks(self) -> list["Block"]:
-        """In the order that they run."""
+        """Return the function's blocks in the order in which they run."""
         functions = self.of_kind("PrimFunc")
         if len(functions) != 1:
             raise UnsupportedError(f"its module has {len(functions)} functions, not one")
@@ -43,7 +45,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class Node:
-    """Two are equal when they are one node, as a variable or a buffer is wherever it is used."""
+    """A reference to one node. Every use of a variable or a buffer is the same node, and so compares equal."""
 
     graph: Graph
     index: int
@@ -67,12 +69,12 @@ class Node:
 
     @property
     def text(self) -> str:
-        """Of a string or an operator."""
+        """The text of a string node, or the name of an operator node."""
         return str(self._raw["repr_str"] if "repr_str" in self._raw else self._raw["data"])
 
     @property
     def buffer(self) -> "Node":
-        """Of a load or a store."""
+        """The buffer that a load or a store accesses."""
         return self["buffer" if "buffer" in self._fields else "source"]
 
     @property
@@ -102,11 +104,11 @@ class Node:
 
 
 class Block(NamedTuple):
-    """`buffer[indices] = value`, for every value of its axes."""
+    """One statement, `buffer[indices] = value`, which runs for every value of the block's axes."""
 
     name: str
     extents: dict[Node, int]
-    """Of each axis, in the order of its loops."""
+    """The extent of each axis, in the order of the loops."""
     reduced: set[Node]
     buffer: Node
     indices: list[Node]
@@ -136,7 +138,7 @@ def _blocks(statement: Node) -> Iterator[Block]:
 
 
 def _stores(body: Node) -> list[Node]:
-    """A reduction with several results first names each value, and then stores them."""
+    """Return the stores in a block's body. A reduction with several results binds each value before it stores them."""
     if body.kind in ("LetStmt", "Let"):
         return _stores(body["body"])
     if body.kind == "SeqStmt":
@@ -151,7 +153,7 @@ def uncast(expression: Node) -> Node:
 
 
 def linear(index: Node) -> dict[Node | None, int]:
-    """An index as the coefficient of each axis, and under None its constant."""
+    """Return an index expression as a coefficient for each axis, with its constant term under None."""
     index = uncast(index)
     if index.kind == "Var":
         return {index: 1, None: 0}

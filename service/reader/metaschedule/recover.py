@@ -1,4 +1,4 @@
-"""From a logged function to the workload that it computes."""
+"""Recovers the workload that a logged function computes."""
 
 import math
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ class Recovered(NamedTuple):
     block: str = ""
     """The name of the block that multiplies."""
     roles: str = ""
-    """For each of its loops: the axis of the workload's GEMM view that it is part of (m, n or k), or else b."""
+    """A letter for each of that block's loops: the GEMM axis that it is part of (m, n or k), or else b."""
     transform: int = 0
-    """The side of Winograd's transform, if the log used one."""
+    """The side length of the Winograd transform, if the log used one."""
 
 
 def recover(graph: Graph) -> Recovered:
@@ -47,7 +47,7 @@ def recover(graph: Graph) -> Recovered:
 
 
 def _factors(block: Block) -> tuple[Node, ...]:
-    """The two loads of `sum += a * b`, or nothing."""
+    """Return the two loads of a block that computes `sum += a * b`, and nothing for any other block."""
     if block.reduced and block.value.kind == "Add" and (term := uncast(block.value["b"])).kind == "Mul":
         loads = uncast(term["a"]), uncast(term["b"])
         if all(load.kind == "BufferLoad" for load in loads) and loads[0].buffer != loads[1].buffer:
@@ -75,7 +75,7 @@ def _matmul(product: Block, a: Node, b: Node) -> tuple[dict[str, Any], dict[Node
             batch, in_a, in_b = (math.prod(x.shape[:-2]) for x in (product.buffer, a.buffer, b.buffer))
             if batch == in_a == in_b:
                 return fields | {"batch": batch}, roles
-            if batch == in_a and in_b == 1 and a_axes[-1] == k:  # one `b` for the whole batch: only more rows
+            if batch == in_a and in_b == 1 and a_axes[-1] == k:  # With one `b`, the batch only adds rows.
                 return fields | {"m": batch * sizes["m"]}, roles | dict.fromkeys(lead, "m")
     raise UnsupportedError(f"{product.name} is a product that no matmul describes")
 
@@ -86,7 +86,7 @@ def _convolution(
     indices, out = list(a["indices"]), product.indices
     if len(indices) != 4 or len(out) != 4 or len(before) > 1 or any(block.buffer != a.buffer for block in before):
         raise UnsupportedError(f"{product.name} is not a plain 2-D convolution")
-    # Axis 3 of the data is its width if it moves with a window: under NHWC it is a channel.
+    # Under NCHW the filter's window slides along axis 3 of the data. Under NHWC that axis is the channel.
     nhwc = "nhwc" in product.name.lower() or (_is_window(indices[1], product) and not _is_window(indices[3], product))
     spatial, channel_axis = ((1, 2), 3) if nhwc else ((2, 3), 1)
     data, before_pixels = _unpadded(before[0]) if before else (a.buffer, [0] * 4)
@@ -136,7 +136,7 @@ def _image(data: Node, spatial: tuple[int, int], channel_axis: int, out: Node) -
 
 
 def _unpadded(padding: Block) -> tuple[Node, list[int]]:
-    """The buffer that a block pads with zeros, and how many come before it on each axis."""
+    """Return the buffer that a block pads with zeros, and the number of zeros before it on each axis."""
     load = padding.value
     if load.kind == "Call" and load["op"].text.endswith("if_then_else"):
         _, load, filler = load["args"]
@@ -149,7 +149,7 @@ def _unpadded(padding: Block) -> tuple[Node, list[int]]:
 
 
 def _winograd(blocks: Sequence[Block], names: list[str]) -> Recovered:
-    """Its weights come transformed, unless a block of its own does that, so they count as constant."""
+    """Recover a Winograd convolution. Its weights count as constant unless one of its blocks transforms them."""
     padding, matrix, product, last = (blocks[names.index(n)] for n in ("data_pad", "A", "bgemm", "conv2d_winograd"))
     data, before_pixels = _unpadded(padding)
     transform, tile = matrix.buffer.shape

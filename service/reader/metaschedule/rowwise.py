@@ -1,4 +1,4 @@
-"""Softmax and the norms, which are known by the name that TOPI gives their last block."""
+"""Recovers softmax and the norms, which are recognised by the name that TOPI gives their last block."""
 
 import itertools
 import math

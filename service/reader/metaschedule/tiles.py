@@ -1,4 +1,4 @@
-"""From a trace's tile decisions to the knobs of a family that has their like. The search fits the other knobs."""
+"""Turns a trace's tile decisions into the matching knobs of a kernel family. The search fills in the other knobs."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ _LARGEST = 2**20
 
 
 def config_of(function: Recovered, instructions: list[Any], decisions: list[Any]) -> Config | None:
-    """None unless the trace tiles the product's own loops, in the usual way."""
+    """Return the config that matches a trace, or None unless it tiles the multiplying block in the usual way."""
     tiling, factors = _tiles(function.block, instructions, dict(decisions))
     if not function.roles or len(factors) != len(function.roles):
         return None
@@ -44,7 +44,10 @@ def config_of(function: Recovered, instructions: list[Any], decisions: list[Any]
 
 
 def _tiles(block: str, instructions: list[Any], decisions: dict[int, Any]) -> tuple[str, list[list[int]]]:
-    """An instruction is [kind, inputs, attributes, outputs], and a decision is filed under its instruction's place."""
+    """Return a block's tiling structure and the tile factors of each of its loops.
+
+    An instruction is [kind, inputs, attributes, outputs], and a decision is keyed by its instruction's position.
+    """
     handles, tiling, loops, factors = set(), "", list[str](), []
     for place, (kind, inputs, attributes, outputs) in enumerate(instructions):
         if kind in ("GetBlock", "GetSBlock") and attributes[0] == block:

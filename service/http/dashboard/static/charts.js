@@ -28,7 +28,7 @@ function dots(name, rows, [x, y], hover, hue, style = {}) {
   };
 }
 
-// Its ticks are listed, since plotly's own minor labels are bare digits.
+// A log axis whose ticks are listed, since plotly's own minor labels are bare digits.
 function logAxis(title, values, inView = values) {
   const [whole, shown] = [values, inView].map((some) => Math.max(...some) / Math.min(...some));
   if (whole < 4) return { title: { text: title } };
@@ -76,7 +76,7 @@ const CHARTS = {
     const lines = [job, twin].filter((one) => one?.curve.length).map(best);
     const end = Math.max(...lines.map(({ x }) => x.at(-1)));
     const target = target_us ? [[0, target_us], [end, target_us]] : [];
-    // A few hopeless candidates would flatten the curves, so they wait in the legend.
+    // A few very slow candidates would flatten the curves, so they are hidden until their legend entry is clicked.
     const reach = Math.max(5 * job.curve.at(-1)[1], ...lines.flatMap(({ y }) => y));
     const others = (name, wanted) =>
       measured(name, trials.filter((t) => !t.seed && wanted(t)), job.control ? "control" : "accent", { size: 5, opacity: 0.4 });
