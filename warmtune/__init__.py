@@ -10,9 +10,10 @@ The names in `__all__` are public. Modules and names that begin with an undersco
 
 from warmtune._client import Client
 from warmtune._errors import JobError, NotTunedError, RefusedError, UnavailableError, WarmtuneError
-from warmtune._kernel import Kernel
-from warmtune._models import Model, register_library, relax_pass, relax_workloads
+from warmtune._kernel import Kernel, load
+from warmtune._models import Model
 from warmtune._records import Job, Match, Schedule
+from warmtune._relax import register_library, relax_pass, relax_workloads
 
 __all__ = [
     "Client",
@@ -26,6 +27,7 @@ __all__ = [
     "Schedule",
     "UnavailableError",
     "WarmtuneError",
+    "load",
     "register_library",
     "relax_pass",
     "relax_workloads",

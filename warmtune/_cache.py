@@ -1,42 +1,43 @@
-"""One service's exact answers and libraries, on disk. Processes may share it; a damaged entry counts as absent."""
+"""Keeps each service's exact answers and libraries on disk. Processes may share the folder."""
 
 import contextlib
 import hashlib
 import json
 import math
 import os
-import secrets
 from dataclasses import asdict
 from pathlib import Path
 
 from warmtune._errors import WarmtuneError
+from warmtune._files import write_atomically
 from warmtune._records import Schedule, schedule_from
 
 MAX_BYTES = 2**30
-"""For all the services in one folder."""
+"""The most that one folder holds, for all services together."""
 BLOCK_BYTES = 4096
-"""The least that a file takes of a disk."""
+"""The least disk space that a file takes."""
 _DIGEST = "[0-9a-f]" * 32
 _OWN_FILES = (f"{_DIGEST}/answers/*", f"{_DIGEST}/libraries/{_DIGEST}/*")
-"""The user names the folder, and may keep other things in it."""
+"""Only files that match these are ever deleted, since the user may keep other things in the folder."""
 
 
 def default_folder() -> Path:
-    if home := os.environ.get("WARMTUNE_HOME"):
-        return Path(home).expanduser() / "client"
-    try:
-        from platformdirs import user_data_path
-    except ImportError:  # left out of offline installs
-        return Path.home() / ".local/share/warmtune/client"
-    return user_data_path("warmtune") / "client"
+    """Give the cache folder of a client that names none."""
+    from platformdirs import user_data_path
+
+    home = os.environ.get("WARMTUNE_HOME")
+    return (Path(home).expanduser() if home else user_data_path("warmtune")) / "client"
 
 
 class Cache:
+    """One service's part of a cache folder. A damaged entry counts as absent."""
+
     def __init__(self, folder: Path, server: str) -> None:
         self._folder = folder.expanduser().absolute() / _digest(server.encode())
         self._written_bytes: float = math.inf
 
     def schedule(self, question: str) -> Schedule | None:
+        """Give the last answer to a question, which names a method, a device and a workload."""
         try:
             digest, _, text = _use(self._entry(question)).partition(b"\n")
         except OSError:
@@ -44,15 +45,16 @@ class Cache:
         return schedule_from(json.loads(text)) if digest == _digest(text).encode() else None
 
     def remember(self, question: str, schedule: Schedule | None) -> None:
-        """A cache that cannot be written is no reason to withhold the service's answer."""
+        """Keep an answer, or forget the last one. Failures are ignored, since the caller has its answer anyway."""
         with contextlib.suppress(OSError):
             if schedule is None:
                 self._entry(question).unlink(missing_ok=True)
-            elif schedule != self.schedule(question):
+            elif (known := self.schedule(question)) is None or asdict(known) != asdict(schedule):
                 text = json.dumps(asdict(schedule)).encode()
                 self._add(self._entry(question), _digest(text).encode() + b"\n" + text)
 
     def library(self, schedule: Schedule) -> Path | None:
+        """Find the schedule's library, if it is here and whole."""
         with contextlib.suppress(OSError):
             for path in self._libraries(schedule).glob("*.so"):
                 if path.stem == _digest(_use(path)):
@@ -60,6 +62,7 @@ class Cache:
         return None
 
     def add_library(self, schedule: Schedule, content: bytes) -> Path:
+        """Store the schedule's library, and give its path."""
         path = self._libraries(schedule) / f"{_digest(content)}.so"
         try:
             self._add(path, content)
@@ -69,18 +72,29 @@ class Cache:
         return path
 
     def _add(self, path: Path, content: bytes) -> None:
-        """Only this evicts, so nothing is lost while the service is down. The folder is not walked for every file."""
+        """Write a file, making room for it first. Nothing else evicts, so nothing is lost while the service is down.
+
+        Walking the folder is slow, so it is done on the first write and then after each 64th of its capacity.
+        """
         self._written_bytes += max(len(content), BLOCK_BYTES)
         if self._written_bytes > MAX_BYTES / 64:
             self._written_bytes = 0
             _evict(self._folder.parent, MAX_BYTES - len(content))
-        _write(path, content)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
 
     def _entry(self, question: str) -> Path:
         return self._folder / "answers" / _digest(question.encode())
 
     def _libraries(self, schedule: Schedule) -> Path:
-        return self._folder / "libraries" / _digest(schedule.id.encode())
+        """Give the folder for a schedule's library.
+
+        A restored store rebuilds its libraries under the same ids. The alignment is part of the folder's name, so that
+        a library from release 0.1, which needs 64 bytes, is never called by the signature of its successor.
+        """
+        alignment = schedule.signature["alignment"] if schedule.signature else 64
+        name = schedule.id if alignment == 64 else f"{schedule.id} {alignment}"
+        return self._folder / "libraries" / _digest(name.encode())
 
 
 def _digest(content: bytes) -> str:
@@ -88,14 +102,14 @@ def _digest(content: bytes) -> str:
 
 
 def _use(path: Path) -> bytes:
-    """A file's time of change is when it was last used, as file systems seldom keep the time of access."""
+    """Read a file, and record the use as its time of change, since file systems seldom keep the time of access."""
     with contextlib.suppress(OSError):  # a cache may be read-only
         os.utime(path)
     return path.read_bytes()
 
 
 def _evict(root: Path, keep_bytes: int) -> None:
-    """Another process may be doing the same, so any file may be gone."""
+    """Delete the least recently used files. Another process may be doing the same, so any file may be gone."""
     files = []
     for pattern in _OWN_FILES:
         with contextlib.suppress(OSError):
@@ -108,13 +122,3 @@ def _evict(root: Path, keep_bytes: int) -> None:
                 path.unlink()
                 if path.suffix == ".so":
                     path.parent.rmdir()
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{secrets.token_hex(8)}.part")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -1,117 +1,238 @@
-"""Calls into a library: the arguments are checked, and copied where they break the calling convention."""
+"""Calls a kernel's library by its signature. Arrays are checked, and copied if the library cannot use them."""
 
+import hashlib
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tuner.ops import parse_workload
 from warmtune import _host
-from warmtune._arrays import ALIGNMENT, NumPy, Place, library_of, overlap
+from warmtune._arrays import CPU, NUMPY, ArrayLibrary, Place, library_of
+from warmtune._errors import WarmtuneError
 from warmtune._records import Schedule
-from warmtune._runtime.signature import Tensor
+from warmtune._runtime.dtypes import DTYPES
+from warmtune._runtime.signature import Argument, Signature
+from warmtune._workload import Workload
+
+Shape = tuple[int, ...]
 
 
-class Argument(NamedTuple):
+class Operand(NamedTuple):
+    """An array that the library can use in place: it is contiguous and aligned."""
+
+    library: ArrayLibrary
     array: Any
     address: int
-    tensor: Tensor
+    argument: Argument
+
+    def overlaps(self, other: "Operand") -> bool:
+        end, other_end = self.address + self.argument.nbytes, other.address + other.argument.nbytes
+        return self.address < other_end and other.address < end
+
+
+class Call(NamedTuple):
+    """What the arrays of one call have in common."""
+
+    library: ArrayLibrary
+    place: Place
+    leading_axes: Shape | None = None
+    """The first input's axes that fold into the workload's rows, if it has more than one."""
 
 
 class Caller:
-    def __init__(self, schedule: Schedule, library: Path) -> None:
+    """One loaded library. A kernel shares it with all the kernels that are bound from it."""
+
+    def __init__(self, schedule: Schedule, path: Path) -> None:
         able = _host.able_to_run(schedule)
-        workload = parse_workload(dict(schedule.workload))
-        self.label = workload.label
-        *self._inputs, self._out = workload.tensors
-        self._places = [Place(local.device.kind, local.ordinal) for local in able]
-        self._workspace = Tensor("workspace", (schedule.workspace_bytes,), "uint8")
-        self._packed = Tensor("weights", (schedule.packed_bytes,), "uint8")
-        module = _host.load(library, able[0])
+        workload = Workload(schedule.workload)
+        self.schedule, self.path, self.label = schedule, path, workload.label
+        self.signature = signature = _signature_of(schedule)
+        self.places = [Place(local.device.kind, local.ordinal) for local in able]
+        self.content, module = _host.load(path, able[0])
+        self.digest = hashlib.sha256(self.content + repr(signature).encode()).hexdigest()[:32]
+        self.outputs = signature.outputs
         self._main = module["main"]
-        self._prepare = module["prepare"] if schedule.packed_bytes else None
-        self._captured: list[Argument] = []
+        self._prepare = module["prepare"] if signature.prepare else None
+        self._all_inputs = tuple(signature[name] for name in signature.inputs)
+        self._varying_inputs = tuple(each for each in self._all_inputs if each not in signature.constants)
+        self._folding = _folding_arguments(signature) if workload.has_independent_rows else ()
+        self._captured: list[Operand] = []
 
-    def pack(self, weights: Any) -> Any:
-        if self._prepare is None:
+    def pack(self, weights: Sequence[Any]) -> Any:
+        """Run `prepare` on the constant inputs, and give the packed array."""
+        call = self.check_weights(weights)
+        with call.library.on_current_stream(call.place):
+            pairs = zip(weights, self.signature.constants, strict=True)
+            return self._pack(call, [self._stage(call, array, argument) for array, argument in pairs]).array
+
+    def run(self, inputs: Sequence[Any], out: Any, packed: Any) -> list[Any]:
+        """Run `main`, and give its outputs. Without `packed`, the inputs include the constant ones."""
+        outs = self.split_out(out)
+        call = self.check(inputs, outs, packed)
+        signature, expected = self.signature, self._all_inputs if packed is None else self._varying_inputs
+        with call.library.on_current_stream(call.place):
+            operands = {each.name: self._stage(call, array, each) for array, each in zip(inputs, expected, strict=True)}
+            if (argument := signature.packed) is not None and packed is None:
+                operands[argument.name] = self._pack(call, [operands[each.name] for each in signature.constants])
+            elif argument is not None:
+                operands[argument.name] = self._stage(Call(library_of(packed) or NUMPY, call.place), packed, argument)
+            results = self._destinations(call, outs, list(operands.values()))
+            for operand in (*results, self._allocate(call, signature.workspace)):
+                operands[operand.argument.name] = operand
+            self._launch(self._main, call, [operands[each.name] for each in signature.main])
+            return [self._deliver(call, result, given) for result, given in zip(results, outs, strict=True)]
+
+    def split_out(self, out: Any) -> Sequence[Any]:
+        """Give the caller's array, or None, for each output."""
+        if out is None:
+            return (None,) * len(self.outputs)
+        outs = out if isinstance(out, tuple) else (out,)
+        if len(outs) != len(self.outputs):
+            raise TypeError(f"{self.label}: out must be a tuple of the arrays ({_names(self.outputs)})")
+        return outs
+
+    def check_weights(self, weights: Sequence[Any]) -> Call:
+        """Raise an error that names the array, unless these are the constant inputs."""
+        constants = self.signature.constants
+        if not constants:
             raise ValueError(f'{self.label}: only a workload with "constant_weights": true has weights to bind')
-        library, place = self._check([weights], self._inputs[1:2])
-        with library.on_current_stream(place):
-            return self._pack(library, place, _staged(library, weights, self._inputs[1])).array
+        if len(weights) != len(constants):
+            raise TypeError(f"{self.label} binds the arrays ({_names(constants)}), but was given {len(weights)}")
+        return self._check_arrays(list(zip(weights, constants, strict=True)))
 
-    def call(self, arrays: Sequence[Any], out: Any, packed: Any) -> Any:
-        wanted = self._inputs if packed is None else [self._inputs[0], *self._inputs[2:]]
-        if len(arrays) != len(wanted):
-            names = ", ".join(tensor.name for tensor in wanted)
-            raise TypeError(f"{self.label} takes the arrays ({names}), but was given {len(arrays)}")
-        if packed is not None:
-            arrays, wanted = [arrays[0], packed, *arrays[1:]], [wanted[0], self._packed, *wanted[1:]]
-        library, place = self._check(*((arrays, wanted) if out is None else ([*arrays, out], [*wanted, self._out])))
-        with library.on_current_stream(place):
-            inputs = [_staged(library, array, tensor) for array, tensor in zip(arrays, wanted, strict=True)]
-            if self._prepare is not None and packed is None:
-                inputs[1] = self._pack(library, place, inputs[1])
-            result = self._result(library, out, inputs)
-            self._launch(self._main, library, place, [*inputs, result, _fresh(library, self._workspace, arrays[0])])
-            if out is None or out is result.array:
-                return result.array
-            out[...] = result.array
-            return out
+    def check(self, inputs: Sequence[Any], outs: Sequence[Any], packed: Any) -> Call:
+        """Raise an error that names the array, unless `main` can run on these."""
+        expected = self._all_inputs if packed is None else self._varying_inputs
+        if len(inputs) != len(expected):
+            raise TypeError(f"{self.label} takes the arrays ({_names(expected)}), but was given {len(inputs)}")
+        pairs = list(zip(inputs, expected, strict=True))
+        pairs += [(array, each) for array, each in zip(outs, self.outputs, strict=True) if array is not None]
+        weights = [] if packed is None else [(packed, self.signature.prepare[-1])]
+        call = self._check_arrays(pairs or weights)
+        if weights and (place := self._check_arrays(weights).place) != call.place:
+            raise ValueError(f"{self.label}: the weights are on {place}, but {pairs[0][1].name} is on {call.place}")
+        return call
 
-    def _check(self, arrays: Sequence[Any], tensors: Sequence[Tensor]) -> tuple[NumPy, Place]:
-        first = library_of(arrays[0])
-        place = first.place(arrays[0]) if first else None
-        for array, tensor in zip(arrays, tensors, strict=True):
-            library, about = library_of(array), f"{self.label}: {tensor.name}"
-            if first is None or library is None:
-                raise TypeError(f"{about} must be a PyTorch, CuPy or NumPy array, not {type(array).__name__}")
-            if library is not first:
-                raise TypeError(f"{about} is from {library.name}, but {tensors[0].name} is from {first.name}")
-            if (here := library.place(array)) not in self._places:
-                raise ValueError(f"{about} is on {here}, but the kernel runs on {' or '.join(map(str, self._places))}")
-            if here != place:
-                raise ValueError(f"{about} is on {here}, but {tensors[0].name} is on {place}")
-            if (dtype := library.dtype(array)) != tensor.dtype:
-                raise TypeError(f"{about} must be {tensor.dtype}, not {dtype}")
-            if tuple(array.shape) != tensor.shape:
-                raise ValueError(f"{about} must have the shape {list(tensor.shape)}, not {list(array.shape)}")
-            if objection := library.objection(array, written=tensor is self._out):
-                raise ValueError(f"{about} {objection}")
-        assert first is not None and place is not None
-        return first, place
+    def shape_in(self, call: Call, argument: Argument) -> Shape:
+        """Give the shape that an argument has for the caller, who may spread its rows over several axes."""
+        if call.leading_axes is not None and argument.name in self._folding:
+            return (*call.leading_axes, argument.shape[1])
+        return argument.shape
 
-    def _pack(self, library: NumPy, place: Place, weights: Argument) -> Argument:
-        packed = _fresh(library, self._packed, weights.array)
-        self._launch(self._prepare, library, place, [weights, packed])
+    def _check_arrays(self, pairs: Sequence[tuple[Any, Argument]]) -> Call:
+        if not pairs:
+            if CPU not in self.places:
+                raise TypeError(f"{self.label} has no inputs, so it needs `out` to tell which library's arrays to give")
+            return Call(NUMPY, CPU)
+        call, first = None, pairs[0][1]
+        for array, argument in pairs:
+            if (library := library_of(array)) is None:
+                fault = f"must be a PyTorch, CuPy or NumPy array, not {type(array).__name__}"
+                raise TypeError(self._about(argument, fault))
+            place = library.place(array)
+            call = call or Call(library, place, self._leading_axes(array, argument))
+            if library is not call.library:
+                fault = f"is from {library.name}, but {first.name} is from {call.library.name}"
+                raise TypeError(self._about(argument, fault))
+            if place not in self.places:
+                fault = f"is on {place}, but the kernel runs on {' or '.join(map(str, self.places))}"
+                raise ValueError(self._about(argument, fault))
+            if place != call.place:
+                raise ValueError(self._about(argument, f"is on {place}, but {first.name} is on {call.place}"))
+            if array.dtype != library.dtype(argument.dtype):
+                fault = f"must be {argument.dtype}, not {str(array.dtype).removeprefix('torch.')}"
+                raise TypeError(self._about(argument, fault))
+            if array.shape != (shape := self.shape_in(call, argument)):
+                raise ValueError(self._about(argument, f"must have the shape {list(shape)}, not {list(array.shape)}"))
+            if objection := library.objection(array, written=argument.role == "output"):
+                raise ValueError(self._about(argument, objection))
+        assert call is not None
+        return call
+
+    def _leading_axes(self, array: Any, argument: Argument) -> Shape | None:
+        if array.ndim > 2 and argument.name in self._folding and math.prod(array.shape[:-1]) == argument.shape[0]:
+            return tuple(array.shape[:-1])
+        return None
+
+    def _about(self, argument: Argument, fault: str) -> str:
+        return f"{self.label}: {argument.name} {fault}"
+
+    def _pack(self, call: Call, constants: Sequence[Operand]) -> Operand:
+        packed = self._allocate(call, self.signature.prepare[-1])
+        self._launch(self._prepare, call, [*constants, packed])
         return packed
 
-    def _result(self, library: NumPy, out: Any, inputs: Sequence[Argument]) -> Argument:
-        """Where the kernel writes: `out` itself, if the convention allows."""
-        usable = None if out is None else _as_it_is(library, out, self._out)
-        if usable and not any(overlap(usable.address, self._out, each.address, each.tensor) for each in inputs):
-            return usable
-        return _fresh(library, self._out, inputs[0].array)
+    def _destinations(self, call: Call, outs: Sequence[Any], inputs: Sequence[Operand]) -> list[Operand]:
+        """Choose where the kernel writes: each array of `out` itself, unless it is unusable or is also an input."""
+        chosen: list[Operand] = []
+        for array, argument in zip(outs, self.outputs, strict=True):
+            operand = None if array is None else self._in_place(call, array, argument)
+            if operand is None or any(map(operand.overlaps, inputs)):
+                operand = self._allocate(call, argument)
+            elif any(map(operand.overlaps, chosen)):
+                raise ValueError(self._about(argument, "shares its memory with another output"))
+            chosen.append(operand)
+        return chosen
 
-    def _launch(self, function: Any, library: NumPy, place: Place, arguments: Sequence[Argument]) -> None:
-        function(*[library.export(*argument, place) for argument in arguments])
-        if library.reuses_captured_memory():
-            self._captured += arguments
+    def _deliver(self, call: Call, result: Operand, out: Any) -> Any:
+        """Give one output to the caller, in `out` if there is one."""
+        if out is not None and call.library.address(out) == result.address:
+            call.library.mark_written(out)
+            return out
+        array = (
+            result.array if call.leading_axes is None else result.array.reshape(self.shape_in(call, result.argument))
+        )
+        if out is None:
+            return array
+        out[...] = array
+        return out
+
+    def _launch(self, function: Any, call: Call, operands: Sequence[Operand]) -> None:
+        function(*[library.export(array, address, each, call.place) for library, array, address, each in operands])
+        if call.library.reuses_captured_memory():
+            self._captured += operands
+
+    def _in_place(self, call: Call, array: Any, argument: Argument) -> Operand | None:
+        address = call.library.address(array)
+        if address is None or address % self.signature.alignment:
+            return None
+        folded = array if call.leading_axes is None else array.reshape(argument.shape)
+        return Operand(call.library, folded, address, argument)
+
+    def _allocate(self, call: Call, argument: Argument) -> Operand:
+        """Use the caller's own allocator, which knows the stream, so threads and streams never share a workspace."""
+        alignment = self.signature.alignment
+        array, address = call.library.empty(argument, call.place, alignment)
+        if address % alignment:
+            raise MemoryError(f"{call.library.name}'s allocator gave memory that is not {alignment}-byte aligned")
+        return Operand(call.library, array, address, argument)
+
+    def _stage(self, call: Call, array: Any, argument: Argument) -> Operand:
+        """Give an input as it is if the library can use it, and otherwise a copy."""
+        if (operand := self._in_place(call, array, argument)) is None:
+            operand = self._allocate(call, argument)
+            operand.array.reshape(array.shape)[...] = array
+        return operand
 
 
-def _as_it_is(library: NumPy, array: Any, tensor: Tensor) -> Argument | None:
-    address = library.address(array)
-    return None if address is None or address % ALIGNMENT else Argument(array, address, tensor)
+def _signature_of(schedule: Schedule) -> Signature:
+    if schedule.signature is None:
+        raise WarmtuneError(f"schedule {schedule.id} has no signature, so its library cannot be called")
+    signature = Signature.from_json(schedule.signature)
+    for argument in (*signature.main, *signature.prepare):
+        if argument.dtype not in DTYPES:
+            raise WarmtuneError(f"schedule {schedule.id} uses the type {argument.dtype}, which needs a newer warmtune")
+    return signature
 
 
-def _fresh(library: NumPy, tensor: Tensor, like: Any) -> Argument:
-    """From the caller's own allocator, which knows the stream. So threads and streams never share a workspace."""
-    argument = _as_it_is(library, library.empty(tensor, like), tensor)
-    if argument is None:
-        raise MemoryError(f"{library.name}'s allocator gave memory that is not {ALIGNMENT}-byte aligned")
-    return argument
+def _folding_arguments(signature: Signature) -> tuple[str, ...]:
+    """Name the matrices that have one row for each row of the first input."""
+    first = signature[signature.inputs[0]]
+    others = [each for each in signature.main if each.role == "output" or each.name == "residual"]
+    if all(len(each.shape) == 2 and each.shape[0] == first.shape[0] for each in (first, *others)):
+        return tuple(each.name for each in (first, *others))
+    return ()
 
 
-def _staged(library: NumPy, array: Any, tensor: Tensor) -> Argument:
-    if (argument := _as_it_is(library, array, tensor)) is None:
-        argument = _fresh(library, tensor, array)
-        argument.array[...] = array
-    return argument
+def _names(arguments: Sequence[Argument]) -> str:
+    return ", ".join(argument.name for argument in arguments)

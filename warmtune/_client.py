@@ -1,4 +1,4 @@
-"""The client of one service. What is slow to import is imported when it is first needed."""
+"""The client of one service. It imports slow modules only when it first needs them."""
 
 import os
 import secrets
@@ -10,19 +10,20 @@ from urllib.parse import quote
 
 from warmtune._cache import Cache, default_folder
 from warmtune._errors import JobError, NotTunedError, RefusedError, UnavailableError
-from warmtune._kernel import Kernel
+from warmtune._kernel import Kernel, open_kernel
 from warmtune._records import Job, Match, Schedule, job_from, schedule_from
 
 if TYPE_CHECKING:
-    from tuner.ops import Workload
+    from warmtune._workload import Workload
 
 _DEFAULT_SERVER = "http://127.0.0.1:8000"
 _LONGEST_POLL_S = 0.5
 
 
 class Client:
-    """`server` and `token` default to WARMTUNE_SERVER and WARMTUNE_TOKEN. Threads may share a client.
+    """Submits workloads to one service, and fetches their winners. Threads may share a client.
 
+    `server` and `token` default to WARMTUNE_SERVER and WARMTUNE_TOKEN. `cache` is the folder for answers and libraries.
     While the service is down or its queue is full, a request is sent again for up to `patience_s` seconds.
     """
 
@@ -47,7 +48,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Close its connections. Its kernels go on working."""
+        """Close the client's connections. The kernels that it gave go on working."""
         self._transport.close()
 
     def submit(
@@ -62,10 +63,11 @@ class Client:
         force: bool = False,
         seed: int = 0,
     ) -> Job:
-        """Ask for the workload to be tuned on one of the service's devices. However often it is sent, it is one job."""
+        """Ask for the workload to be tuned on one of the service's devices. A retried request still makes one job."""
+        wanted = _workload(workload)
         limits = {"max_trials": max_trials, "max_seconds": max_seconds}
         body = {
-            "workload": _parse(workload).model_dump(mode="json", exclude_defaults=True),
+            "workload": wanted.fields,
             "device": device,
             "strategy": strategy,
             "budget": {name: limit for name, limit in limits.items() if limit is not None},
@@ -74,14 +76,14 @@ class Client:
             "seed": seed,
         }
         headers = {"Idempotency-Key": secrets.token_hex(16)}
-        return job_from(self._transport.send("POST", "/v1/jobs", json=body, headers=headers).json())
+        return job_from(self._post("/v1/jobs", wanted, json=body, headers=headers))
 
     def job(self, job: Job | str) -> Job:
-        """The job, or the job with this id, as it is now."""
+        """Fetch the current state of a job, given as a `Job` or by its id."""
         return job_from(self._transport.send("GET", _path(job)).json())
 
     def wait(self, job: Job | str, *, timeout_s: float | None = None) -> Job:
-        """The job once it has succeeded or been cancelled. After a `TimeoutError` it goes on."""
+        """Wait until the job has succeeded or been cancelled, and give it. After a `TimeoutError` the job goes on."""
         began, pause_s = time.monotonic(), 0.02
         while (job := self.job(job)).status in ("queued", "running"):
             left_s = pause_s if timeout_s is None else began + timeout_s - time.monotonic()
@@ -94,12 +96,12 @@ class Client:
         return job
 
     def cancel(self, job: Job | str) -> Job:
-        """Ask the job to stop and keep its best so far. `wait` tells when it has."""
+        """Ask the job to stop and keep its best so far. Use `wait` to learn when it has stopped."""
         return job_from(self._transport.send("POST", f"{_path(job)}/cancel").json())
 
     def lookup(self, workload: Mapping[str, Any], *, device: str = "auto") -> Match | None:
-        """The winner on one of the service's devices, else the nearest, else None."""
-        wanted = _parse(workload)
+        """Find the workload's winner on one of the service's devices, or else the nearest winner, or else None."""
+        wanted = _workload(workload)
         question = f"lookup {device} {wanted.key}"
         known = self._cache.schedule(question)
         try:
@@ -112,11 +114,16 @@ class Client:
         return match
 
     def kernel(self, workload: Mapping[str, Any], *, device: str = "auto") -> Kernel:
-        """The winner for exactly this workload, loaded. Here `auto`, `cpu`, `cuda` and `cuda:N` mean this host's."""
+        """Load the winner for exactly this workload. Here `auto`, `cpu`, `cuda` and `cuda:N` mean local devices."""
         from warmtune import _host
 
-        wanted, device = _parse(workload), _host.device_id(device)
-        # Apart from the lookups' entries, since a lookup may learn of a winner whose library was never fetched.
+        wanted = _workload(workload)
+        try:
+            device = _host.device_id(device)
+        except NotTunedError:
+            wanted.refuse_if_invalid()
+            raise
+        # Lookups have entries of their own, since a lookup may learn of a winner whose library was never fetched.
         question = f"kernel {device} {wanted.key}"
         known = self._cache.schedule(question)
         kept = self._cache.library(known) if known else None
@@ -128,22 +135,29 @@ class Client:
             if known is None or kept is None:
                 raise
             schedule, library = known, kept
-        from warmtune._calls import Caller
-
-        kernel = Kernel(schedule, library, Caller(schedule, library))
+        kernel = open_kernel(schedule, library)
         self._cache.remember(question, schedule)
         return kernel
 
-    def _ask(self, workload: "Workload", device: str, *, brief: bool) -> Match | None:
-        body = {"workload": workload.model_dump(mode="json", exclude_defaults=True), "device": device}
+    def _post(self, path: str, workload: "Workload", *, brief: bool = False, **options: Any) -> Any:
+        """Send a request about a workload. If the service is down, one that seems invalid is refused at once."""
         try:
-            answer = self._transport.send("POST", "/v1/schedules/lookup", json=body, brief=brief).json()
+            return self._transport.send("POST", path, brief=brief, once=workload.fault is not None, **options).json()
+        except UnavailableError:
+            if not brief:  # a brief request has a cached answer, so the service has accepted this workload before
+                workload.refuse_if_invalid()
+            raise
+
+    def _ask(self, workload: "Workload", device: str, *, brief: bool) -> Match | None:
+        body = {"workload": workload.fields, "device": device}
+        try:
+            answer = self._post("/v1/schedules/lookup", workload, json=body, brief=brief)
         except RefusedError as refusal:
             if refusal.status != 404:
                 raise
             return None
         schedule = schedule_from(answer["schedule"])
-        exact = answer["match"] == "exact" and _parse(schedule.workload) == workload
+        exact = answer["match"] == "exact" and workload.released in (None, _workload(schedule.workload).released)
         return Match(exact=exact, distance=answer["distance"], schedule=schedule, cached=False)
 
     def _winner(self, workload: "Workload", device: str, *, brief: bool) -> Schedule:
@@ -151,13 +165,14 @@ class Client:
         try:
             match = self._ask(workload, device, brief=brief)
         except RefusedError as refusal:
-            if refusal.status != 422:
+            # A device that the service does not know has no winners, which is no fault of the workload.
+            if refusal.status != 422 or any(field.startswith("workload") for field in refusal._fields):
                 raise
             raise NotTunedError(f"{missing} ({refusal})") from None
         if match is None:
             raise NotTunedError(f"{missing}: submit it first")
         if not match.exact:
-            near = f"{_parse(match.schedule.workload).label} on {match.schedule.device}, {match.schedule.toolchain}"
+            near = f"{_workload(match.schedule.workload).label} on {match.schedule.device}, {match.schedule.toolchain}"
             raise NotTunedError(f"{missing}: submit it first (the nearest is {near})")
         return match.schedule
 
@@ -171,16 +186,10 @@ class Client:
         return self._cache.add_library(schedule, response.content)
 
 
-def _parse(workload: Mapping[str, Any]) -> "Workload":
-    from pydantic import ValidationError
+def _workload(fields: Mapping[str, Any]) -> "Workload":
+    from warmtune._workload import Workload
 
-    from service.problems import invalid
-    from tuner.ops import parse_workload
-
-    try:
-        return parse_workload(dict(workload) if isinstance(workload, Mapping) else workload)
-    except ValidationError as error:
-        raise RefusedError(f"workload: {invalid(error.errors()).detail}") from None
+    return Workload(fields)
 
 
 def _path(job: Job | str) -> str:

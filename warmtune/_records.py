@@ -1,7 +1,8 @@
-"""The service's answers, as values. Fields that a newer service adds are passed over."""
+"""The service's answers as frozen values. Fields that a newer service adds are passed over."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 
@@ -17,7 +18,7 @@ class Job:
     seconds: float
     schedule_id: str | None
     latency_us: float | None
-    """The winner's. Like `schedule_id`, it is None until the job has ended with one."""
+    """The winner's latency. Like `schedule_id`, it is None until the job has ended with one."""
     stop_reason: str | None
     error: str | None
 
@@ -34,6 +35,8 @@ class Schedule:
     latency_us: float
     workspace_bytes: int
     packed_bytes: int
+    signature: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    """The arguments of the library's `main` and `prepare`, the order of the `inputs`, and their `alignment`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,13 +47,29 @@ class Match:
     distance: float
     schedule: Schedule
     cached: bool
-    """The service was down, and this is its last answer."""
+    """Whether the service was down, so that this is its last answer, from the cache."""
 
 
 def job_from(answer: Mapping[str, Any]) -> Job:
+    """Read a job from the service's JSON."""
     best = answer["best"] or {"schedule_id": None, "latency_us": None}
-    return Job(**{field.name: {**answer, **best}[field.name] for field in fields(Job)})
+    values = {**answer, **best}
+    return Job(**{each.name: values[each.name] for each in fields(Job)})
 
 
 def schedule_from(answer: Mapping[str, Any]) -> Schedule:
-    return Schedule(**{field.name: answer[field.name] for field in fields(Schedule)})
+    """Read a schedule from the service's JSON, or from the cache."""
+    values = {**answer, "signature": answer.get("signature") or _released_signature(answer)}
+    return Schedule(**{each.name: values[each.name] for each in fields(Schedule)})
+
+
+def _released_signature(answer: Mapping[str, Any]) -> Any:
+    """Work out the signature of a schedule from release 0.1, whose service and cache give none."""
+    from warmtune import _released
+    from warmtune._workload import Workload
+
+    workload = Workload(answer["workload"]).released
+    if workload is None:
+        return None
+    signature = _released.signature(workload, answer["workspace_bytes"], answer["packed_bytes"])
+    return json.loads(json.dumps(asdict(signature)))

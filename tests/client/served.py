@@ -1,8 +1,12 @@
 """A real service on a loopback port, which can be made to fail, and real kernels to store in it without a search."""
 
+import json
 import socket
 import threading
+from collections import namedtuple
+from contextlib import contextmanager
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import uvicorn
 
@@ -13,6 +17,35 @@ from tuner.kernels.compiler import compile_kernel
 from tuner.kernels.space import KernelSpace
 from tuner.ops import parse_workload
 from tuner.task import Winner
+
+JSON = {"Content-Type": "application/json"}
+Request = namedtuple("Request", "path authorization body")
+
+
+@contextmanager
+def mock(*answers):
+    """Serve these (status, headers, body) in turn, repeating the last. Gives the address and the requests seen."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, headers, body = answers[min(len(seen), len(answers) - 1)]
+            sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            seen.append(Request(self.path, self.headers["Authorization"], json.loads(sent or "null")))
+            self.send_response_only(status)
+            for name, value in headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+
+        do_POST = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", seen
+        finally:
+            server.shutdown()
 
 
 def held_port():

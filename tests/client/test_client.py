@@ -65,8 +65,12 @@ def test_failures_and_refusals_name_their_cause(store, client):
     with pytest.raises(warmtune.JobError, match="1 wrong"):
         client.wait(job)
     assert client.wait(client.cancel(client.submit(matmul()))).status == "cancelled"
-    with pytest.raises(warmtune.RefusedError, match="strides: unknown field"):
-        client.submit(matmul(strides=2))
+    for ask in (client.submit, client.lookup, client.kernel):
+        for fields, cause in ((matmul(strides=2), "strides: unknown field"), ({"op": "nothing"}, "op: should be")):
+            with pytest.raises(warmtune.RefusedError, match=cause):
+                ask(fields, device="cpu")
+    with pytest.raises(warmtune.NotTunedError, match="has not been tuned on unknown-device"):
+        client.kernel(matmul(), device="unknown-device")
     with pytest.raises(warmtune.RefusedError, match="no job") as refusal:
         client.job("nothing")
     assert refusal.value.status == 404

@@ -1,11 +1,7 @@
 """The transport that the client and the commands share, against mock services and proxies on loopback."""
 
-import json
 import os
 import sys
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
@@ -14,38 +10,17 @@ import tenacity
 import warmtune
 from service.cli.connection import connect
 from service.problems import ProblemError
-from tests.client.served import held_port
+from tests.client.served import JSON, held_port, mock
 from warmtune._http import proxy_for
 
 JOB = dict.fromkeys(("id", "workload", "device", "trials", "seconds", "best", "stop_reason", "error"))
-QUEUED = 200, {"Content-Type": "application/json"}, JOB | {"status": "queued"}
+QUEUED = 200, JSON, JOB | {"status": "queued"}
 ELSEWHERE = "http://service.invalid:8000"
 """Only the mock proxy is ever asked for this address."""
 
 
 def problem(status, **headers):
     return status, {"Content-Type": "application/problem+json", **headers}, {"detail": "not now", "errors": []}
-
-
-@contextmanager
-def mock(*answers):
-    """Gives its address and the requests that it saw. Its last answer is repeated."""
-    seen = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            status, headers, body = answers[min(len(seen), len(answers) - 1)]
-            seen.append((self.path, self.headers["Authorization"]))
-            self.send_response_only(status)
-            for name, value in headers.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", seen
-        server.shutdown()
 
 
 def through_client(server):
@@ -81,7 +56,7 @@ def test_loopback_is_reached_directly_whatever_the_proxy(monkeypatch, ask, varia
     with mock(QUEUED) as (server, served), mock((502, {}, "")) as (proxy, proxied):
         monkeypatch.setenv(variable, proxy.replace("http", scheme))
         assert ask(server) == "queued"
-    assert (served, proxied) == ([("/v1/jobs/7", "Bearer secret")], [])
+    assert (served, proxied) == ([("/v1/jobs/7", "Bearer secret", None)], [])
 
 
 @pytest.mark.parametrize(
@@ -109,7 +84,7 @@ def test_another_host_is_reached_through_the_proxy_and_its_faults_are_named(monk
         assert ask(ELSEWHERE) == "queued"
         with pytest.raises(FAILURES, match=rf"answered 502 through the proxy {proxy} \(set by HTTP_PROXY\)"):
             ask(ELSEWHERE)
-    assert proxied[0][0] == f"{ELSEWHERE}/v1/jobs/7"
+    assert proxied[0].path == f"{ELSEWHERE}/v1/jobs/7"
 
     monkeypatch.setitem(sys.modules, "socksio", None)
     with held_port() as closed:

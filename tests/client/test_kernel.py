@@ -1,5 +1,11 @@
 """Winners called on arrays, on the CPU."""
 
+import copy
+import io
+import pickle
+import shutil
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -8,6 +14,7 @@ from service.settings import Settings
 from tests.client.served import Served, store_kernel
 from tests.fixtures import Store, matmul
 from tuner.ops.lib.reference import mismatch, random_inputs
+from warmtune import _kernel_file
 from warmtune._runtime.detect import local_devices
 
 HERE = local_devices()[-1].device
@@ -36,9 +43,9 @@ def placed(array, offset):
     """A copy that starts `offset` bytes past a multiple of 64."""
     spare = np.empty(array.nbytes + 128, np.uint8)
     start = -spare.ctypes.data % 64 + offset
-    copy = spare[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
+    moved = spare[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    moved[...] = array
+    return moved
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -118,3 +125,128 @@ def test_pytorch_tensors_that_cannot_be_served_are_refused(kernels):
         kernel(a, torch.nn.Parameter(b), *rest)
     with torch.no_grad():
         assert torch.equal(kernel(a, torch.nn.Parameter(b), *rest), kernel(a, b, *rest))
+
+
+def test_leading_axes_fold_into_a_matmuls_rows(kernels):
+    workload, kernel = kernels["plain"]
+    a, b, bias, residual = random_inputs(workload, 0)
+    answer = kernel(a, b, bias, residual).reshape(2, 12, 40)
+    a, residual = a.reshape(2, 12, 32), residual.reshape(2, 12, 40)
+    for stacked in (placed(a, 0), np.asfortranarray(a)):
+        np.testing.assert_array_equal(kernel(stacked, b, bias, residual), answer, strict=True)
+    for out in (placed(0 * answer, 0), np.asfortranarray(0 * answer)):
+        assert kernel(a, b, bias, residual, out=out) is out and (out == answer).all()
+    with pytest.raises(ValueError, match=r"a must have the shape \[24, 32\], not \[1, 12, 32\]"):
+        kernel(a[:1], b, bias, residual)
+    with pytest.raises(ValueError, match=r"residual must have the shape \[2, 12, 40\], not \[12, 2, 40\]"):
+        kernel(a, b, bias, residual.reshape(12, 2, 40))
+
+
+def test_a_saved_kernel_needs_no_service_and_no_cache_and_keeps_its_bound_weights(kernels, tmp_path):
+    workload, kernel = kernels["constant"]
+    data, weights, bias = random_inputs(workload, 0)
+    answer = kernel(data, weights, bias)
+    kernel.save(tmp_path / "first")
+    loaded = warmtune.load(str(tmp_path / "first"))
+    assert (loaded.schedule, loaded.schedule.signature) == (kernel.schedule, kernel.schedule.signature)
+    assert loaded.library.read_bytes() == kernel.library.read_bytes()
+    assert (loaded(data, weights, bias) == answer).all()
+
+    shutil.rmtree(loaded.library.parent)
+    bound = loaded.bind(weights=weights)
+    bound.save(tmp_path / "first")
+    for again in (warmtune.load(tmp_path / "first"), pickle.loads(pickle.dumps(bound)), copy.deepcopy(bound)):
+        assert (again(data, bias) == answer).all()
+    assert [path.name for path in tmp_path.iterdir()] == ["first"]
+
+
+def test_a_file_that_is_not_a_whole_kernel_for_this_host_is_refused_with_its_cause(kernels, tmp_path):
+    kernel, path = kernels["unit"][1], tmp_path / "saved"
+    kernel.save(path)
+    whole = path.read_bytes()
+
+    def moved(**changes):
+        saved = _kernel_file.decode(whole, "saved")
+        return _kernel_file.encode(saved._replace(schedule=replace(saved.schedule, **changes)))
+
+    places = (*range(16, 100), *range(100, len(whole), 997), len(whole) - 1)
+    for content, error, message in (
+        *((whole[:i], warmtune.WarmtuneError, "saved is damaged") for i in places),
+        *((whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :], warmtune.WarmtuneError, "is damaged") for i in places),
+        (whole + b"\n", warmtune.WarmtuneError, "is damaged"),
+        (b"", warmtune.WarmtuneError, "not a kernel"),
+        (kernel.library.read_bytes(), warmtune.WarmtuneError, "not a kernel"),
+        (whole.replace(b"kernel 1\n", b"kernel 2\n", 1), warmtune.WarmtuneError, "format version 2"),
+        (moved(device="cuda-old-sm-35-x2"), warmtune.NotTunedError, f"sm-35-x2 cannot run on this host.*{HERE.id}"),
+        (moved(toolchain="tvm 0.1"), warmtune.NotTunedError, r"built by tvm 0\.1"),
+    ):
+        path.write_bytes(content)
+        with pytest.raises(error, match=message):
+            warmtune.load(path)
+    path.write_bytes(whole)
+    with pytest.raises(warmtune.NotTunedError, match="runs on the CPU, not on cuda:1"):
+        warmtune.load(path, gpu=1)
+    with pytest.raises(warmtune.WarmtuneError, match=r"cannot read .*absent: No such file"):
+        warmtune.load(tmp_path / "absent")
+    with pytest.raises(warmtune.WarmtuneError, match=r"cannot write .*: Is a directory"):
+        kernel.save(tmp_path)
+
+
+def test_pytorch_notices_that_out_has_changed_a_tensor_that_autograd_saved(kernels):
+    torch = pytest.importorskip("torch")
+    workload, kernel = kernels["plain"]
+    inputs = list(map(torch.tensor, random_inputs(workload, 0)))
+    saved = torch.ones(24, 40)
+    loss = (torch.ones(24, 40, requires_grad=True) * saved).sum()
+    kernel(*inputs, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert torch.equal(kernel(*inputs, out=torch.ones(24, 40)), saved)
+
+
+def through_a_file(torch, program):
+    torch.export.save(program, file := io.BytesIO())
+    file.seek(0)
+    return torch.export.load(file)
+
+
+def make_fx(*arguments, **options):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(*arguments, **options)
+
+
+TRACERS = {
+    "jit.trace": lambda torch, module, inputs: torch.jit.trace(module, inputs),
+    "make_fx": lambda torch, module, inputs: make_fx(module)(*inputs),
+    "pre-dispatch": lambda torch, module, inputs: make_fx(module, pre_dispatch=True)(*inputs),
+    "compile": lambda torch, module, inputs: torch.compile(module, fullgraph=True, backend="aot_eager"),
+    "export": lambda torch, module, inputs: through_a_file(torch, torch.export.export(module, inputs)).module(),
+    "strict export": lambda torch, module, inputs: torch.export.export(module, inputs, strict=True).module(),
+    "deepcopy": lambda torch, module, inputs: copy.deepcopy(module),
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_pytorch_traces_a_kernel_rather_than_its_first_answer(kernels, tracer, tmp_path):
+    torch = pytest.importorskip("torch")
+    (conv_workload, conv), (matmul_workload, product) = kernels["constant"], kernels["plain"]
+    data, weights, bias = map(torch.tensor, random_inputs(conv_workload, 0))
+    a, b, *rest = map(torch.tensor, random_inputs(matmul_workload, 0))
+    conv.bind(weights).save(tmp_path / "bound")
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bound, self.loaded = conv.bind(weights), warmtune.load(tmp_path / "bound")
+
+        def forward(self, data, weights, a):
+            out = torch.empty(2, 12, 40)
+            product(a.view(2, 12, 32) + 1, b, rest[0], rest[1].view(2, 12, 40), out=out)
+            return self.bound(data, bias) * 2, self.loaded(data, bias), conv.bind(weights)(data, bias), out
+
+    net = Net()
+    traced = TRACERS[tracer](torch, net, (data, weights, a))
+    others = -data, 2 * weights, 3 * a
+    assert all(torch.equal(got, wanted) for got, wanted in zip(traced(*others), net(*others), strict=True))

@@ -1,4 +1,4 @@
-"""The folder that a compiled model is: `model.json`, `weights.bin`, and libraries named by their content."""
+"""The format of a compiled model's folder: `model.json`, `weights.bin`, and libraries named by their content."""
 
 from dataclasses import astuple
 from pathlib import Path
@@ -27,21 +27,24 @@ class ModelError(ValueError):
 
 
 class Manifest(BaseModel):
+    """The content of `model.json`."""
+
     format: Literal["warmtune-model-1"] = "warmtune-model-1"
     device: Device
     inputs: list[_StoredTensor]
     outputs: list[str]
     weights: list[_StoredTensor]
-    """As they follow each other in `weights.bin`. The program takes them after the inputs."""
+    """The large constants, in their order in `weights.bin`. The program takes them after the inputs."""
     program: str
     kernels: dict[str, str]
-    """Each tuned library, and the label of its workload."""
+    """The file name of each tuned library, and the label of its workload."""
     tuned_flops: int
     untuned_flops: int
-    """Of matmuls and convolutions."""
+    """Both counts of FLOPs cover only matmuls and convolutions."""
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read a compiled model's `model.json`, or raise `ModelError`."""
     try:
         return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
     except OSError as error:
@@ -51,7 +54,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def check_destination(folder: Path) -> None:
-    """A compiled model may replace an earlier one, and nothing else."""
+    """Raise `ModelError` unless a compiled model may be written here. It may replace only an earlier one."""
     if not folder.absolute().parent.is_dir():
         raise ModelError(f"cannot write {folder}: there is no folder {folder.absolute().parent}")
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):

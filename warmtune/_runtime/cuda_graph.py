@@ -1,4 +1,4 @@
-"""Kernel launches, captured once and then replayed with one call."""
+"""Captures kernel launches once, and then replays them with one call."""
 
 import weakref
 from collections.abc import Callable
@@ -7,13 +7,15 @@ from typing import Any
 import tvm_ffi
 from cuda.bindings import driver
 
+from warmtune._runtime.buffers import synchronize
+
 
 class CudaGraph:
-    """`launch` must have run before, so that its kernels are loaded."""
+    """The kernels that `launch` queues, as a CUDA graph. It must have run before, so that its kernels are loaded."""
 
     def __init__(self, launch: Callable[[], object], device: Any) -> None:
         self._launch, self._device = launch, device
-        device.sync()  # which also makes the device's context this thread's
+        synchronize(device)  # the driver's calls below need the context that this makes current
         stream = _call(driver.cuStreamCreate, int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         try:
             _call(driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)

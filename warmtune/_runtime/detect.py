@@ -14,33 +14,35 @@ from warmtune._runtime.device import Device
 _CPUS = Path("/sys/devices/system/cpu")
 _CGROUP = Path("/sys/fs/cgroup")
 _CUDA = 13
-"""The release that TVM's runtime is linked against."""
+"""The CUDA release that TVM's runtime is linked against."""
 _OLDEST_SM = 75
 _INSTALL = "pip install 'warmtune[cuda]'"
 _FLOAT32_LANES = {"avx512": 16, "avx2": 8, "neon": 4, "sse": 4}
 _CUDA_FLOPS_PER_CLOCK = {75: (128, 1024), 80: (128, 2048), 90: (256, 4096), 100: (256, 8192), 103: (256, 8192)}
-"""Of one multiprocessor: in float32, and in dense half types on tensor cores."""
+"""For each compute capability, one multiprocessor's FLOPs a clock: in float32, and in half types on tensor cores."""
 _OTHER_CUDA_FLOPS_PER_CLOCK = (256, 1024)
 
 
 class LocalDevice(NamedTuple):
+    """A device of this host."""
+
     device: Device
     ordinal: int
     """CUDA's number for a GPU; 0 for the CPU."""
 
 
-def local_devices() -> list[LocalDevice]:
-    """Each GPU that can be used, then the CPU."""
-    return [*_gpus()[0], LocalDevice(_cpu(), 0)]
+def local_devices(*, to_compile: bool = True) -> list[LocalDevice]:
+    """List each GPU that can be used, and then the CPU. A process that only runs kernels can do without NVRTC."""
+    return [*_gpus(to_compile)[0], LocalDevice(_cpu(), 0)]
 
 
-def gpu_problem() -> str | None:
-    """One line on what keeps a GPU, if the host has one, out of `local_devices`."""
-    return _gpus()[1]
+def gpu_problem(*, to_compile: bool = True) -> str | None:
+    """Say in one line what keeps a GPU, if the host has one, out of `local_devices`."""
+    return _gpus(to_compile)[1]
 
 
 def usable_cores() -> int:
-    """The logical cores that this process may use, within its container's quota."""
+    """Count the logical cores that this process may use, within its container's quota."""
     first_version = [_read(_CGROUP / f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
     quota, period = _read(_CGROUP / "cpu.max").split() or first_version
     limit = math.ceil(int(quota) / int(period)) if quota.isdigit() else math.inf
@@ -48,11 +50,13 @@ def usable_cores() -> int:
 
 
 @functools.cache
-def _gpus() -> tuple[tuple[LocalDevice, ...], str | None]:
+def _gpus(to_compile: bool) -> tuple[tuple[LocalDevice, ...], str | None]:
+    """Give the usable GPUs, and what is wrong with any others."""
     try:
-        from cuda.bindings import driver, nvrtc
+        from cuda.bindings import driver
     except ImportError:
-        return (), f"CUDA's packages are not installed: {_INSTALL}"
+        light = "" if to_compile else ", or 'warmtune-client[cuda]' for the client alone"
+        return (), f"CUDA's packages are not installed: {_INSTALL}{light}"
     try:
         (status,) = driver.cuInit(0)
     except (RuntimeError, OSError):
@@ -60,19 +64,29 @@ def _gpus() -> tuple[tuple[LocalDevice, ...], str | None]:
     if status != driver.CUresult.CUDA_SUCCESS:
         none_in_sight = status == driver.CUresult.CUDA_ERROR_NO_DEVICE
         return (), None if none_in_sight else f"the NVIDIA driver did not start: {status.name}"
-    if (version := driver.cuDriverGetVersion()[1]) < 1000 * _CUDA:  # it would list its GPUs, and refuse every kernel
+    if (version := driver.cuDriverGetVersion()[1]) < 1000 * _CUDA:  # it would list GPUs, yet refuse every kernel
         return (), f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, and {_CUDA} is needed"
-    try:
-        _, major, minor = nvrtc.nvrtcVersion()
-    except (RuntimeError, OSError):
-        major = minor = 0
-    if major != _CUDA:  # PyTorch may have brought another
-        return (), f"NVRTC {_CUDA} is not installed: {_INSTALL}"
-    toolchain = f"{_tvm_version()}, nvrtc {major}.{minor}"
+    toolchain = _tvm_version()
+    if to_compile:
+        major, minor = _nvrtc_version()
+        if major != _CUDA:  # PyTorch may have installed another release
+            return (), f"NVRTC {_CUDA} is not installed: {_INSTALL}"
+        toolchain += f", nvrtc {major}.{minor}"
     found = [LocalDevice(_gpu(driver, i, toolchain), i) for i in range(driver.cuDeviceGetCount()[1])]
     old = next((local.device for local in found if local.device.sm < _OLDEST_SM), None)
     problem = f"{old.model} is {old.arch}, and CUDA {_CUDA} needs sm_{_OLDEST_SM} or later" if old else None
     return tuple(local for local in found if local.device.sm >= _OLDEST_SM), problem
+
+
+def _nvrtc_version() -> tuple[int, int]:
+    """Give NVRTC's major and minor version, or zeros if it is missing."""
+    from cuda.bindings import nvrtc
+
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (RuntimeError, OSError):
+        return 0, 0
+    return major, minor
 
 
 def _gpu(driver: Any, ordinal: int, toolchain: str) -> Device:
@@ -140,7 +154,7 @@ def _vector_set(flags: set[str]) -> str:
 
 
 def _cache_bytes() -> dict[int, int]:
-    """The size of each level."""
+    """Give the size of each level of the CPU's cache."""
     sizes = {}
     for cache in _CPUS.glob("cpu0/cache/index*"):
         if size := re.fullmatch(r"(\d+)([KM])", _read(cache / "size")):

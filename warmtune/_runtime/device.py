@@ -7,23 +7,25 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Device:
+    """A model of GPU or CPU, with the limits that kernels are planned for."""
+
     kind: Literal["cuda", "cpu"]
     model: str
     arch: str
-    """`sm_90` and the like; on a CPU, the widest vector set: `avx512`, `avx2`, `neon` or `sse`."""
+    """A GPU's architecture, such as `sm_90`, or a CPU's widest vector set: `avx512`, `avx2`, `neon` or `sse`."""
     cores: int
-    """Multiprocessors of a GPU, or the threads that a CPU kernel uses."""
+    """The number of a GPU's multiprocessors, or of the threads that a CPU kernel uses."""
     toolchain: str
     """The compilers' versions. It is no part of the id, but a record under another toolchain is only a seed."""
     memory_bytes: int
     cache_bytes: int
-    """The last-level cache."""
+    """The size of the last-level cache."""
     shared_bytes: int
     """The most shared memory that a block can have; on a CPU, one core's L2."""
     peak_gbps: float
     peak_float32_tflops: float
     peak_half_tflops: float
-    """Nominal ceilings for the roofline; 0 where unknown."""
+    """The three peaks are the roofline's nominal ceilings. Each is 0 where it is unknown."""
 
     @property
     def id(self) -> str:

@@ -1,5 +1,6 @@
 """The one table of element types, with their sizes in bits."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +52,7 @@ def size_in_bytes(dtype: str, count: int = 1) -> int:
     return (count * DTYPES[dtype].bits + 7) // 8
 
 
+@functools.cache
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
     import ml_dtypes  # noqa: F401  It teaches NumPy the name bfloat16.
 

@@ -18,21 +18,25 @@ def load_runtime() -> None:
 
 
 def load_tvm_runtime(kind: str) -> None:
-    """For a process that only runs kernels: `import tvm` would bring in the whole compiler, which takes seconds."""
+    """Load what runs kernels on this kind of device. `import tvm` would add the compiler, which takes seconds."""
     if kind == "cuda":
         load_runtime()
-    import tvm_ffi  # noqa: F401  TVM's libraries need its library loaded
+    import tvm_ffi  # noqa: F401  TVM's libraries link against the one that this loads.
 
     package = importlib.util.find_spec("tvm")
     assert package is not None and package.origin is not None
     folder = Path(package.origin).parent / "lib"
     ctypes.CDLL(str(next(folder.glob("libtvm_runtime.*"))), ctypes.RTLD_GLOBAL)
     if kind == "cuda":
-        ctypes.CDLL(str(folder / "libtvm_runtime_cuda.so"))
+        try:
+            ctypes.CDLL(str(folder / "libtvm_runtime_cuda.so"))
+        except OSError:  # `load_runtime` is content with the libcudart that a PyTorch for CUDA 12 has loaded
+            ctypes.CDLL(str(folder.parents[1] / "nvidia/cu13/lib/libcudart.so.13"))
+            ctypes.CDLL(str(folder / "libtvm_runtime_cuda.so"))
 
 
 def use_threads_as_timed(device: Device) -> None:
-    """On a CPU, TVM would start half as many threads as kernels were timed with, and pin them."""
+    """Give CPU kernels the threads that they were timed with. By default TVM starts half as many, and pins them."""
     if device.kind == "cpu":
         os.environ.setdefault("TVM_NUM_THREADS", str(device.cores))
         os.environ.setdefault("TVM_BIND_THREADS", "0")

@@ -16,13 +16,13 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 _CAPSULE_NAME = b"dltensor"
 _malloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("malloc", ctypes.CDLL(None)))
 _FREE = ctypes.cast(ctypes.CDLL(None).free, ctypes.c_void_p).value
-"""A header's deleter. One written in Python would be gone when the interpreter frees its last tensors."""
+"""This is each header's deleter. One written in Python would be gone when the interpreter frees its last tensors."""
 _HEADER = struct.Struct("P ii i BBH PP Q PP")
 """DLPack's `DLManagedTensor`: data, device, rank, type, shape and strides, offset, owner and deleter."""
 
 
 def view(address: int, shape: Sequence[int], dtype: str, kind: str, ordinal: int) -> Any:
-    """The caller keeps the memory alive."""
+    """Wrap contiguous memory as a TVM tensor, without a copy. The caller must keep the memory alive."""
     extents = struct.pack(f"{len(shape)}q", *shape)
     if not (block := _malloc(_HEADER.size + len(extents))):
         raise MemoryError
