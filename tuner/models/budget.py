@@ -1,7 +1,8 @@
 """Shares one budget among a model's workloads. It loads no TVM.
 
-First every workload gets a search, representative ones ahead so that they seed the rest. What is then left goes to the
-searches that were cut short, by their stake: count × latency × headroom, the time that the model could still gain.
+Every workload first gets one search. The most representative workloads go first, so that their results seed the rest.
+The remaining budget goes to the searches that were cut short, in proportion to their stake. A workload's stake is the
+time that the model could still gain from it: count × latency × headroom.
 """
 
 import itertools
@@ -17,25 +18,25 @@ from warmtune._runtime.device import Device
 
 _FIRST_ROUND_SHARE = 0.7
 _LEAST = Budget(max_trials=1, max_seconds=1.0)
-"""What a workload gets even when nothing is left, since any checked kernel beats a default schedule."""
+"""The budget that a workload gets even when none is left, since any checked kernel beats a default schedule."""
 _RETRY_GROWTH = 4
 _MOST_SEARCHES = 3
 _LEAST_HEADROOM = 0.05
 _LAUNCH_US = 2.0
 _SEEDING_REACH = 6.0
-"""The distance beyond which a neighbour's configs are of little use."""
+"""The distance between workloads beyond which one's configs are of little use as seeds for the other."""
 _ASSUMED_FLOPS_PER_US = 1e5
-"""Where the device's peak is unknown. Only ratios between workloads matter."""
+"""The speed assumed for a device whose peak is unknown. Only the ratios between workloads matter."""
 
 
 @dataclass(frozen=True)
 class Standing:
-    """Where one workload of a model stands."""
+    """The progress of tuning one workload of a model."""
 
     workload: Workload
     count: int
     searches: int = 0
-    """Started for this model."""
+    """The number of searches that were started for this model."""
     running: bool = False
     latency_us: float | None = None
     cut_short_at: Budget | None = None
@@ -45,16 +46,17 @@ class Standing:
 def next_searches(
     standings: Sequence[Standing], device: Device, left: Budget, lanes: int, *, refine: bool = True
 ) -> list[tuple[int, Budget]]:
-    """Which workloads to start now, by position, and with what. `lanes` searches can run side by side.
+    """Choose the searches to start now, and return each one's position in `standings` and its budget.
 
-    `left` has the wall-clock seconds that remain, and the trials that are neither spent nor promised.
+    `lanes` is the number of searches that can run at once. `left` holds the wall-clock seconds that remain, and the
+    trials that are neither spent nor given to a running search.
     """
     stakes = np.array([stake_us(standing, device) for standing in standings])
     idle = [i for i, s in enumerate(standings) if not s.running]
     room = lanes - (len(standings) - len(idle))
     unstarted = [i for i in idle if standings[i].latency_us is None and not standings[i].searches]
     if unstarted:
-        # Half is shared evenly: before a measurement a stake is a guess, and small layers need a kernel too.
+        # Half of the budget is shared evenly, since an unmeasured stake is a guess and small layers need a kernel too.
         shares = (stakes / stakes[unstarted].sum() + 1 / len(unstarted)) / 2 * _FIRST_ROUND_SHARE
         order = _representatives(standings, stakes, unstarted, room)
         return [(i, _portion(left, shares[i], lanes, _LEAST)) for i in order]
@@ -77,7 +79,10 @@ def next_searches(
 
 
 def stake_us(standing: Standing, device: Device) -> float:
-    """Headroom is the share of the latency that lies above the roofline; unmeasured, it is taken to be half."""
+    """Estimate the time that further tuning of this workload could save the model: count × latency × headroom.
+
+    Headroom is the share of the latency that lies above the roofline. Before any measurement it is taken to be half.
+    """
     roofline_us = floor_us(device, standing.workload)
     if standing.latency_us is None:
         return standing.count * ((roofline_us or standing.workload.flops / _ASSUMED_FLOPS_PER_US) + _LAUNCH_US)
@@ -90,12 +95,19 @@ def _portion(left: Budget, share: float, lanes: int, least: Budget) -> Budget:
 
 
 def _is_worthwhile(budget: Budget, last: Budget) -> bool:
-    """A search starts from the last one's best, and a far shorter one would do little more than time those again."""
+    """Return whether this budget justifies another search.
+
+    A search starts from the previous search's best configs, so a far shorter one would only time those again.
+    """
     return 2 * budget.max_trials > last.max_trials and 2 * budget.max_seconds > last.max_seconds + _LEAST.max_seconds
 
 
 def _representatives(standings: Sequence[Standing], stakes: np.ndarray, among: list[int], count: int) -> list[int]:
-    """Greedily, those that bring the most stake nearer to a workload that has been searched."""
+    """Choose `count` workloads whose results will best seed the others.
+
+    The choice is greedy. Each pick most reduces the distance, weighted by stake, from the waiting workloads to their
+    nearest searched one.
+    """
     coordinates = (standing.workload.coordinates for standing in standings)
     points = np.array(list(itertools.zip_longest(*coordinates, fillvalue=0.0))).T
     kinds = np.array([standing.workload.group for standing in standings])

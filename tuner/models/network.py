@@ -1,4 +1,4 @@
-"""An ONNX model as a Relax module that is ready for tuned kernels, and the workloads in it."""
+"""Turns an ONNX file into a Relax module that is ready for tuned kernels, and lists the workloads in it."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ from tuner.models.passes.layers import find_layers
 from tuner.ops import Workload
 
 _LAYOUTS = {"relax.nn.conv2d": ["NHWC", "OHWI"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}
-"""Every family is at its best with channels last. TVM has a transposed convolution only with channels first."""
+"""The layouts to convert to. Every family is fastest with channels last, but TVM's transposed convolution lacks it."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Network:
     file: OnnxFile
     module: Any
     workloads: dict[Workload, int]
-    """Each with the number of layers that have it, in the order in which they first run."""
+    """The number of layers that have each workload, in the order in which the workloads first run."""
 
 
 def read_network(path: Path, shapes: Shapes, *, float16: bool = False) -> Network:
@@ -34,7 +34,7 @@ def read_network(path: Path, shapes: Shapes, *, float16: bool = False) -> Networ
     module = import_onnx(file)
     try:
         module = _prepared(module, float16=float16)
-    except Exception as error:  # TVM's share no class
+    except Exception as error:  # TVM's exceptions have no common base class.
         raise ModelError(f"TVM could not rewrite {path}: {first_line(error)}") from error
     return Network(file, module, Counter(layer.workload for layer in find_layers(module)))
 
@@ -59,7 +59,7 @@ def without_repeats(module: Any) -> Any:
 
 
 def product_flops(module: Any) -> int:
-    """Of the matmuls and convolutions of every kind that are still operators in the module."""
+    """Count the FLOPs of the matmuls and convolutions in the module that no tuned kernel has replaced."""
     total = 0
     for block in module["main"].body.blocks:
         for var, call in Graph(block).calls.items():

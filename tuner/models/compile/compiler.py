@@ -22,11 +22,14 @@ from warmtune._runtime.registry import digest
 from warmtune._runtime.signature import Tensor
 
 _LARGEST_BUILT_IN = 1024
-"""Larger constants go to the weights file: a library cannot hold 2 GiB, and every pass would hash them."""
+"""The most elements that a constant inside the program may have.
+
+Larger constants go to the weights file, because a library cannot hold 2 GiB and every pass would hash them.
+"""
 
 
 def compile_network(network: Network, kernels: Mapping[Workload, Kernel], local: LocalDevice, out: Path) -> Manifest:
-    """`out` appears whole or not at all."""
+    """Compile the network and write it to the folder `out`, which appears whole or not at all."""
     check_destination(out)
     out = out.resolve()
     module, used = link(network.module, kernels.get, local)
@@ -64,7 +67,7 @@ def compile_network(network: Network, kernels: Mapping[Workload, Kernel], local:
 
 
 def _lift_weights(module: Any, file: BinaryIO) -> tuple[Any, list[Tensor]]:
-    """Make large constants parameters of `main`, and write their values."""
+    """Turn large constants into parameters of `main`, and write their values to `file`."""
     parameters: dict[Expr, Expr] = {}
 
     @relax.expr_functor.mutator

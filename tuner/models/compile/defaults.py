@@ -17,11 +17,11 @@ from warmtune._runtime.device import Device
 
 _THREADS = 256
 _WORTH_THREADS = 16384
-"""A CPU loop with fewer turns is over before other threads have woken."""
+"""The fewest iterations for which a CPU loop uses threads. A shorter loop ends before other threads have woken."""
 _LANES = (16, 8, 4)
 _HOOK = "tvm_callback_cuda_compile"
 _PRELUDE = "#define INFINITY __int_as_float(0x7f800000)\n#define NAN __int_as_float(0x7fffffff)\n"
-"""NVRTC has no math.h."""
+"""Definitions that TVM's CUDA source expects from math.h, which NVRTC lacks."""
 
 
 def build(module: Any, device: Device) -> Any:
@@ -29,11 +29,11 @@ def build(module: Any, device: Device) -> Any:
     if device.kind == "cuda":
         limits = {"max_num_threads": _THREADS, "max_threads_per_block": _THREADS, "thread_warp_size": 32}
         target = tvm.target.Target({"kind": "cuda", "arch": device.arch, **limits}, "llvm")
-        # dlight's Matmul rule is left out: its import takes 20 s, and products have tuned kernels.
-        rules = [_Siblings(), dlight.gpu.Reduction(), dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()]
+        # dlight's Matmul rule is left out: its import takes 20 s, and matmuls have tuned kernels.
+        rules = [_MergeOutputs(), dlight.gpu.Reduction(), dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()]
     else:
         target = cpu_target(device)
-        rules = [_OnCpu()]
+        rules = [_CpuRule()]
     pipeline = tvm.transform.Sequential(
         [
             *stages.library_dispatch_passes(target),
@@ -43,9 +43,9 @@ def build(module: Any, device: Device) -> Any:
             passes.FoldConstant(),
             passes.FuseOps(),
             passes.FuseTIR(),
-            passes.RewriteDataflowReshape(),  # before a schedule hides that a function only reshapes
+            passes.RewriteDataflowReshape(),  # A schedule would hide that a function only reshapes.
             passes.DeadCodeElimination(),
-            dlight.ApplyDefaultSchedule(*map(_IfItCan, rules)),
+            dlight.ApplyDefaultSchedule(*map(_SkipOnError, rules)),
             *stages.dataflow_lower_passes(target),
             *stages.finalize_passes(target),
         ]
@@ -54,8 +54,8 @@ def build(module: Any, device: Device) -> Any:
         return tvm.compile(module, target, relax_pipeline=pipeline)
 
 
-class _IfItCan(dlight.ScheduleRule):  # type: ignore[misc]
-    """A rule that trips over a function leaves it to the next."""
+class _SkipOnError(dlight.ScheduleRule):  # type: ignore[misc]
+    """Wraps a schedule rule so that a function on which it raises an error is left to the next rule."""
 
     def __init__(self, rule: Any) -> None:
         self._rule = rule
@@ -67,8 +67,8 @@ class _IfItCan(dlight.ScheduleRule):  # type: ignore[misc]
             return None
 
 
-class _Siblings:
-    """Outputs of one size that are each a plain map, as from a split, share one GPU kernel."""
+class _MergeOutputs:
+    """A GPU schedule rule that computes several element-wise outputs of one size, as from a split, in one kernel."""
 
     def apply(self, function: Any, _target: Any, _tunable: bool) -> Any:
         schedule = s_tir.Schedule(function)
@@ -81,8 +81,8 @@ class _Siblings:
         return schedule
 
 
-class _OnCpu:
-    """Inline what can be, share the outer loops among threads, and put vectors along the last axis."""
+class _CpuRule:
+    """The CPU schedule rule. It inlines blocks, shares the outer loops among threads, and vectorises the last axis."""
 
     def apply(self, function: Any, _target: Any, _tunable: bool) -> Any:
         schedule = s_tir.Schedule(function)
@@ -91,12 +91,12 @@ class _OnCpu:
             spatial, summed = ([loop for loop, kind in loops if kind == wanted] for wanted in "SR")
             if not spatial or len(spatial) + len(summed) != len(loops):
                 continue
-            turns = math.prod(int(schedule.get(loop).extent) for loop, _ in loops)
+            iterations = math.prod(int(schedule.get(loop).extent) for loop, _ in loops)
             last = int(schedule.get(spatial[-1]).extent)
             lanes = next((lanes for lanes in _LANES if last % lanes == 0), 1)
             runs, vector = schedule.split(spatial[-1], [None, lanes])
             schedule.reorder(*spatial[:-1], runs, *summed, vector)
-            if turns >= _WORTH_THREADS:
+            if iterations >= _WORTH_THREADS:
                 schedule.parallel(schedule.fuse(*spatial[:-1]) if len(spatial) > 1 else runs)
             if lanes > 1:
                 schedule.vectorize(vector)
@@ -107,7 +107,10 @@ class _OnCpu:
 
 @contextlib.contextmanager
 def compiling_with_headers(device: Device) -> Iterator[None]:
-    """TVM's own hook needs a CUDA toolkit, and turns on fast math. This one also finds headers from Python packages."""
+    """Make TVM compile CUDA source with NVRTC, using headers from a toolkit or from Python packages.
+
+    TVM's own hook needs a CUDA toolkit, and turns on fast math.
+    """
 
     def compile_source(source: str) -> bytes:
         from cuda.pathfinder import find_nvidia_header_directory

@@ -1,4 +1,4 @@
-"""Calls from Relax to winners' libraries, exactly as they were checked, timed and served."""
+"""Makes a Relax module call the winners' libraries, exactly as they were checked, timed and served."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -22,7 +22,10 @@ class Kernel(NamedTuple):
 
 
 def link(module: Any, find: Callable[[Workload], Kernel | None], local: LocalDevice) -> tuple[Any, dict[str, Workload]]:
-    """Put in each kernel that `find` has, and pack its constant weights on the device. Also gives the names called."""
+    """Replace each layer for which `find` has a kernel, and pack the layer's constant weights on the device.
+
+    Returns the new module, and the workload behind each function name that it calls.
+    """
     used: dict[str, Workload] = {}
     device = open_device(local)
 
@@ -37,7 +40,7 @@ def link(module: Any, find: Callable[[Workload], Kernel | None], local: LocalDev
             registered_module(name)["prepare"](*weights, packed := _bytes(kernel.packed_bytes, device))
             device.sync()
             given["packed"] = constant(packed.numpy())
-        # As a last output, the workspace shares memory with the tensors that are not alive at the time.
+        # The workspace is declared as a last output, so that Relax reuses its memory for other tensors.
         written = (*signature.outputs, signature.workspace)
         types = [relax.TensorType(each.shape, each.dtype) for each in written]
         results = relax.call_dps_packed(name, in_order(signature.main[: -len(written)], given), types)

@@ -1,4 +1,4 @@
-"""Where a compiled model's time goes."""
+"""Times a compiled model, as a whole and kernel by kernel."""
 
 import functools
 import statistics
@@ -11,11 +11,11 @@ from warmtune._runtime.model import CompiledModel, Step, run_steps
 
 _SAMPLES = 7
 _REPEATS = 16
-"""Of what is timed on a GPU, so that the wait for the host is a small part."""
+"""How often the work is repeated in one GPU sample, so that waiting for the host is a small part of the time."""
 
 
 class Row(NamedTuple):
-    """The layers that share a kernel."""
+    """The total time of the layers that share one kernel."""
 
     label: str
     tuned: bool
@@ -24,12 +24,12 @@ class Row(NamedTuple):
 
 
 def latency_us(model: CompiledModel) -> float:
-    """The median for the whole model, with its inputs already on the device."""
+    """Return the median time of the whole model, with its inputs already on the device."""
     return _median_us(model, model.launch, _REPEATS if model.manifest.device.kind == "cuda" else 1)
 
 
 def profile(model: CompiledModel) -> list[Row]:
-    """In the order in which the kernels first run."""
+    """Time each kernel of the model. The rows are in the order in which the kernels first run."""
     groups: dict[tuple[str, bool], list[int]] = defaultdict(list)
     for place, step in enumerate(model.steps):
         groups[step.label, step.tuned].append(place)
@@ -42,7 +42,7 @@ def profile(model: CompiledModel) -> list[Row]:
 
 
 def _on_gpu(model: CompiledModel, steps: list[Step]) -> float:
-    """A graph has no clock between its kernels, so each group is replayed by itself."""
+    """Time these steps as a CUDA graph of their own, because the model's graph has no clock between its kernels."""
     from warmtune._runtime.cuda_graph import CudaGraph
 
     return _median_us(model, CudaGraph(lambda: run_steps(steps * _REPEATS), model.device), 4) / _REPEATS

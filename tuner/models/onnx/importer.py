@@ -1,4 +1,4 @@
-"""From ONNX to Relax. TVM's importer does the work; with every size known, all that is constant is computed here."""
+"""Translates ONNX to Relax with TVM's importer, and computes every value that does not depend on the inputs."""
 
 import contextlib
 import io

@@ -1,4 +1,4 @@
-"""Reads an ONNX file, and settles the sizes of its inputs. It loads no TVM."""
+"""Reads an ONNX file, and fixes the sizes of its inputs. It loads no TVM."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _NOT_A_MODEL = {
     b"\x1f\x8b": "gzipped; unpack it first",
     b"PK\x03\x04": "a zip archive, as a PyTorch checkpoint is, and not an ONNX file",
 }
-"""By how the file begins."""
+"""What a file that is not a model is, by its first bytes."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def read_onnx(path: Path, shapes: Shapes) -> OnnxFile:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except DecodeError as error:
         raise ModelError(f"{path} is truncated, or is not an ONNX file") from error
-    if not proto.graph.output or not proto.opset_import:  # a cut between two fields still parses
+    if not proto.graph.output or not proto.opset_import:  # A file that is cut between two fields still parses.
         raise ModelError(f"{path} is truncated, or is not an ONNX file: it lacks its outputs or its operator set")
     inputs = _inputs(proto.graph, shapes)
     _load_external_weights(proto, path)
@@ -70,7 +70,7 @@ def _load_external_weights(proto: onnx.ModelProto, path: Path) -> None:
 
 
 def _inputs(graph: onnx.GraphProto, shapes: Shapes) -> tuple[Tensor, ...]:
-    """A named size that `shapes` settles for one input holds for the others too."""
+    """Return the inputs with fixed shapes. A named size that `shapes` gives for one input holds for the others too."""
     weights = {tensor.name for tensor in graph.initializer}
     types = {value.name: value.type.tensor_type for value in graph.input if value.name not in weights}
     named: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""Moves work from run time to compile time: scales and shifts into weights, and rearrangements into each other."""
+"""Moves work to compile time, by folding scales and shifts into weights and by merging reshapes and transposes."""
 
 import numpy as np
 from tvm import relax
@@ -25,6 +25,7 @@ _ELEMENTWISE = ("add", "multiply", "clip", "nn.relu", "nn.gelu", "nn.silu")
 
 
 def rearrangements(graph: Graph, var: Expr, _emit: Emit) -> Expr:
+    """Merge consecutive reshapes or transposes, apply them to constants, and drop those that move no data."""
     call = graph.calls[var]
     if name_of(call) in RESHAPES:
         source, inner = call.args[0], graph.call(call.args[0], *RESHAPES)
@@ -39,13 +40,16 @@ def rearrangements(graph: Graph, var: Expr, _emit: Emit) -> Expr:
             return constant(array_of(source).transpose(axes))
         if (inner := graph.call(source, "permute_dims")) is not None:
             return relax.op.permute_dims(inner.args[0], [axes_of(inner)[axis] for axis in axes])
-    elif name_of(call) == "shape_to_tensor" and call.args[0].ty.values is not None:  # it would be made on the host
+    elif name_of(call) == "shape_to_tensor" and call.args[0].ty.values is not None:  # TVM would make it on the host.
         return constant(np.array([int(size) for size in call.args[0].ty.values], np.int64))
     return None
 
 
 def late_permutations(graph: Graph, var: Expr, _emit: Emit) -> Expr:
-    """Move a permutation past an element-wise operator, which may then join an epilogue, and towards its inverse."""
+    """Move a transpose after the element-wise operator that reads it.
+
+    The operator may then join an epilogue, and the transpose may meet its inverse and cancel.
+    """
     call = graph.call(var, *_ELEMENTWISE)
     moving = [] if call is None else [arg for arg in call.args if graph.private(arg, "permute_dims") is not None]
     if not moving or shape_of(moving[0]) != shape_of(var):
@@ -58,7 +62,7 @@ def late_permutations(graph: Graph, var: Expr, _emit: Emit) -> Expr:
         elif is_constant(arg):
             values = array_of(arg)
             args.append(constant(values[(None,) * (len(axes) - values.ndim)].transpose(np.argsort(axes))))
-        elif not dtype_of(arg):  # a clip's bounds
+        elif not dtype_of(arg):  # A clip's bounds are not tensors.
             args.append(arg)
         else:
             return None
@@ -66,7 +70,10 @@ def late_permutations(graph: Graph, var: Expr, _emit: Emit) -> Expr:
 
 
 def affine(graph: Graph, var: Expr, _emit: Emit) -> Expr:
-    """Batch norm becomes a convolution's weights and bias; attention's scale becomes part of a projection."""
+    """Fold a multiplication by a constant into the weights before it, and merge additions of constants.
+
+    This turns a batch norm into a convolution's weights and bias, and attention's scale into part of a projection.
+    """
     if "float" not in dtype_of(var):
         return None
     quotient = graph.call(var, "divide")
@@ -88,13 +95,13 @@ def affine(graph: Graph, var: Expr, _emit: Emit) -> Expr:
 
 
 def _shape(expr: Expr) -> tuple[int, ...]:
-    """Without the leading ones, which broadcasting supplies."""
+    """Return the shape without its leading ones, which broadcasting supplies."""
     shape = shape_of(expr)
     return shape[next((axis for axis, size in enumerate(shape) if size > 1), len(shape)) :]
 
 
 def _scaled(graph: Graph, x: Expr, factor: Array) -> Expr:
-    """`x * factor` with the factor taken into constant weights upstream, or None if it cannot be."""
+    """Return `x * factor` with the factor folded into the weights that produce `x`, or None if that is impossible."""
     call = graph.private(x, "add", "nn.conv2d", "matmul", "reshape", "permute_dims")
     if call is None or not np.isfinite(factor).all():
         return None

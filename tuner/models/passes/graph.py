@@ -17,7 +17,7 @@ Array = NDArray[Any]
 
 
 def static_shape(expr: Expr) -> tuple[int, ...] | None:
-    """None unless this is a tensor whose sizes are all numbers."""
+    """Return the shape of a tensor whose sizes are all numbers, and None for anything else."""
     sizes = getattr(getattr(expr.ty, "shape", None), "values", None)
     if sizes is None or not all(isinstance(size, tvm.tirx.IntImm) for size in sizes):
         return None
@@ -32,7 +32,7 @@ def shape_of(expr: Expr) -> tuple[int, ...]:
 
 
 def dtype_of(expr: Expr) -> str:
-    """Empty for what is not a tensor."""
+    """Return the dtype of a tensor, and an empty string for anything else."""
     return str(expr.ty.dtype.dtype) if isinstance(expr.ty, relax.TensorType) and expr.ty.dtype is not None else ""
 
 
@@ -53,7 +53,7 @@ def scalar_of(expr: Expr) -> float | None:
 
 
 def name_of(value: Expr) -> str:
-    """The operator that a value calls, without `relax.`; empty if it calls none."""
+    """Return the name of the operator that a value calls, without `relax.`, or an empty string if it calls none."""
     is_operator = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op)
     return str(value.op.name).removeprefix("relax.") if is_operator else ""
 
@@ -71,14 +71,14 @@ def reshaped(expr: Expr, shape: tuple[int, ...]) -> Expr:
 
 
 def both_ways(call: Expr) -> Iterator[tuple[Expr, Expr]]:
-    """The operands of a commutative call, in either order; nothing for None."""
+    """Yield the two operands of a commutative call in both orders. Yield nothing if `call` is None."""
     if call is not None:
         yield call.args[0], call.args[1]
         yield call.args[1], call.args[0]
 
 
 class Graph:
-    """Who makes and who uses each variable of one block. It shows only calls on tensors of fixed shape."""
+    """The producer and the users of each variable in one block. It lists only calls on tensors of fixed shape."""
 
     def __init__(self, block: Any) -> None:
         self.calls: dict[Expr, Expr] = {}
@@ -95,12 +95,12 @@ class Graph:
                     self.calls[binding.var] = value
 
     def call(self, expr: Expr, *names: str) -> Expr:
-        """The call that makes `expr`, if it is to one of these operators; else None."""
+        """Return the call that produces `expr` if it is to one of these operators, and None otherwise."""
         value = self.calls.get(expr) if isinstance(expr, relax.Var) else None
         return value if name_of(value) in names else None
 
     def private(self, expr: Expr, *names: str) -> Expr:
-        """As `call`, but only if `expr` has one use, so that it may be changed or absorbed."""
+        """Like `call`, but return None unless `expr` has one use, so that the caller may change or absorb it."""
         value = self.call(expr, *names)
         return value if value is not None and len(self._users[expr]) == 1 else None
 
@@ -108,13 +108,13 @@ class Graph:
         return [user for user in self._users[var] if user is not None and user in self.calls]
 
     def next(self, var: Expr) -> Expr:
-        """The one user of `var`, if it has no other; else None."""
+        """Return the only user of `var`, or None if it has several."""
         users = self.users(var)
         return users[0] if len(users) == len(self._users[var]) == 1 else None
 
 
 def _variables(value: Expr) -> list[Expr]:
-    """With repeats."""
+    """List the variables that a value reads, once for each use."""
     if isinstance(value, relax.Var):
         return [value]
     if isinstance(value, relax.Call | relax.Tuple):
@@ -125,19 +125,19 @@ def _variables(value: Expr) -> list[Expr]:
 
 
 Emit = Callable[[Expr], Expr]
-"""Binds a value to a new variable ahead of the one being rewritten."""
+"""A function that binds a value to a new variable, ahead of the variable being rewritten."""
 Rule = Callable[[Graph, Expr, Emit], Expr]
-"""Gives a new value for a variable of `graph.calls`, or None."""
+"""A function that returns a new value for a variable of `graph.calls`, or None to leave it as it is."""
 
 
 def is_open(function: Any) -> bool:
-    """Whether it is a Relax function that has not been fused, or promised to another code generator."""
+    """Return whether this is a Relax function that is neither fused nor assigned to another code generator."""
     claims = ("Primitive", "Composite", "Codegen")
     return isinstance(function, relax.Function) and not any(claim in (function.attrs or ()) for claim in claims)
 
 
 def rewrite(module: Any, rule: Rule) -> Any:
-    """Apply a rule once to every call. The same module comes back if it changed nothing."""
+    """Apply a rule once to every call. If the rule changes nothing, return the same module object."""
     changed = {}
     for name, function in module.functions_items():
         if is_open(function):

@@ -1,6 +1,6 @@
 """Joins attention's query, key and value projections into one matmul, and one pass that splits out their heads.
 
-On a GPU each of the six kernels that this replaces is so short that starting it is most of its time.
+This replaces six kernels. On a GPU each of them is so short that launching it takes most of its time.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ _HEADS_FIRST_TRANSPOSED = [0, 2, 3, 1]
 
 
 class _Projection(NamedTuple):
-    """`permute(reshape(x @ weights + bias))`, where the reshape gives [batch, tokens, heads, size]."""
+    """The parts of `permute(reshape(x @ weights + bias))`, where the reshape gives [batch, tokens, heads, size]."""
 
     x: Expr
     weights: Expr
@@ -74,7 +74,7 @@ def _projection(graph: Graph, var: Expr) -> _Projection | None:
 
 
 def _join(projections: list[_Projection]) -> Expr:
-    """A tuple with each projection's heads."""
+    """Compute the projections with one matmul, and return a tuple that holds each one's heads."""
     x, count, shape = projections[0].x, len(projections), projections[0].shape
     weights = np.concatenate([array_of(p.weights) for p in projections], axis=1)
     product = relax.op.matmul(x, constant(weights))

@@ -9,6 +9,7 @@ from tuner.models.passes.graph import Emit, Expr, Graph, both_ways, constant, dt
 
 
 def activations(graph: Graph, var: Expr, _emit: Emit) -> Expr:
+    """Replace a spelt-out SiLU or GELU with the operator."""
     if graph.call(var, "multiply", "divide") is None or "float" not in dtype_of(var):
         return None
     scale, factors = _factors(graph, var, top=True)
@@ -27,7 +28,7 @@ def activations(graph: Graph, var: Expr, _emit: Emit) -> Expr:
 
 
 def _factors(graph: Graph, expr: Expr, *, top: bool = False) -> tuple[float, list[Expr]]:
-    """A product, as one number and its other factors."""
+    """Split a chain of multiplications into one constant and the list of its other factors."""
     if (number := scalar_of(expr)) is not None:
         return number, []
     find = graph.call if top else graph.private
@@ -41,7 +42,10 @@ def _factors(graph: Graph, expr: Expr, *, top: bool = False) -> tuple[float, lis
 
 
 def norms(graph: Graph, var: Expr, _emit: Emit) -> Expr:
-    """Layer norm is found in two steps: it is the RMS norm of centred rows, plus a bias."""
+    """Replace a spelt-out RMS norm or layer norm with the operator.
+
+    A layer norm is found in two steps, because it is the RMS norm of centred rows plus a bias.
+    """
     for unit, gamma in both_ways(graph.call(var, "multiply")):
         if shape_of(gamma) == shape_of(unit)[-1:] and (found := _over_rms(graph, unit)) is not None:
             return relax.op.nn.rms_norm(found[0], gamma, -1, found[1])
@@ -58,7 +62,7 @@ def norms(graph: Graph, var: Expr, _emit: Emit) -> Expr:
 
 
 def unscaled_norms(graph: Graph, var: Expr, _emit: Emit) -> Expr:
-    """What `norms` has left. Spelt out, its squares would overflow float16."""
+    """Replace an RMS norm that has no scale, which `norms` leaves, with the operator and a scale of ones."""
     found = _over_rms(graph, var)
     if found is None or shape_of(found[0]) != shape_of(var):
         return None
@@ -70,7 +74,7 @@ def is_last_axis(call: Expr, axes: Expr) -> bool:
 
 
 def _over_rms(graph: Graph, expr: Expr) -> tuple[Expr, float] | None:
-    """x and eps, if this is x / sqrt(mean(x²) + eps)."""
+    """Return x and eps if the expression is x / sqrt(mean(x²) + eps), and None otherwise."""
     candidates = []
     if (quotient := graph.call(expr, "divide")) is not None:
         candidates.append((quotient.args[0], graph.call(quotient.args[1], "sqrt")))

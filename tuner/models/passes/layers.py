@@ -32,19 +32,19 @@ _ACTIVATIONS = {"nn.relu": "relu", "nn.relu6": "relu6", "nn.gelu": "gelu", "nn.s
 _LAYOUTS = {("NCHW", "OIHW", "NCHW"), ("NHWC", "OHWI", "NHWC")}
 
 Operand = Callable[[], Expr]
-"""Makes an argument, which for transposed weights is too costly to do for every candidate."""
+"""A function that makes a kernel's argument on demand, since transposing weights for every candidate is too slow."""
 
 
 class Layer(NamedTuple):
     workload: Workload
     operands: tuple[Operand, ...]
-    """In `main`'s order."""
+    """The kernel's inputs, in the order in which its `main` takes them."""
     covered: tuple[Expr, ...]
-    """The variables that it computes; the last is its output."""
+    """The variables that the kernel computes. The last one is its output."""
 
 
 def find_layers(module: Any, accept: Callable[[Workload], bool] = lambda _: True) -> list[Layer]:
-    """For each operator that can be tuned, the most fused workload that is accepted."""
+    """Find the operators that can be tuned, and give each the most fused workload that `accept` allows."""
     layers = []
     taken: set[Expr] = set()
     functions = filter(is_open, module.functions.values())
@@ -54,7 +54,7 @@ def find_layers(module: Any, accept: Callable[[Workload], bool] = lambda _: True
             for fields, operands, covered in _candidates(graph, var, taken):
                 try:
                     workload = parse_workload(fields)
-                except ValidationError:  # a type or a size that no kernel takes
+                except ValidationError:  # No kernel takes this dtype or size.
                     continue
                 if workload.outputs[0].dtype == dtype_of(var) and accept(workload):
                     layers.append(Layer(workload, operands, covered))
@@ -64,7 +64,7 @@ def find_layers(module: Any, accept: Callable[[Workload], bool] = lambda _: True
 
 
 def replace_layers(module: Any, layers: list[Layer], call: Callable[[Workload, list[Expr]], Expr]) -> Any:
-    """`call` gives a workload's output from its inputs."""
+    """Replace each layer with the expression that `call` builds from its workload and its inputs."""
     by_output = {layer.covered[-1]: layer for layer in layers}
 
     def rule(_graph: Graph, var: Expr, emit: Emit) -> Expr:
@@ -95,7 +95,7 @@ def _candidates(graph: Graph, var: Expr, taken: set[Expr]) -> Iterator[_Candidat
         alike = all(dtype_of(arg) == dtype_of(var) for arg in call.args)
         if affine and alike and is_last_axis(call, [call.attrs.axis] if is_softmax else call.attrs.axes):
             fields = {"op": name.removeprefix("nn."), "rows": math.prod(shape[:-1]), "cols": shape[-1]}
-            eps = {} if is_softmax else {"eps": float(f"{call.attrs.epsilon:.6g}")}  # ONNX keeps it as a float32
+            eps = {} if is_softmax else {"eps": float(f"{call.attrs.epsilon:.6g}")}  # ONNX rounds it to float32.
             yield fields | eps | {"dtype": dtype_of(var)}, tuple(map(_given, call.args)), (var,)
     elif name in ("matmul", "nn.conv2d") and dtype_of(call.args[0]) == dtype_of(call.args[1]):
         forms = list(_matmul(graph, call) if name == "matmul" else _conv(call))
@@ -139,7 +139,7 @@ def _matmul(graph: Graph, call: Expr) -> Iterator[tuple[dict[str, Any], tuple[Op
     shared = math.prod(shape_of(b)[:-2]) == 1
 
     def operand(expr: Expr, *, may_transpose: bool, spread: bool) -> tuple[Operand, bool]:
-        """The tensor to read, and whether it is transposed."""
+        """Return the tensor that the kernel should read, and whether it is stored transposed."""
         if spread and math.prod(shape_of(expr)[:-2]) != batch:
             shape = (*lead, *shape_of(expr)[-2:])
             if is_constant(expr):
@@ -154,7 +154,7 @@ def _matmul(graph: Graph, call: Expr) -> Iterator[tuple[dict[str, Any], tuple[Op
     right, transpose_b = operand(b, may_transpose=True, spread=not shared)
     sizes = {"m": batch * m} if shared else {"m": m, "batch": batch}
     fields = {"op": "matmul", **sizes, "n": n, "k": k, "transpose_a": transpose_a}
-    if is_constant(b):  # one spelling for constant weights, whichever way they were saved
+    if is_constant(b):  # Constant weights give the same workload whichever way round they were saved.
         yield fields | {"transpose_b": True}, (left, lambda: constant(array_of(right()).swapaxes(-1, -2)))
     yield fields | {"transpose_b": transpose_b}, (left, right)
 
@@ -162,7 +162,10 @@ def _matmul(graph: Graph, call: Expr) -> Iterator[tuple[dict[str, Any], tuple[Op
 def _epilogues(
     graph: Graph, var: Expr, channel_axis: int, taken: set[Expr]
 ) -> Iterator[tuple[tuple[str, ...], dict[str, Operand], tuple[Expr, ...]]]:
-    """Ever longer chains after a product: their steps, the tensors that they add, and the variables covered."""
+    """Yield the possible epilogues of a matmul or convolution, shortest first.
+
+    Each comes as its steps, the tensors that those steps add, and the variables that it covers.
+    """
     steps: tuple[str, ...] = ()
     addends: dict[str, Operand] = {}
     covered: tuple[Expr, ...] = (var,)
@@ -179,7 +182,7 @@ def _epilogues(
             sizes = (1,) * (len(shape) - other.ty.ndim) + shape_of(other)
             if "bias" not in steps and math.prod(sizes) == sizes[channel_axis] == shape[channel_axis]:
                 step, addends = "bias", addends | {"bias": _given(other)}
-            elif "residual" not in steps:  # an attention mask is spread once, for every layer that adds it
+            elif "residual" not in steps:  # An attention mask is broadcast once, and every layer shares the result.
                 whole = other if sizes == shape else relax.op.broadcast_to(other, shape)
                 step, addends = "residual", addends | {"residual": _given(whole)}
         if (step := step or _ACTIVATIONS.get(name_of(call))) is None:
