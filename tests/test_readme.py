@@ -22,8 +22,12 @@ def test_the_request_gives_a_winner_that_the_python_example_runs(tmp_path):
         with server.client() as client:
             assert finished(client, job["id"])["status"] == "succeeded"
         settings = environment({"home": tmp_path, "server": server.url})
-        done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=settings, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+        settings["PYTHONPATH"] = str(ROOT)
+        first_in_manual = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[0]
+        for example in (script, first_in_manual):
+            command = [sys.executable, "-c", example]
+            done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr
 
 
 def test_links_between_pages_lead_somewhere():

@@ -5,6 +5,7 @@ or CuPy array has imported that package, so it is taken from `sys.modules`.
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import sys
@@ -57,10 +58,11 @@ class ArrayLibrary:
 
     def empty(self, tensor: Tensor, place: Place, alignment: int) -> tuple[Any, int]:
         """Allocate an array, and give it with its address."""
-        spare = np.empty(tensor.nbytes + alignment, np.uint8)
-        address = spare.ctypes.data
+        dtype = numpy_dtype(tensor.dtype)
+        spare = np.empty(tensor.size * dtype.itemsize + alignment, np.uint8)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(spare.data))  # much faster than `spare.ctypes.data`
         offset = -address % alignment
-        return np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), spare, offset), address + offset
+        return np.ndarray(tensor.shape, dtype, spare, offset), address + offset
 
     def export(self, array: Any, address: int, tensor: Tensor, place: Place) -> Any:
         """Show the array to TVM. NumPy's own DLPack export is faster, but refuses bfloat16 and read-only arrays."""
@@ -165,8 +167,14 @@ _ARRAY_CLASSES = (("torch", "Tensor", PYTORCH), ("cupy", "ndarray", CUPY), ("num
 
 def library_of(array: object) -> ArrayLibrary | None:
     """Find the library that an array belongs to. Anything else has none."""
+    array_class: type = type(array)
+    return _library_of_class(array_class)
+
+
+@functools.lru_cache(maxsize=64)
+def _library_of_class(array_class: type) -> ArrayLibrary | None:
     for module, name, library in _ARRAY_CLASSES:
-        if isinstance(array, getattr(sys.modules.get(module), name, ())):
+        if issubclass(array_class, getattr(sys.modules.get(module), name, ())):
             return library
     return None
 

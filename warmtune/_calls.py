@@ -107,9 +107,10 @@ class Caller:
             raise TypeError(f"{self.label} takes the arrays ({_names(expected)}), but was given {len(inputs)}")
         pairs = list(zip(inputs, expected, strict=True))
         pairs += [(array, each) for array, each in zip(outs, self.outputs, strict=True) if array is not None]
-        weights = [] if packed is None else [(packed, self.signature.prepare[-1])]
-        call = self._check_arrays(pairs or weights)
-        if weights and (place := self._check_arrays(weights).place) != call.place:
+        if packed is None:
+            return self._check_arrays(pairs)
+        call = self._check_arrays(pairs or [(packed, self.signature.prepare[-1])])
+        if (place := (library_of(packed) or NUMPY).place(packed)) != call.place:
             raise ValueError(f"{self.label}: the weights are on {place}, but {pairs[0][1].name} is on {call.place}")
         return call
 

@@ -1,13 +1,21 @@
 """Winners called on PyTorch and CuPy arrays, on a side stream and in a CUDA graph."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 import warmtune
+from benchmarks.harness.processes import ROOT
 from service.settings import Settings
 from tests.client.served import Served, store_kernel
 from tests.fixtures import Store, matmul
 from tests.tuner.faults import local_gpu
+from tests.tuner.models.small_models import Builder
+from tests.tuner.models.test_compiled_models import any_kernels
+from tuner.models.compile.compiler import compile_network
+from tuner.models.network import read_network
 from tuner.ops.lib.reference import mismatch, random_inputs
 
 pytestmark = pytest.mark.gpu
@@ -92,3 +100,26 @@ def test_cupy_in_a_cuda_graph_whose_workspace_is_not_handed_out_again(case):
         stream.synchronize()
         assert mismatch(workload, inputs, out.get()) is None
         assert not bystander.get().any()
+
+
+def test_a_bound_kernel_is_saved_loaded_and_compiled_by_pytorch(case, tmp_path):
+    torch = pytest.importorskip("torch")
+    workload, kernel, inputs = case
+    a, b, bias = (torch.tensor(x).cuda() for x in inputs)
+    kernel.bind(b).save(tmp_path / "bound")
+    loaded = warmtune.load(tmp_path / "bound")
+    compiled = torch.compile(lambda a, bias: loaded(a, bias), fullgraph=True, backend="aot_eager")
+    for function in (loaded, compiled):
+        assert mismatch(workload, inputs, function(a, bias).cpu().numpy()) is None
+
+
+def test_a_compiled_model_runs_without_tvms_compiler(tmp_path):
+    local, b = local_gpu(), Builder()
+    layers = b.Tanh(b.MatMul(b.input("x", (64, 64)), np.full((64, 32), 1 / 64, "float32")))
+    network = read_network(b.save(tmp_path / "m.onnx", layers), {})
+    compile_network(network, any_kernels(network, local.device, tmp_path), local, tmp_path / "model")
+    script = """
+import sys, numpy as np, warmtune
+(answer,) = warmtune.Model(sys.argv[1])(x=np.ones((64, 64), "float32")).values()
+assert np.allclose(answer, np.tanh(1.0)) and "tvm" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model"], cwd=ROOT, check=True)
