@@ -1,5 +1,6 @@
 """Calls a kernel's library by its signature. Arrays are checked, and copied if the library cannot use them."""
 
+import dataclasses
 import hashlib
 import math
 from collections.abc import Sequence
@@ -143,8 +144,9 @@ class Caller:
             if array.dtype != library.dtype(argument.dtype):
                 fault = f"must be {argument.dtype}, not {str(array.dtype).removeprefix('torch.')}"
                 raise TypeError(self._about(argument, fault))
-            if array.shape != (shape := self.shape_in(call, argument)):
-                raise ValueError(self._about(argument, f"must have the shape {list(shape)}, not {list(array.shape)}"))
+            if array.shape != (shape := self.shape_in(call, _sized_like(argument, array))):
+                wanted = ", ".join(map(str, ("any", *shape[1:]) if argument.any_count else shape))
+                raise ValueError(self._about(argument, f"must have the shape [{wanted}], not {list(array.shape)}"))
             if objection := library.objection(array, written=argument.role == "output"):
                 raise ValueError(self._about(argument, objection))
         assert call is not None
@@ -210,6 +212,7 @@ class Caller:
 
     def _stage(self, call: Call, array: Any, argument: Argument) -> Operand:
         """Give an input as it is if the library can use it, and otherwise a copy."""
+        argument = _sized_like(argument, array)
         if (operand := self._in_place(call, array, argument)) is None:
             operand = self._allocate(call, argument)
             operand.array.reshape(array.shape)[...] = array
@@ -224,6 +227,13 @@ def _signature_of(schedule: Schedule) -> Signature:
         if argument.dtype not in DTYPES:
             raise WarmtuneError(f"schedule {schedule.id} uses the type {argument.dtype}, which needs a newer warmtune")
     return signature
+
+
+def _sized_like(argument: Argument, array: Any) -> Argument:
+    """Give an argument whose first axis may have any size the size that this array has, which is at least 1."""
+    if argument.any_count and array.ndim:
+        return dataclasses.replace(argument, shape=(max(array.shape[0], 1), *argument.shape[1:]))
+    return argument
 
 
 def _folding_arguments(signature: Signature) -> tuple[str, ...]:

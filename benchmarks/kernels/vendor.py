@@ -23,12 +23,14 @@ import tvm_ffi
 from benchmarks.harness.processes import Command, finished
 from benchmarks.harness.suites import suite
 from benchmarks.kernels import vendor_kernels
+from benchmarks.kernels.routes import Route, Tensors
 from tuner.devices.roofline import floor_us
 from tuner.execution.measuring.gpu import Gpu
 from tuner.execution.measuring.timing import take_turns
 from tuner.ops import Workload
 from warmtune._runtime.detect import local_devices
 from warmtune._runtime.libraries import load_runtime
+from warmtune._runtime.signature import Signature, in_order
 
 Launches = Sequence[Callable[[], object]]
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 8e-3, "float32": 2e-5, "tf32": 1e-3, "int8": 0.0}
@@ -36,23 +38,23 @@ _TOLERANCES = {"float16": 2e-3, "bfloat16": 8e-3, "float32": 2e-5, "tf32": 1e-3,
 
 
 def served_launches(
-    library: Any, schedule: dict[str, Any], workload: Workload, copies: Sequence[vendor_kernels.Tensors]
+    library: Any, schedule: dict[str, Any], workload: Workload, copies: Sequence[Tensors]
 ) -> tuple[Launches, Any]:
     """A launch for each copy of the inputs, and the first one's output."""
     shape, dtype = workload.tensors[-1].shape, workload.tensors[-1].dtype
     outputs = [torch.full(shape, 127, dtype=getattr(torch, dtype), device="cuda") for _ in copies]
     workspace = torch.full((schedule["workspace_bytes"],), 255, dtype=torch.uint8, device="cuda")
-    launches = []
+    signature, launches = Signature.from_json(schedule["signature"]), []
     for tensors, out in zip(copies, outputs, strict=True):
-        arguments = list(tensors.values())
-        if getattr(workload, "constant_weights", False):
-            arguments[1] = torch.empty(schedule["packed_bytes"], dtype=torch.uint8, device="cuda")
-            library["prepare"](tvm_ffi.from_dlpack(tensors["b"]), tvm_ffi.from_dlpack(arguments[1]))
-        launches.append(functools.partial(library["main"], *map(tvm_ffi.from_dlpack, (*arguments, out, workspace))))
+        packed = torch.empty(schedule["packed_bytes"], dtype=torch.uint8, device="cuda")
+        given = {**tensors, "packed": packed, "out": out, "workspace": workspace}
+        if signature.prepare:
+            library["prepare"](*map(tvm_ffi.from_dlpack, in_order(signature.prepare, given)))
+        launches.append(functools.partial(library["main"], *map(tvm_ffi.from_dlpack, in_order(signature.main, given))))
     return launches, outputs[0]
 
 
-def vendor_launches(route: vendor_kernels.Route, copies: Sequence[vendor_kernels.Tensors]) -> Launches:
+def vendor_launches(route: Route, copies: Sequence[Tensors]) -> Launches:
     """Each keeps its result alive, so that PyTorch's allocator rotates outputs as our side does."""
     results: list[Any] = [None] * len(copies)
 

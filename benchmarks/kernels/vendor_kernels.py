@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn import functional
 
+from benchmarks.kernels import vendor_attention
+from benchmarks.kernels.routes import Route, Tensors
 from tuner.ops import Workload
+from tuner.ops.attention import Attention
 from tuner.ops.conv2d import Conv2d
 from tuner.ops.matmul import Matmul
 from tuner.ops.rowwise import Rowwise
 
-Tensors = dict[str, Any]
 _ACTIVATIONS = {
     "relu": torch.relu_,
     "relu6": functools.partial(functional.relu6, inplace=True),
@@ -21,20 +23,14 @@ _ACTIVATIONS = {
 }
 
 
-class Route(NamedTuple):
-    name: str
-    bind: Callable[[Tensors], Callable[[], Any]]
-    """Does what is not timed, such as a change of layout, and gives what is."""
-    unfused: tuple[str, ...]
-    """The epilogue's steps that are kernels of their own."""
-
-
 def random_inputs(workload: Workload) -> Tensors:
     """Weights are scaled so that sums stay near 1, where the activations bend."""
     tensors = {}
-    for given in workload.tensors[:-1]:
+    for given in workload.inputs:
         name, shape, dtype = given.name, given.shape, given.dtype
-        if "int" in dtype:
+        if isinstance(workload, Attention) and dtype == "int32":
+            tensors[name] = vendor_attention.integer_input(workload, name)
+        elif "int" in dtype:
             tensors[name] = torch.randint(-128, 128, shape, dtype=getattr(torch, dtype), device="cuda")
         else:
             scale = workload.features.reduction**-0.5 if name == "b" else 1.0
@@ -50,6 +46,8 @@ def allow_tf32(allowed: bool) -> None:
 def expected(workload: Workload, tensors: Tensors) -> Any:
     """The plain route on wider inputs, in the layout of our output."""
     allow_tf32(False)
+    if isinstance(workload, Attention):
+        return vendor_attention.expected(workload, tensors)
     torch.backends.cudnn.benchmark = False
     wide = {name: t.float() if t.is_floating_point() else t.double() for name, t in tensors.items()}
     out = next(routes(workload)).bind(wide)()
@@ -58,6 +56,8 @@ def expected(workload: Workload, tensors: Tensors) -> Any:
 
 def routes(workload: Workload) -> Iterator[Route]:
     """The plain route first, then those that fuse more or use another layout."""
+    if isinstance(workload, Attention):
+        return vendor_attention.routes(workload)
     if isinstance(workload, Rowwise):
         return iter([Route(workload.op, functools.partial(_rowwise, workload), ())])
     if isinstance(workload, Matmul):

@@ -24,6 +24,7 @@ WORKLOADS = {
     "unit": matmul(1, 8, 1, dtype="int8"),
     "constant": IMAGE | {"constant_weights": True, "epilogue": ["bias"]},
     "bfloat16": {"op": "layer_norm", "rows": 5, "cols": 48, "dtype": "bfloat16"},
+    "paged": {"op": "attention", "heads": 2, "q_len": 3, "kv_len": 30, "head_dim": 8, "page_size": 4},
 }
 
 
@@ -250,3 +251,13 @@ def test_pytorch_traces_a_kernel_rather_than_its_first_answer(kernels, tracer, t
     traced = TRACERS[tracer](torch, net, (data, weights, a))
     others = -data, 2 * weights, 3 * a
     assert all(torch.equal(got, wanted) for got, wanted in zip(traced(*others), net(*others), strict=True))
+
+
+@pytest.mark.parametrize("spare_pages", [0, 5])
+def test_a_pool_of_pages_may_have_any_size(kernels, spare_pages):
+    workload, kernel = kernels["paged"]
+    q, k, v, table = inputs = random_inputs(workload, 0)
+    k, v = (np.concatenate((pool[:spare_pages] * np.nan, pool)) for pool in (k, v))
+    assert mismatch(workload, inputs, kernel(q, k, v, table + spare_pages)) is None
+    with pytest.raises(ValueError, match=r"k must have the shape \[any, 4, 2, 8\], not \[0, 4, 2, 8\]"):
+        kernel(q, k[:0], v, table)

@@ -38,7 +38,9 @@ def write_program(kernel: PlannedKernel, *, generic: bool) -> Any:
         """The names are those that the family knows, and the shapes those that the caller passes."""
         buffers = {}
         for name, argument in zip((each.name for each in named), shaped, strict=True):
-            shape = (tirx.Var(f"{name}_size", "int64"),) if generic else argument.shape
+            shape = argument.shape
+            if generic or argument.any_count:
+                shape = (tirx.Var(f"{name}_size", "int64"), *(() if generic else shape[1:]))
             buffers[name] = tirx.decl_buffer(
                 shape, argument.dtype, name, data_alignment=signature.alignment, layout=None
             )

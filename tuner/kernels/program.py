@@ -4,6 +4,7 @@ Python loops and conditions run while the kernel is written; `loop`, `unrolled` 
 TVMScript's parser and the scheduling passes, which together cost more than compiling the result.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -57,6 +58,10 @@ def minimum(a: Expr, b: Expr) -> Expr:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(a, b)
 
 
+def maximum(a: Expr, b: Expr) -> Expr:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(a, b)
+
+
 def within(index: Expr, extent: Expr) -> Expr:
     """`0 <= index < extent`, in one comparison."""
     if isinstance(index, int) and isinstance(extent, int):
@@ -105,6 +110,10 @@ class Program:
     def has(self, name: str) -> bool:
         """Whether the current function has this argument."""
         return name in self._signatures[self._function]
+
+    def element_count(self, name: str) -> Expr:
+        """How many elements the caller's tensor has, in 64 bits."""
+        return math.prod(cast(extent, "int64") for extent in self._signatures[self._function][name].shape)
 
     def tensor(self, name: str, dtype: str | None = None, byte_offset: Expr = 0) -> Array:
         """An argument's elements, as `dtype` if given. Half types come as their bits, in uint16.

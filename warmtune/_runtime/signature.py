@@ -36,6 +36,13 @@ class Argument(Tensor):
     """One argument of `main` or `prepare`."""
 
     role: Role
+    any_count: bool = False
+    """Whether the first axis may have any size, as that of a pool of pages may."""
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        any_count = fields.get("any_count", False)
+        return cls(fields["name"], tuple(fields["shape"]), fields["dtype"], fields["role"], any_count)
 
 
 @dataclass(frozen=True)
@@ -55,12 +62,7 @@ class Signature:
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         """Read the `signature` of a schedule. Fields that a newer service adds are passed over."""
-        main, prepare = (
-            tuple(
-                Argument(each["name"], tuple(each["shape"]), each["dtype"], each["role"]) for each in fields[function]
-            )
-            for function in ("main", "prepare")
-        )
+        main, prepare = (tuple(map(Argument.from_json, fields[function])) for function in ("main", "prepare"))
         return cls(main, prepare, tuple(fields["inputs"]), fields["alignment"])
 
     def __getitem__(self, name: str) -> Argument:

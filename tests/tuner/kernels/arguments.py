@@ -1,5 +1,7 @@
 """Calls a kernel by its signature, on arrays that expose a stray access or an unwritten output."""
 
+import dataclasses
+
 import numpy as np
 
 from warmtune._runtime.dtypes import numpy_dtype
@@ -19,10 +21,12 @@ def guarded(tensor):
 def run_kernel(kernel, call, inputs, *, generic=False):
     """The kernel's outputs. `call(function, inputs, outputs, sizes)` runs one function of its library."""
     signature, arrays, guards = kernel.signature, {}, []
+    given = dict(zip(signature.inputs, inputs, strict=True))
     for argument in {*signature.main, *signature.prepare}:
-        arrays[argument.name], around = guarded(argument)
+        shape = given[argument.name].shape if argument.any_count else argument.shape
+        arrays[argument.name], around = guarded(dataclasses.replace(argument, shape=shape))
         guards += around
-    for name, values in zip(signature.inputs, inputs, strict=True):
+    for name, values in given.items():
         arrays[name][...] = values
     passed = {name: array.reshape(-1) if generic else array for name, array in arrays.items()}
     sizes = tuple(kernel.runtime_params.values()) if generic else ()

@@ -15,6 +15,7 @@ from tuner.kernels import families
 from tuner.kernels.compiler import build_module, write_program
 from tuner.kernels.space import KernelSpace
 from tuner.ops import parse_workload
+from tuner.ops.attention import Attention
 from tuner.ops.lib import reference
 from tuner.records import Config
 from warmtune._runtime.detect import local_devices
@@ -111,7 +112,15 @@ def random_rowwise(rng):
     }
 
 
+def random_attention(rng):
+    while True:
+        fields = Attention.random(rng)
+        if parse_workload(fields).flops < 2e8:
+            return fields
+
+
 CASES = [
+    ("cpu_attention", random_attention, 24),
     ("cpu_gemm", random_matmul, 16),
     ("cpu_gemm", random_conv, 24),
     ("cpu_dot", random_skinny, 8),

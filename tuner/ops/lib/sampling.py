@@ -62,8 +62,8 @@ class Answers:
     """The places, as indices into the flattened output."""
     values: Array
     dtype: str
-    noise: float
-    """The root-mean-square error that a right kernel may have before it rounds its output."""
+    noise: float | Array
+    """The root-mean-square error that a right kernel may have before it rounds its output, in all or at each place."""
 
     def mismatch(self, found: Array) -> str | None:
         """What is wrong with the outputs found at `indices`, or None if they are right."""
@@ -73,12 +73,14 @@ class Answers:
         if DTYPES[self.dtype].is_float:
             underflow = _SMALLEST_FLOAT16 if self.dtype == "float16" else _SMALLEST_NORMAL
             excess = np.maximum(excess - DTYPES[self.dtype].roundoff * np.abs(self.values) - underflow, 0)
-        worst = int(np.argmax(excess))
-        if excess[worst] <= 8 * self.noise and rms(excess) <= self.noise * (1 + 3 / math.sqrt(excess.size)):
+        noise = np.broadcast_to(self.noise, excess.shape)
+        multiples = excess / np.maximum(noise, 1e-50)
+        worst = int(np.argmax(multiples))
+        if multiples[worst] <= 8 and rms(multiples) <= 1 + 3 / math.sqrt(excess.size):
             return None
         return (
             f"output {self.indices[worst]} is {found[worst]:.7g}, not {self.values[worst]:.7g}; "
-            f"{np.count_nonzero(excess > self.noise)} of the {excess.size} checked are off by over {self.noise:.2g}"
+            f"{np.count_nonzero(multiples > 1)} of the {excess.size} checked are off by over {noise[worst]:.2g}"
         )
 
 

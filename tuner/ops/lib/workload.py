@@ -23,6 +23,8 @@ class Input(Tensor):
     """How its values are drawn when a kernel is checked."""
     constant: bool = False
     """Whether it is packed ahead of time, by `prepare`."""
+    any_count: bool = False
+    """Whether a caller may give the first axis any size. The shape has the size that kernels are tuned with."""
 
 
 class Features(NamedTuple):
@@ -156,4 +158,4 @@ class Workload(BaseModel):
 
 
 def _argument(tensor: Tensor, role: Role) -> Argument:
-    return Argument(tensor.name, tensor.shape, tensor.dtype, role)
+    return Argument(tensor.name, tensor.shape, tensor.dtype, role, isinstance(tensor, Input) and tensor.any_count)

@@ -77,10 +77,11 @@ def await_barrier(p: Program, barrier: Expr, parity: Expr) -> None:
 
 
 class TensorMap:
-    """Describes a dense tensor to the copy engine, innermost axis first. Create it outside the launch.
+    """Describes a tensor to the copy engine, innermost axis first. Create it outside the launch.
 
     A box lands in shared memory as rows of `box[0]` elements (32, 64 or 128 bytes), swizzled. What lies outside the
-    tensor is read as zero and not written. `steps` above 1 skip elements of the box.
+    tensor is read as zero and not written. `steps` above 1 skip elements of the box. `strides` are those of the
+    outer axes, in elements, where the tensor is not dense.
     """
 
     def __init__(
@@ -91,10 +92,12 @@ class TensorMap:
         box: Sequence[Expr],
         steps: Sequence[Expr] | None = None,
         *,
+        strides: Sequence[Expr] | None = None,
         tf32: bool = False,
     ) -> None:
         self._p, self._rank = p, len(shape)
         item_bytes = tensor.buffer.dtype.bits // 8
+        dense = [math.prod(cast(side, "int64") for side in shape[:axis]) for axis in range(1, self._rank)]
         self._map = tirx.Var(f"{tensor.buffer.name}_map", tvm.ir.PointerType(tirx.TensorMapType()))
         p.add(tirx.Bind(self._map, tirx.tvm_stack_alloca("tensormap", 1)))
         p.do(
@@ -102,10 +105,7 @@ class TensorMap:
                 self._map,
                 tensor.buffer.data,
                 *shape,
-                *(
-                    math.prod(cast(side, "int64") for side in shape[:axis]) * item_bytes
-                    for axis in range(1, self._rank)
-                ),
+                *(cast(stride, "int64") * item_bytes for stride in strides or dense),
                 *box,
                 *(steps or (1,) * self._rank),
                 descriptor_dtype=tensor.dtype,
@@ -164,11 +164,15 @@ def descriptor(start: Expr, row_bytes: int, panel_bytes: int = 16) -> Expr:
 def wgmma(
     p: Program, dtype: str, sums: Sequence[Expr], a: Expr, b: Expr, accumulate: Expr, transposed: tuple[bool, bool]
 ) -> None:
-    """Start a 64-row product, 32 bytes deep, from two descriptors. Only 16-bit operands can be transposed."""
+    """Start a 64-row product, 32 bytes deep, from two descriptors. Only 16-bit operands can be transposed.
+
+    `a` may instead be a list of four registers, which lie as the left operand of `ptx.mma` does.
+    """
+    left, flags = (a, transposed[1:]) if isinstance(a, list) else ([a], transposed)
     depth, total = {"float32": (8, "f32"), "int8": (32, "s32")}.get(dtype, (16, "f32"))
-    options = {"float32": (1, 1), "int8": ()}.get(dtype, (1, 1, *map(int, transposed)))
+    options = {"float32": (1, 1), "int8": ()}.get(dtype, (1, 1, *map(int, flags)))
     shape = f"m64n{2 * len(sums)}k{depth}.{total}.{PTX_TYPES[dtype]}.{PTX_TYPES[dtype]}"
-    ptx(p, f"wgmma.mma_async.sync.aligned.{shape}", *sums, a, b, tirx.convert(accumulate), *options)
+    ptx(p, f"wgmma.mma_async.sync.aligned.{shape}", *sums, *left, b, tirx.convert(accumulate), *options)
 
 
 def begin_products(p: Program) -> None:

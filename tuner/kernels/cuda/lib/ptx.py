@@ -126,6 +126,11 @@ def approximate(p: Program, function: str, value: Expr) -> Expr:
     return result[0]
 
 
+def float_from_bits(p: Program, bits: Expr) -> Expr:
+    """The float32 with these bits. TVM's cast takes an address, so a constant has to be given a name first."""
+    return p.let(tirx.reinterpret("float32", p.let(bits, "bits")), "value")
+
+
 def widen(p: Program, bits: Expr, dtype: str) -> Expr:
     """An element as stored (a half type's bits are in uint16), as float32 or int32."""
     if dtype == "bfloat16":
