@@ -34,12 +34,12 @@ _ROUNDS = 7
 
 
 def say(text: str) -> None:
-    """Past `sys.stdout`, which the importer silences."""
+    """Print a line of progress. It bypasses `sys.stdout`, which the importer silences."""
     print(f"[{time.monotonic() - _STARTED:5.1f} s] {text}", file=sys.__stdout__, flush=True)
 
 
 class Entry:
-    """One model on its way through. `row` gathers its figures."""
+    """The steps of the benchmark for one model. `row` collects its figures."""
 
     def __init__(self, name: str, local: LocalDevice, folder: Path, deadline: float) -> None:
         self.name, self._local, self._deadline = name, local, deadline
@@ -51,7 +51,7 @@ class Entry:
 
     @contextmanager
     def step(self, what: str) -> Iterator[None]:
-        """A failure costs the figures that depend on it, and no others."""
+        """Report a failure and go on, so that only the figures that depend on this step are lost."""
         try:
             yield
         except TimeoutError as error:
@@ -64,7 +64,7 @@ class Entry:
 
         self.peer.wait(self._deadline)
         self.peer.send("place")
-        network = read_network(self._onnx, {}, float16=self._on_gpu)
+        network = read_network(self._onnx, {}, dtype="float16" if self._on_gpu else None)
         say(f"{self.name}: read, {len(network.workloads)} workloads")
         return network
 
@@ -79,12 +79,12 @@ class Entry:
         return fetch_kernels(connection, tuned, Path(tempfile.mkdtemp(dir=self._out.parent)))
 
     def compile(self, network: "Network", kernels: Any) -> None:
+        from tuner.models.check import Check
         from tuner.models.compile.compiler import compile_network
-        from tuner.models.onnx.check import run_onnx_runtime
 
         manifest = compile_network(network, kernels, self._local, self._out)
         self.row["tuned_flops"] = manifest.tuned_flops / (manifest.tuned_flops + manifest.untuned_flops)
-        self._example = run_onnx_runtime(network.file)
+        self._example = Check(network).examples[0]
         say(f"{self.name}: compiled")
 
     def load(self) -> None:
@@ -119,7 +119,7 @@ class Entry:
 
 
 def _held_by_history(job: Any) -> bool:
-    """Whether a seed came from this very shape, with or without constant weights."""
+    """Return whether a seed came from this very shape, with or without constant weights."""
     loose = {"constant_weights": None}
     return any(seed["workload"] | loose == job["workload"] | loose for seed in job["seeds"])
 
@@ -161,7 +161,7 @@ def race_all(entries: list[Entry], deadline: float) -> None:
             ready.append(entry)
     for entry in entries:
         if entry not in ready:
-            entry.peer.close()  # it would disturb the others
+            entry.peer.close()  # It would disturb the other timings.
     for entry in ready:
         with entry.step("torch.compile"):
             entry.race("compiled")

@@ -1,4 +1,4 @@
-"""`warmtune model`."""
+"""The options of `warmtune model`, and its dry run."""
 
 import json
 import re
@@ -9,8 +9,9 @@ import typer
 
 from service.cli.options import Device, Json, Server, Token
 from service.problems import ProblemError, bad_field
+from warmtune._runtime.dtypes import DTYPES
 
-_FLOAT16 = ("float16", "fp16", "f16", "half")
+_HALF_TYPES = {spelling: name for name in ("float16", "bfloat16") for spelling in (name, *DTYPES[name].spellings)}
 
 
 def model(
@@ -19,7 +20,8 @@ def model(
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME=1,3,224,224", help="An input's sizes; give it once for each.")
     ] = None,
-    dtype: Annotated[str | None, typer.Option(metavar="float16", help="Convert a float32 model.")] = None,
+    dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="Convert to float16 or bfloat16.")] = None,
+    inputs: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Check on these samples.")] = None,
     max_seconds: Annotated[float, typer.Option(help="For tuning the whole model.")] = 120.0,
     max_trials: Annotated[int | None, typer.Option(help="For the whole model.  [default: 512 a workload]")] = None,
     device: Device = "auto",
@@ -32,29 +34,43 @@ def model(
     """Tune an ONNX model's layers under one budget, and compile it with the winners."""
     if out is None and not dry_run:
         raise bad_field("-o", "name the folder to write the compiled model to")
-    if dtype is not None and dtype.lower() not in _FLOAT16:
-        raise bad_field("--dtype", f"a model can be converted to float16 only, not {dtype}")
-    shapes = dict(map(_parse_shape, shape or ()))
+    if dtype is not None and dtype.lower() not in _HALF_TYPES:
+        raise bad_field("--dtype", f"a model can be converted to float16 or bfloat16 only, not {dtype}")
+    if inputs is not None and not check:
+        raise bad_field("--inputs", "the samples are for the check, which --no-check turns off")
+    half, shapes = _HALF_TYPES.get((dtype or "").lower()), _parse_shapes(shape or [])
 
     from tuner.models import ModelError
     from warmtune._runtime.libraries import load_runtime
 
     load_runtime()
-    from service.cli.model_build import Order, build
-    from tuner.models.network import read_network
+    from service.cli.model_build import BuildOptions, build
+    from tuner.models.network import read_network, untuned_operators
 
     try:
         if out is None or dry_run:
-            for workload, count in read_network(file, shapes, float16=dtype is not None).workloads.items():
+            network = read_network(file, shapes, dtype=half)
+            for workload, count in network.workloads.items():
                 fields = {"op": workload.op} | workload.model_dump(mode="json")
                 print(json.dumps(fields))
                 if not as_json:
                     typer.echo(f"{count} × {workload.label}", err=True)
+            for label, count in () if as_json else untuned_operators(network.module).items():
+                typer.echo(f"not tuned: {count} × {label}", err=True)
             return
         budget = {"max_seconds": max_seconds, "max_trials": max_trials}
-        build(Order(file, shapes, dtype is not None, out, budget, device, check, as_json), server, token)
+        build(BuildOptions(file, shapes, half, out, budget, device, check, inputs, as_json), server, token)
     except ModelError as error:
         raise ProblemError(400, str(error)) from None
+
+
+def _parse_shapes(texts: list[str]) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, sizes in map(_parse_shape, texts):
+        if shapes.setdefault(name, sizes) != sizes:
+            both = f"{name} is given both {list(shapes[name])} and {list(sizes)}"
+            raise bad_field("--shape", f"{both}; a folder holds one shape, so run the command once for each")
+    return shapes
 
 
 def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -6,6 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from service.cli.model_report import summary
 from tests.tuner.models.small_models import cnn, transformer
 from tuner.ops import parse_workload
 
@@ -31,10 +34,13 @@ def test_a_cnn_is_tuned_compiled_and_checked_and_a_second_run_searches_nothing(t
     assert rows["conv2d 2×5×5 16→16 1×1 NHWC float32 constant bias residual relu"] == "yes"
     assert rows["max pool2d 2×5×5×16"] == "no"
     assert "against ONNX Runtime" in first.stdout
+    assert "of the model's time is in tuned kernels" in first.stdout.splitlines()[0]
 
     report = json.loads(warmtune(tmp_path, *arguments, "--json").stdout)
     assert (report["trials"], report["tuned_flops_share"], report["error"]) == (0, 1.0, None)
     assert max(report["errors"].values()) < 1e-5
+    assert report["tuned_time_share"] == pytest.approx(sum(row["share"] for row in report["layers"] if row["tuned"]))
+    assert "is slower: it takes 2.00× as long" in summary(report | {"latency_us": 2 * report["onnx_runtime_us"]})[2]
 
 
 def test_a_transformer_block_is_tuned_compiled_and_checked(tmp_path):
@@ -50,12 +56,18 @@ def test_a_transformer_block_is_tuned_compiled_and_checked(tmp_path):
 def test_a_dry_run_prints_workloads_and_touches_no_store(tmp_path):
     done = warmtune(tmp_path, cnn(tmp_path / "cnn.onnx"), "--dry-run", "--dtype", "float16")
     assert [parse_workload(json.loads(line)).dtype for line in done.stdout.splitlines()] == ["float16"] * 4
+    assert "not tuned: 1 × max_pool2d 2×5×5×16 float16" in done.stderr
     assert not (tmp_path / "home").exists()
 
 
 def test_bad_input_is_one_line_and_exit_status_2(tmp_path):
     path = cnn(tmp_path / "cnn.onnx", batch="N")
-    for options, cause in [((), "--shape image=1,3,20,20"), (("--shape", "image=0"), "positive sizes")]:
+    for options, cause in [
+        ((), "--shape image=1,3,20,20"),
+        (("--shape", "image=0"), "positive sizes"),
+        (("--shape", "image=1,3,20,20", "--shape", "image=2,3,20,20"), "image is given both"),
+        (("--shape", "image=1,3,20,20", "--inputs", path), "is not an .npz file"),
+    ]:
         done = warmtune(tmp_path, path, "-o", tmp_path / "out", *options)
         assert (done.returncode, done.stderr.count("\n")) == (2, 1)
         assert cause in done.stderr

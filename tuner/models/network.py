@@ -2,19 +2,23 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 from tvm import relax
 
 from tuner.models import ModelError, first_line
-from tuner.models.onnx.importer import import_onnx
+from tuner.models.onnx.importer import import_graph, translates
 from tuner.models.onnx.onnx_file import OnnxFile, Shapes, read_onnx
+from tuner.models.onnx.simplify import simplify
 from tuner.models.passes import folding, idioms, precision
-from tuner.models.passes.graph import Graph, name_of, rewrite, settle, shape_of
+from tuner.models.passes.graph import Graph, dtype_of, main_graph, name_of, rewrite, settle, shape_of, static_shape
 from tuner.models.passes.heads import join_projections
 from tuner.models.passes.layers import find_layers
+from tuner.models.passes.sharing import share_tied_weights
 from tuner.ops import Workload
 
 _LAYOUTS = {"relax.nn.conv2d": ["NHWC", "OHWI"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}
@@ -24,38 +28,63 @@ _LAYOUTS = {"relax.nn.conv2d": ["NHWC", "OHWI"], "relax.nn.conv2d_transpose": ["
 @dataclass(frozen=True)
 class Network:
     file: OnnxFile
+    simplified: ir.Model
+    dtype: str | None
+    """The half type that the float32 layers were converted to, if any."""
+    output_names: list[str]
     module: Any
     workloads: dict[Workload, int]
     """The number of layers that have each workload, in the order in which the workloads first run."""
 
 
-def read_network(path: Path, shapes: Shapes, *, float16: bool = False) -> Network:
+def read_network(path: Path, shapes: Shapes, *, dtype: str | None = None) -> Network:
+    """Read an ONNX file. `dtype` is the half type to convert its float32 layers to."""
     file = read_onnx(path, shapes)
-    module = import_onnx(file)
+    return prepare_network(file, simplify(file, translates), dtype)
+
+
+def prepare_network(file: OnnxFile, model: ir.Model, dtype: str | None, outputs: Sequence[ir.Value] = ()) -> Network:
+    """Translate and rewrite a simplified model. With `outputs`, the network computes those values and no others."""
+    module = import_graph(model, outputs or model.graph.outputs)
     try:
-        module = _prepared(module, float16=float16)
+        module = _rewritten(module, dtype)
     except Exception as error:  # TVM's exceptions have no common base class.
-        raise ModelError(f"TVM could not rewrite {path}: {first_line(error)}") from error
-    return Network(file, module, Counter(layer.workload for layer in find_layers(module)))
+        raise ModelError(f"TVM could not rewrite {file.path}: {first_line(error)}") from error
+    names = [str(value.name) for value in outputs] or file.output_names
+    return Network(file, model, dtype, names, module, Counter(layer.workload for layer in find_layers(module)))
 
 
-def _prepared(module: Any, *, float16: bool) -> Any:
+def _rewritten(module: Any, dtype: str | None) -> Any:
     module = relax.transform.CanonicalizeBindings()(module)
     module = settle(
         without_repeats(module), folding.rearrangements, precision.needless_casts, idioms.activations, idioms.norms
     )
     module = settle(rewrite(module, idioms.unscaled_norms), folding.affine, folding.rearrangements)
-    module = relax.transform.ConvertLayout(_LAYOUTS)(module)
-    module = settle(without_repeats(module), folding.rearrangements, folding.late_permutations, folding.affine)
-    if float16:
-        module = rewrite(module, precision.to_float16)
-    module = without_repeats(settle(rewrite(module, precision.widen_sums), precision.needless_casts))
-    return settle(join_projections(module), folding.rearrangements)
+    if any(name_of(call) == "nn.conv2d" for call in main_graph(module).calls.values()):
+        module = relax.transform.ConvertLayout(_LAYOUTS)(module)
+        module = settle(without_repeats(module), folding.rearrangements, folding.late_permutations, folding.affine)
+    else:
+        module = settle(module, folding.late_permutations, folding.rearrangements, folding.affine)
+    if dtype is not None:
+        module = without_repeats(precision.to_half(precision.narrow_masks(module, dtype), dtype))
+    return share_tied_weights(settle(join_projections(module), folding.rearrangements))
 
 
 def without_repeats(module: Any) -> Any:
     passes = relax.transform
     return passes.DeadCodeElimination()(passes.CanonicalizeBindings()(passes.EliminateCommonSubexpr(True)(module)))
+
+
+def untuned_operators(module: Any) -> dict[str, int]:
+    """Count the operators that no workload covers, by name, shape and dtype. Reshapes are free, and left out."""
+    covered = {var for layer in find_layers(module) for var in layer.covered}
+    labels = []
+    for var, call in main_graph(module).calls.items():
+        if var not in covered and name_of(call) not in ("reshape", "builtin.stop_lift_params"):
+            name = call.args[0].name_hint.rstrip("0123456789") if name_of(call) == "call_tir" else name_of(call)
+            sizes = "×".join(map(str, static_shape(var) or ()))
+            labels.append(" ".join(filter(None, (name.rpartition(".")[2], sizes, dtype_of(var)))))
+    return Counter(labels)
 
 
 def product_flops(module: Any) -> int:

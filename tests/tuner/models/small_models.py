@@ -35,10 +35,10 @@ class Builder:
         return add
 
     def save(self, path, *outputs, opset=13, **options):
-        described = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
+        described = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, described, self.weights)
         onnx.save(
-            helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8), path, **options
+            helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), path, **options
         )
         return path
 

@@ -11,12 +11,14 @@ from tests.tuner.models.small_models import TRANSFORMER_SHAPES, Builder, cnn, tr
 from tuner.kernels.compiler import compile_kernel
 from tuner.kernels.space import KernelSpace
 from tuner.models import ModelError
+from tuner.models.check import TOLERANCES, Check
 from tuner.models.compile import defaults
 from tuner.models.compile.compiler import compile_network
 from tuner.models.compile.linking import Kernel
+from tuner.models.compile.lowering import lower_untuned
 from tuner.models.compile.profile import profile
 from tuner.models.network import read_network
-from tuner.models.onnx.check import HALF_TOLERANCE, run_onnx_runtime
+from tuner.models.onnx.samples import random_sample
 from warmtune._runtime.bundle import read_manifest
 from warmtune._runtime.detect import local_devices
 from warmtune._runtime.model import CompiledModel
@@ -42,7 +44,7 @@ def any_kernels(network, device, folder):
 
 
 def worst_error(model, network, seed=0):
-    example = run_onnx_runtime(network.file, seed)
+    example = Check(network, [random_sample(network.simplified, seed)]).examples[0]
     return max(example.errors(model.run(example.inputs)).values())
 
 
@@ -50,14 +52,14 @@ def worst_error(model, network, seed=0):
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_model_converted_to_float16_stays_close_on_every_run(tmp_path, name, kind):
     local = next((local for local in local_devices() if local.device.kind == kind), None) or pytest.skip("no GPU")
-    network = read(tmp_path, name, float16=True)
+    network = read(tmp_path, name, dtype="float16")
     manifest = compile_network(network, any_kernels(network, local.device, tmp_path), local, tmp_path / "out")
     model = CompiledModel(tmp_path / "out")
     assert manifest.untuned_flops == 0 < manifest.tuned_flops
     assert {row.label: row.layers for row in profile(model) if row.tuned} == {
         workload.label: count for workload, count in network.workloads.items()
     }
-    assert all(1e-5 < worst_error(model, network, seed) < HALF_TOLERANCE / 5 for seed in (0, 1))
+    assert all(1e-5 < worst_error(model, network, seed) < TOLERANCES["float16"] / 5 for seed in (0, 1))
 
 
 def error_without_winners(folder, builder, *outputs, **options):
@@ -96,7 +98,7 @@ def test_in_float16_default_schedules_sum_in_float32(tmp_path):
         b.Softmax(x, axis=1),
         b.LogSoftmax(rows),
     )
-    assert error_without_winners(tmp_path, b, *outputs, float16=True) < 2e-3
+    assert error_without_winners(tmp_path, b, *outputs, dtype="float16") < 2e-3
 
 
 def test_in_float16_a_norm_without_a_scale_does_not_overflow(tmp_path):
@@ -104,7 +106,7 @@ def test_in_float16_a_norm_without_a_scale_does_not_overflow(tmp_path):
     x = b.Mul(b.input("x", [5, 8]), 300.0)
     centred = b.Sub(x, b.ReduceMean(x, axes=[-1]))
     unit = b.Div(centred, b.Sqrt(b.Add(b.ReduceMean(b.Pow(centred, 2.0), axes=[-1]), 1e-5)))
-    assert error_without_winners(tmp_path, b, unit, float16=True) < 2e-3
+    assert error_without_winners(tmp_path, b, unit, dtype="float16") < 2e-3
 
 
 def test_the_manifest_of_the_first_format_is_read(tmp_path):
@@ -183,10 +185,10 @@ def test_only_a_compiled_model_is_ever_replaced(untuned, tmp_path):
     assert worst_error(CompiledModel(untuned[1]), network) < 1e-5
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_default_schedules_compile_for_a_gpu(tmp_path, name):
+@pytest.mark.parametrize(("name", "dtype"), [("cnn", "float16"), ("transformer", "bfloat16")])
+def test_default_schedules_compile_for_a_gpu(tmp_path, name, dtype):
     pytest.importorskip("cuda.bindings")
-    executable = defaults.build(read(tmp_path, name, float16=True).module, GPU)
+    executable = defaults.build(lower_untuned(read(tmp_path, name, dtype=dtype).module), GPU)
     source = executable.mod.imports[0].imports[0].inspect_source("cuda")
     with defaults.compiling_with_headers(GPU):
         assert bytes(tvm.get_global_func("tvm_callback_cuda_compile")(source)).startswith(b"\x7fELF")

@@ -24,7 +24,7 @@ def test_batch_norms_fold_and_convolutions_go_channels_last_with_their_epilogues
 
 
 def test_a_transformer_gives_joined_projections_masked_scores_and_whole_norms(tmp_path):
-    assert labels(transformer(tmp_path / "m.onnx"), TRANSFORMER_SHAPES, float16=True) == {
+    assert labels(transformer(tmp_path / "m.onnx"), TRANSFORMER_SHAPES, dtype="float16") == {
         "layer_norm 18×32 float16 eps 1e-12": 2,
         "matmul 18×96×32 NT float16 constant bias": 1,
         "matmul 4× 9×9×16 NT float16 residual": 1,
@@ -75,7 +75,7 @@ def test_sizes_that_are_missing_or_wrong_name_the_input_and_the_flag(tmp_path, s
 
 @pytest.mark.parametrize(
     ("op", "message"),
-    [("Frobnicate", "unsupported operator Frobnicate .*'frobnicate0'"), ("NonZero", "NonZero .*depends on the data")],
+    [("Frobnicate", "'frobnicate0': unsupported operator Frobnicate"), ("NonZero", "NonZero .*depends on the data")],
 )
 def test_an_unsupported_operator_is_named(tmp_path, op, message):
     b = Builder()
@@ -85,7 +85,7 @@ def test_an_unsupported_operator_is_named(tmp_path, op, message):
 
 def test_a_node_whose_shapes_do_not_fit_is_named(tmp_path):
     b = Builder()
-    with pytest.raises(ModelError, match="at MatMul node 'matmul0'"):
+    with pytest.raises(ModelError, match=r"MatMul node 'matmul0': .*float32 \[4, 8\] and float32 \[7, 6\]"):
         read_network(b.save(tmp_path / "m.onnx", b.MatMul(b.input("x", [4, 8]), b.random(7, 6))), {})
 
 

@@ -1,5 +1,6 @@
 """Compiles a network with its winners in place, and writes it as a folder."""
 
+import hashlib
 import math
 import shutil
 import tempfile
@@ -12,9 +13,10 @@ from tvm import relax
 from tuner.models import ModelError, first_line
 from tuner.models.compile import defaults
 from tuner.models.compile.linking import Kernel, link
+from tuner.models.compile.lowering import lower_untuned
 from tuner.models.network import Network, product_flops, without_repeats
-from tuner.models.passes import precision
 from tuner.models.passes.graph import Expr, array_of, dtype_of, is_constant, rewrite, shape_of
+from tuner.models.passes.sharing import remove_markers
 from tuner.ops import Workload
 from warmtune._runtime.bundle import MANIFEST, WEIGHTS, Manifest, check_destination
 from warmtune._runtime.detect import LocalDevice
@@ -34,7 +36,7 @@ def compile_network(network: Network, kernels: Mapping[Workload, Kernel], local:
     out = out.resolve()
     module, used = link(network.module, kernels.get, local)
     untuned_flops = product_flops(module)
-    module = rewrite(module, precision.widen_untuned)
+    module = lower_untuned(rewrite(module, remove_markers))
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
         folder = Path(scratch, "new")
         folder.mkdir()
@@ -52,7 +54,7 @@ def compile_network(network: Network, kernels: Mapping[Workload, Kernel], local:
         manifest = Manifest(
             device=local.device,
             inputs=list(network.file.inputs),
-            outputs=network.file.output_names,
+            outputs=network.output_names,
             weights=weights,
             program=keep(Path(scratch, "program.so")),
             kernels={keep(kernels[workload].library): workload.label for workload in used.values()},
@@ -67,8 +69,8 @@ def compile_network(network: Network, kernels: Mapping[Workload, Kernel], local:
 
 
 def _lift_weights(module: Any, file: BinaryIO) -> tuple[Any, list[Tensor]]:
-    """Turn large constants into parameters of `main`, and write their values to `file`."""
-    parameters: dict[Expr, Expr] = {}
+    """Turn large constants into parameters of `main`, and write each distinct one to `file` once."""
+    parameters: dict[tuple[Any, ...], Expr] = {}
 
     @relax.expr_functor.mutator
     class Lift(relax.PyExprMutator):  # type: ignore[misc]
@@ -79,12 +81,16 @@ def _lift_weights(module: Any, file: BinaryIO) -> tuple[Any, list[Tensor]]:
     def lifted(expr: Expr) -> Expr:
         if isinstance(expr, relax.Tuple):
             return relax.Tuple([lifted(field) for field in expr.fields])
-        if not is_constant(expr) or math.prod(shape_of(expr)) <= _LARGEST_BUILT_IN:
+        if (
+            not is_constant(expr) or 0 < math.prod(shape_of(expr)) <= _LARGEST_BUILT_IN
+        ):  # TVM cannot load a library that holds an empty one.
             return expr
-        if expr not in parameters:
-            parameters[expr] = relax.Var(f"weight{len(parameters)}", expr.ty)
-            file.write(array_of(expr).reshape(-1).view("uint8").data)
-        return parameters[expr]
+        content = array_of(expr).reshape(-1).view("uint8").data
+        key = (shape_of(expr), dtype_of(expr), hashlib.sha256(content).digest())
+        if key not in parameters:
+            parameters[key] = relax.Var(f"weight{len(parameters)}", expr.ty)
+            file.write(content)
+        return parameters[key]
 
     main = Lift(module).visit_expr(module["main"])
     module = module.clone()

@@ -1,1 +1,1 @@
-"""Reads ONNX files into Relax, and checks a compiled model against ONNX Runtime."""
+"""Reads ONNX files into Relax, and runs them with ONNX Runtime."""

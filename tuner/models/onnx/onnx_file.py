@@ -43,7 +43,7 @@ def read_onnx(path: Path, shapes: Shapes) -> OnnxFile:
         raise ModelError(f"{path} is truncated, or is not an ONNX file") from error
     if not proto.graph.output or not proto.opset_import:  # A file that is cut between two fields still parses.
         raise ModelError(f"{path} is truncated, or is not an ONNX file: it lacks its outputs or its operator set")
-    inputs = _inputs(proto.graph, shapes)
+    inputs = fixed_inputs(proto.graph, shapes)
     _load_external_weights(proto, path)
     return OnnxFile(path, proto, inputs)
 
@@ -69,7 +69,7 @@ def _load_external_weights(proto: onnx.ModelProto, path: Path) -> None:
         raise ModelError(f"cannot read the external weights of {path}: {error}") from error
 
 
-def _inputs(graph: onnx.GraphProto, shapes: Shapes) -> tuple[Tensor, ...]:
+def fixed_inputs(graph: onnx.GraphProto, shapes: Shapes) -> tuple[Tensor, ...]:
     """Return the inputs with fixed shapes. A named size that `shapes` gives for one input holds for the others too."""
     weights = {tensor.name for tensor in graph.initializer}
     types = {value.name: value.type.tensor_type for value in graph.input if value.name not in weights}

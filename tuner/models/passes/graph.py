@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tvm
 from numpy.typing import NDArray
 from tvm import relax
@@ -45,7 +46,13 @@ def array_of(expr: Expr) -> Array:
 
 
 def constant(array: Array, dtype: str | None = None) -> Expr:
-    return relax.const(tvm.runtime.tensor(array.astype(dtype or array.dtype, order="C", copy=False)))
+    return relax.const(tvm.runtime.tensor(np.asarray(array).astype(dtype or array.dtype, order="C", copy=False)))
+
+
+def cast(expr: Expr, dtype: str) -> Expr:
+    if dtype_of(expr) == dtype:
+        return expr
+    return constant(array_of(expr), dtype) if is_constant(expr) else relax.op.astype(expr, dtype)
 
 
 def scalar_of(expr: Expr) -> float | None:
@@ -111,6 +118,11 @@ class Graph:
         """Return the only user of `var`, or None if it has several."""
         users = self.users(var)
         return users[0] if len(users) == len(self._users[var]) == 1 else None
+
+
+def main_graph(module: Any) -> Graph:
+    """Return the graph of an imported model, whose `main` has at most one block."""
+    return Graph(next(iter(module["main"].body.blocks), relax.DataflowBlock([])))
 
 
 def _variables(value: Expr) -> list[Expr]:

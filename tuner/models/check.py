@@ -1,0 +1,173 @@
+"""Compares a compiled model with ONNX Runtime, and finds the first node at which they differ."""
+
+import bisect
+import math
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from tuner.models.compile.compiler import compile_network
+from tuner.models.compile.linking import Kernel
+from tuner.models.network import Network, prepare_network
+from tuner.models.onnx.reference import Reference
+from tuner.models.onnx.samples import Arrays, random_sample
+from tuner.models.onnx.simplify import describe
+from tuner.ops import Workload
+from warmtune._runtime.detect import LocalDevice
+from warmtune._runtime.model import CompiledModel
+
+TOLERANCES = {"float32": 1e-3, "float16": 3e-2, "bfloat16": 1e-1}
+"""The relative error allowed, by the least precise dtype in the model."""
+_SMALL_SCALE = 1e-3
+_LARGE_SCALES = (256, 16, 4)
+"""A float16 model that overflows at one scale is tried at the next."""
+_NUDGES = {"float32": 2**-20, "float16": 2**-9, "bfloat16": 2**-6}
+"""A few roundings in each dtype. Changing the inputs by this much shows how sensitive the answer is."""
+
+
+class Example(NamedTuple):
+    """Inputs, and ONNX Runtime's outputs for them."""
+
+    label: str
+    inputs: Arrays
+    outputs: Arrays
+
+    def errors(self, found: Arrays) -> dict[str, float]:
+        """Return, for each output, the norm of the difference divided by the norm of ONNX Runtime's answer."""
+        return {name: relative_error(found[name], wanted) for name, wanted in self.outputs.items()}
+
+
+@dataclass
+class Verdict:
+    errors: dict[str, float] = field(default_factory=dict)
+    """Each output's largest error, over the examples that were judged."""
+    warnings: list[str] = field(default_factory=list)
+    failed: Example | None = None
+    problem: str | None = None
+
+
+class Check:
+    """The check of one network. ONNX Runtime runs once on creation, so that it fails before any tuning."""
+
+    def __init__(self, network: Network, samples: list[Arrays] | None = None) -> None:
+        self._network, self._samples = network, samples
+        self._reference = Reference(network.file.path, ir.from_proto(network.file.proto))
+        self._dtype = least_precise_dtype(network)
+        self.tolerance = TOLERANCES[self._dtype]
+        if samples:
+            self.examples = [self._example(f"sample {place + 1}", sample) for place, sample in enumerate(samples)]
+        else:
+            self.examples = [self._example("random inputs", random_sample(network.simplified))]
+
+    def judge(self, run: Callable[[Any], Arrays]) -> Verdict:
+        """Run the compiled model on every example, and stop at the first that it fails."""
+        verdict = Verdict()
+        for example in self.examples:
+            if not self._record(verdict, example, example.errors(run(example.inputs))):
+                return verdict
+        if not self._samples and self._judge_small(verdict, run) and self._has_float_inputs():
+            self._judge_large(verdict, run)
+        return verdict
+
+    def _judge_small(self, verdict: Verdict, run: Callable[[Any], Arrays]) -> bool:
+        """An output that shrinks with the inputs may underflow, so its error is measured against its usual size."""
+        label = f"random inputs scaled by {_SMALL_SCALE:g}" if self._has_float_inputs() else "other random inputs"
+        example = self._example(label, random_sample(self._network.simplified, 1, _SMALL_SCALE))
+        found, usual = run(example.inputs), self.examples[0].outputs
+        errors = {name: relative_error(found[name], x, _norm(usual[name])) for name, x in example.outputs.items()}
+        return self._record(verdict, example, errors)
+
+    def _judge_large(self, verdict: Verdict, run: Callable[[Any], Arrays]) -> None:
+        """Large inputs can make any rounding matter, as in a sharp softmax, so that much error is allowed for."""
+        for scale in _LARGE_SCALES:
+            example = self._example(
+                f"random inputs scaled by {scale}", random_sample(self._network.simplified, 2, scale)
+            )
+            errors = example.errors(run(example.inputs))
+            if self._dtype == "float16" and math.inf in errors.values() and scale != _LARGE_SCALES[-1]:
+                verdict.warnings = [f"float16 overflows on {example.label}; bfloat16 has float32's range"]
+                continue
+            if max(errors.values()) > self.tolerance:
+                moved = example.errors(self._reference(self._nudged(example.inputs)))
+                errors = {name: x for name, x in errors.items() if x == math.inf or x > 4 * moved[name]}
+            self._record(verdict, example, errors)
+            return
+
+    def _nudged(self, inputs: Arrays) -> Arrays:
+        rng, size = np.random.default_rng(0), _NUDGES[self._dtype]
+        return {
+            name: np.asarray(x * (1 + size * rng.standard_normal(x.shape))).astype(x.dtype) if _is_float(x) else x
+            for name, x in inputs.items()
+        }
+
+    def _has_float_inputs(self) -> bool:
+        return any(map(_is_float, self.examples[0].inputs.values()))
+
+    def _example(self, label: str, inputs: Arrays) -> Example:
+        return Example(label, inputs, self._reference(inputs))
+
+    def _record(self, verdict: Verdict, example: Example, errors: dict[str, float]) -> bool:
+        """Add one example's errors to the verdict, and return whether they pass."""
+        for name, error in errors.items():
+            verdict.errors[name] = max(error, verdict.errors.get(name, 0.0))
+            if error > self.tolerance and verdict.failed is None:
+                verdict.failed = example
+                excess = f"by {error:.2g} on {example.label}, over the limit of {self.tolerance:g}"
+                verdict.problem = f"{name} differs from ONNX Runtime's {excess}"
+        return verdict.failed is None
+
+    def first_difference(self, inputs: Arrays, kernels: Mapping[Workload, Kernel], local: LocalDevice) -> str | None:
+        """Name the first node after which the compiled model differs, or return None if no node does.
+
+        Exposing every value at once would undo the fusions that may be at fault. So the model is cut after one node,
+        compiled up to there and compared, and the cut is moved by bisection.
+        """
+        network, model = self._network, self._network.simplified
+        nodes = [node for node in model.graph if node.op_type != "Constant"]
+
+        def differs(last: int) -> bool:
+            before = set(nodes[: last + 1])
+            values = [value for node in nodes[: last + 1] for value in node.outputs]
+            live = [v for v in values if v.is_graph_output() or not before.issuperset(v.consumers())]
+            part = prepare_network(network.file, model, network.dtype, live)
+            wanted = Reference(network.file.path, model, part.output_names)(inputs)
+            with tempfile.TemporaryDirectory() as folder:
+                compile_network(part, kernels, local, Path(folder, "part"))
+                found = CompiledModel(Path(folder, "part"), local.ordinal).run(dict(inputs))
+            return any(relative_error(found[name], values) > self.tolerance for name, values in wanted.items())
+
+        first = bisect.bisect_left(range(len(nodes)), True, key=differs)
+        return describe(nodes[first]) if first < len(nodes) else None
+
+
+def least_precise_dtype(network: Network) -> str:
+    graph = network.simplified.graph
+    values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+    dtypes = {value.dtype.numpy().name for value in values if value.dtype is not None} | {network.dtype}
+    return next((dtype for dtype in ("bfloat16", "float16") if dtype in dtypes), "float32")
+
+
+def relative_error(found: NDArray[Any], wanted: NDArray[Any], least_norm: float = 0.0) -> float:
+    """Return the relative error, which is infinite unless the shapes, the NaNs and the infinities agree."""
+    if found.shape != wanted.shape:
+        return math.inf
+    found, wanted = found.astype(np.float64), wanted.astype(np.float64)
+    finite = np.isfinite(wanted)
+    if not np.isfinite(found[finite]).all() or not np.array_equal(found[~finite], wanted[~finite], equal_nan=True):
+        return math.inf
+    return _norm(found[finite] - wanted[finite]) / max(_norm(wanted), least_norm, 1e-30)
+
+
+def _norm(values: NDArray[Any]) -> float:
+    values = values.astype(np.float64)
+    return float(np.linalg.norm(values[np.isfinite(values)]))
+
+
+def _is_float(array: NDArray[Any]) -> bool:
+    return "float" in array.dtype.name

@@ -1,0 +1,60 @@
+"""Rewrites the untuned operators that TVM's own lowering would compute wrongly."""
+
+import math
+from typing import Any
+
+import numpy as np
+from tvm.relax import op
+
+from tuner.models.passes.graph import Emit, Expr, Graph, constant, dtype_of, name_of, reshaped, rewrite, shape_of
+from tuner.models.passes.precision import compute_in_float32
+
+
+def lower_untuned(module: Any) -> Any:
+    module = compute_in_float32(module)
+    for rule in (_spell_out_norms, _drop_trivial_reductions, _keep_nans):
+        module = rewrite(module, rule)
+    return module
+
+
+def _spell_out_norms(graph: Graph, var: Expr, emit: Emit) -> Expr:
+    """Write a norm as plain arithmetic. The mean is subtracted first, so that a large one keeps the variance."""
+    call = graph.call(var, "nn.layer_norm", "nn.rms_norm")
+    if call is None:
+        return None
+    x, gamma, *beta = call.args
+    axes = [int(axis) % x.ty.ndim for axis in call.attrs.axes]
+    shape = tuple(size if axis in axes else 1 for axis, size in enumerate(shape_of(x)))
+    for _ in range(2 if beta else 0):  # The second mean removes the rounding error of the first.
+        x = emit(op.subtract(x, op.mean(x, axes, keepdims=True)))
+    variance = op.mean(op.multiply(x, x), axes, keepdims=True)
+    unit = op.divide(x, op.sqrt(op.add(variance, constant(np.array(call.attrs.epsilon), dtype_of(x)))))
+    scaled = op.multiply(unit, reshaped(gamma, shape))
+    return op.add(scaled, reshaped(beta[0], shape)) if beta else scaled
+
+
+def _drop_trivial_reductions(graph: Graph, var: Expr, _emit: Emit) -> Expr:
+    """Replace a reduction over one element, which TVM's schedules get wrong, with a reshape."""
+    call = graph.call(var, "sum", "mean", "max", "min", "prod")
+    if call is None or math.prod(shape_of(call.args[0])) != math.prod(shape_of(var)):
+        return None
+    return reshaped(call.args[0], shape_of(var))
+
+
+def _keep_nans(graph: Graph, var: Expr, emit: Emit) -> Expr:
+    """Make maxima and minima pass a NaN on. TVM's drop it, which would hide an overflow upstream."""
+    call = graph.call(var, "nn.relu", "clip", "maximum", "minimum", "max", "min", "sign")
+    if call is None or "float" not in dtype_of(var):
+        return None
+    x = call.args[0]
+    if name_of(call) in ("max", "min"):
+        # TVM also starts from the largest finite number, so it never gives the infinity that it should start from.
+        start = -np.inf if name_of(call) == "max" else np.inf
+        zero, one, infinity = (constant(np.array(number), dtype_of(x)) for number in (0, 1, start))
+        marks = op.where(op.equal(x, infinity), zero, op.where(op.isnan(x), x, one))
+        others = emit(op.sum(marks, call.attrs.axis, call.attrs.keepdims))
+        return op.where(op.greater(others, zero), emit(call), op.add(others, infinity))
+    result = emit(call)
+    for operand in call.args[:2] if name_of(call) in ("maximum", "minimum") else [x]:
+        result = op.where(op.isnan(operand), operand, result)
+    return result
