@@ -36,7 +36,7 @@ from warmtune._runtime.detect import local_devices
 
 _ROUNDS, _RUNS = 5, 12
 _SETTLE_S = 0.15
-"""For one side's threads to stop spinning before the other's turn."""
+"""How long one side's threads are given to stop spinning before the other side's turn."""
 _NOT_THE_LAYER = ("ReorderInput", "ReorderOutput", "MaxPool")
 
 
@@ -82,7 +82,8 @@ def as_onnx(w: Workload, inputs: list[Array]) -> tuple[bytes, dict[str, Array]]:
     else:
         nodes = [helper.make_node("Gemm", ["a", "b", "bias"], ["0"], transB=1)]
     for place, step in enumerate(w.epilogue[1:]):
-        if step == "residual":  # it is fused only if it already has the blocked layout, as it does inside a model
+        # A residual is fused only if it already has the blocked layout, as it does inside a model.
+        if step == "residual":
             nodes.append(helper.make_node("MaxPool", ["residual"], ["blocked"], kernel_shape=[1, 1]))
             nodes.append(helper.make_node("Add", [str(place), "blocked"], [str(place + 1)]))
         else:

@@ -34,7 +34,7 @@ from warmtune._runtime.signature import Signature, in_order
 
 Launches = Sequence[Callable[[], object]]
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 8e-3, "float32": 2e-5, "tf32": 1e-3, "int8": 0.0}
-"""Of the error's norm over the answer's."""
+"""The limits on the norm of the error over the norm of the answer."""
 
 
 def served_launches(
@@ -55,7 +55,10 @@ def served_launches(
 
 
 def vendor_launches(route: Route, copies: Sequence[Tensors]) -> Launches:
-    """Each keeps its result alive, so that PyTorch's allocator rotates outputs as our side does."""
+    """A launch for each copy of the inputs.
+
+    Each keeps its result alive, so that PyTorch's allocator rotates outputs as our side does.
+    """
     results: list[Any] = [None] * len(copies)
 
     def launch(index: int, run: Callable[[], Any]) -> None:
@@ -72,7 +75,7 @@ def medians_us(gpu: Gpu, contenders: Sequence[Launches]) -> list[float]:
 
 
 def medians_apart_us(gpu: Gpu, contenders: Sequence[Launches]) -> list[float]:
-    """With an ordinary tiny kernel between launches, so that no launch overlaps the one before it."""
+    """Time the contenders with a tiny ordinary kernel between launches, so that no launch overlaps the last."""
     spacer = torch.zeros(1, device="cuda").zero_
     spaced = [[step for launch in launches for step in (launch, spacer)] for launches in contenders]
     *halves, spacer_us = medians_us(gpu, [*spaced, [spacer] * 32])
@@ -100,7 +103,7 @@ def compare(gpu: Gpu, library: Any, schedule: dict[str, Any], workload: Workload
     ours_us, *vendor_us = medians_us(gpu, [ours, *routes.values()])
     best_us, best = min(zip(vendor_us, routes, strict=True), key=lambda pair: pair[0])
     apart_us = medians_apart_us(gpu, [ours, routes[best]])
-    # Only now: PyTorch would keep the untuned cuDNN plan of this call for the vendor's routes.
+    # This comes last, since PyTorch would keep the untuned cuDNN plan of this call for the vendor's routes.
     answer = vendor_kernels.expected(workload, inputs)
     error = float((out.to(answer.dtype) - answer).norm() / answer.norm().clamp(min=1e-30))
     return {

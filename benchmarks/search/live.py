@@ -27,7 +27,7 @@ _WORTH_RETIMING = 1.04 * NEAR
 
 
 def gather(tuner: Tuner, workloads: Sequence[Workload], budget: Budget) -> History:
-    """Ordinary jobs from an empty store, two at a time on a GPU."""
+    """Build a history by running ordinary jobs on an empty store, two at a time on a GPU."""
     start, device = time.monotonic(), tuner.local.device
     records: list[Neighbour] = []
 
@@ -63,7 +63,7 @@ class Subject:
                 self._retime(executor, config)
 
     def include_all(self) -> None:
-        """For a space that is small enough. No run then has to stop and time a config again."""
+        """Time every config of a space that is small enough, so that no run has to stop and time a config again."""
         with LiveExecutor(self._pools, self.space, None) as executor:
             self.retimed_us = survey(executor)
 
@@ -90,7 +90,7 @@ class Subject:
         return Run(steps, seconds, len(trials), sum(trial.compile_s > 0 for trial in trials))
 
     def whole_job(self, history: History) -> Run:
-        """With default settings, finals included."""
+        """Run a job with default settings, its final selection included."""
         trials: list[Trial] = []
         shared = self._pools.binaries
         with self._cache(history) as folder:
@@ -114,7 +114,7 @@ class Subject:
 
     @contextmanager
     def _cache(self, history: History) -> Iterator[Path]:
-        """Only what the history left, so that no run is helped by another."""
+        """A binary cache with only what the history left, so that no run is helped by another."""
         folder = Path(tempfile.mkdtemp(dir=self._pools.scratch))
         for name in history.binaries:
             os.link(self._pools.binaries / name, folder / name)

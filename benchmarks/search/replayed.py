@@ -50,7 +50,10 @@ def starter_history(spaces: Sequence[TableSpace]) -> History:
 
 
 def misleading(history: History, space: KernelSpace, best: Config) -> History:
-    """The four least similar workloads; on a GPU, as if from an older one that lacks the best config's family."""
+    """A history of the four least similar workloads.
+
+    On a GPU, it seems to come from an older one that lacks the best config's family.
+    """
     on_gpu = space.device.kind == "cuda"
     older, lacking = (dataclasses.replace(space.device, arch="sm_80"), best.family) if on_gpu else (space.device, "")
     records = [

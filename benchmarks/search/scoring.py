@@ -1,4 +1,4 @@
-"""From runs to the figures that are published."""
+"""Turns runs into the figures that are published."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ class Arrivals(NamedTuple):
     median_s: float
     low_s: float
     high_s: float
-    """The quartiles."""
+    """With `low_s`, the quartiles."""
     never: int
     runs: int
 
@@ -34,7 +34,7 @@ class Arrivals(NamedTuple):
 
 
 def arrivals(runs: Mapping[str, Sequence[Run]], references_us: Mapping[str, float]) -> Arrivals:
-    """Both mappings go by workload."""
+    """Sum up when the runs arrived. Both mappings have the workloads' labels as their keys."""
     quartiles, never = [], 0
     for name, seeded in runs.items():
         times = [run.arrival_s(references_us[name]) for run in seeded]
@@ -46,7 +46,7 @@ def arrivals(runs: Mapping[str, Sequence[Run]], references_us: Mapping[str, floa
 
 
 class Endings(NamedTuple):
-    """Of jobs that ran until they stopped by themselves: geometric means over the workloads, of medians."""
+    """How jobs ended when they ran until they stopped by themselves, as geometric means of the workloads' medians."""
 
     slowdown: float
     """The final latency over the reference."""

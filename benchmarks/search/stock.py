@@ -43,7 +43,7 @@ class Effort(NamedTuple):
 
 
 def function(w: Matmul | Conv2d) -> Any:
-    """For the held-out workloads: `a @ b.T` or an NHWC convolution with stride 1, then bias, residual and relu."""
+    """The workload for TVM: `a @ b.T` or an NHWC convolution at stride 1, then bias, residual and relu."""
     *inputs, out = w.tensors
     given = {tensor.name: te.placeholder(tensor.shape, tensor.dtype, tensor.name) for tensor in inputs}
     a, b, zero = given["a"], given["b"], tvm.tirx.const(0, w.dtype)
@@ -134,7 +134,10 @@ def _started(local: LocalDevice | None) -> None:
 
 
 def _timer_process() -> concurrent.futures.Executor:
-    """Not forked: the fork server's imports wake the CUDA driver, which then refuses its children."""
+    """Start the process that times stock's kernels.
+
+    It is not forked, since the fork server's imports wake the CUDA driver, which then refuses its children.
+    """
     return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
@@ -155,7 +158,7 @@ class Stock:
             )
 
     def warm_up(self) -> None:
-        """All that is paid once: the processes, the device's context and the slow import."""
+        """Pay what is paid only once: the processes, the device's context and the slow import."""
         starting = [self._compilers.submit(time.sleep, 1) for _ in range(usable_cores())]
         starting.append(self._timer.submit(_started, self._local))
         __import__("tvm.s_tir.tensor_intrin")
@@ -170,7 +173,10 @@ class Stock:
     def tune(
         self, workload: Matmul | Conv2d, model: str, effort: Effort, deadline_s: float, ours: Kernel
     ) -> dict[str, Any]:
-        """When its best changed, with that kernel's latency over ours. At the deadline, it ends with what it has."""
+        """Run stock's search, and give each time that its best changed, with that kernel's latency over ours.
+
+        At the deadline, it ends with what it has.
+        """
         steps: list[tuple[float, float, str]] = []
         errors: list[str] = []
         timed: list[str] = []
@@ -276,7 +282,10 @@ def _healthy(local: LocalDevice) -> bool:
 
 
 def _cost_model(name: str, per_round: int) -> Any:
-    """XGBoost would otherwise go unused for the first 100 trials, which is all that a short run has."""
+    """Stock's cost model, with a short warm-up.
+
+    XGBoost would otherwise go unused for the first 100 trials, which is all that a short run has.
+    """
     if name == "random":
         return meta_schedule.cost_model.RandomModel()
     return meta_schedule.cost_model.XGBModel(num_warmup_samples=per_round // 2, num_tuning_cores=usable_cores())

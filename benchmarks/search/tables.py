@@ -18,16 +18,12 @@ from pathlib import Path
 from benchmarks.harness.suites import suite
 from benchmarks.search import inputs
 from tuner.execution.compiling.messages import Build
+from tuner.execution.executor import LiveExecutor
 from tuner.execution.measuring.messages import Reply
 from tuner.execution.pools import DevicePools
+from tuner.kernels.space import KernelSpace
 from tuner.learning.tables import Row, Table, read_tables, write_tables
 from tuner.records import Config
-from warmtune._runtime.libraries import load_runtime
-
-load_runtime()
-
-from tuner.execution.executor import LiveExecutor  # noqa: E402  (it imports TVM
-from tuner.kernels.space import KernelSpace  # noqa: E402
 
 _FEW_BINARIES = 64
 _QUEUED = 16
@@ -102,7 +98,7 @@ class Recorder:
                 self.problems.setdefault((config.family, found.status), f"{config.knobs}: {found.message}")
 
     def _version(self, config: Config) -> int:
-        return self._executor.space.families[config.family].version
+        return self._executor.space.version(config.family)
 
 
 def describe(table: Table, recorder: Recorder) -> str:
@@ -148,14 +144,14 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         pools = DevicePools(local, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         stack.callback(pools.close)
-        rigs = [
+        executors = [
             stack.enter_context(LiveExecutor(pools, KernelSpace(workload, local.device), pools.binaries))
             for workload in workloads
         ]
         grids: list[dict[str, list[Config]]] = []
-        for place, executor in enumerate(rigs):
+        for place, executor in enumerate(executors):
             # On a GPU the next workloads compile while this one is timed.
-            for coming in rigs[len(grids) : place + (4 if executor.overlaps else 1)]:
+            for coming in executors[len(grids) : place + (4 if executor.overlaps else 1)]:
                 grids.append(grid := choose_grid(coming, options.share, options.at_least, options.seed))
                 builds |= {binary: coming.compile(grid[binary][0]) for binary in grid if binary not in builds}
             if not executor.overlaps:
@@ -164,7 +160,7 @@ def main() -> None:
             try:
                 recorder.record(grids[place], builds)
             except concurrent.futures.TimeoutError:
-                print(f"out of time, {len(recorder.rows)} rows into table {place + 1} of {len(rigs)}")
+                print(f"out of time, {len(recorder.rows)} rows into table {place + 1} of {len(executors)}")
                 break
             executor.end_search()
             table = Table(executor.space.workload, local.device, recorder.rows, len(executor.space.sample()))

@@ -52,19 +52,22 @@ def kill_group(leader: int) -> None:
 
 
 def skip_idle_imports() -> None:
-    """TVM and XGBoost import these wherever they are installed, which takes seconds and serves no tuning process."""
+    """Keep TVM and XGBoost from importing these packages, which takes seconds and serves no tuning process."""
     for name in ("torch", "sklearn", "pandas"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
 def connect_to_parent() -> Connection:
-    """A child's first call."""
+    """Open the connection that `Child` gave this process. A child calls this first."""
     skip_idle_imports()
     return Connection(int(sys.argv[1]))
 
 
 def end_with_parent() -> None:
-    """Standard input closes however the parent ends, and a thread notices even while a kernel hangs."""
+    """End this process when its parent ends.
+
+    Standard input closes however that happens, and a thread notices even while a kernel hangs.
+    """
 
     def watch() -> None:
         os.read(0, 1)

@@ -27,7 +27,7 @@ class LiveExecutor:
     """Compiles and times one job's candidates. Leaving its context withdraws whatever is still waiting or running."""
 
     def __init__(self, pools: DevicePools, space: KernelSpace, binaries: Path | None) -> None:
-        """With no folder of binaries, the job keeps its own, and they go when it ends."""
+        """With no folder of `binaries`, the job keeps its own, which are deleted when it ends."""
         self._pools, self.space = pools, space
         self.overlaps = space.device.kind == "cuda"
         self.scratch = Path(tempfile.mkdtemp(dir=pools.scratch))
@@ -49,7 +49,7 @@ class LiveExecutor:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def end_search(self) -> None:
-        """Give up all but the exact builds."""
+        """Withdraw all that the search still has pending, except the exact builds."""
         for reply in self._replies:
             reply.cancel()
         for build in [build for build, generic in self._builds.items() if generic]:
@@ -86,7 +86,7 @@ class LiveExecutor:
             return future
         order = Order(self.space.workload, config, self._is_generic(config, generic), self._path(config, generic))
         future = self._pools.compile(order, urgent=not generic)
-        if future in self._builds:  # a second order of ours for one binary
+        if future in self._builds:  # This job has ordered the same binary already.
             self._pools.pool.withdraw(future)
         self._builds[future] = generic and self._builds.get(future, True)
         return future

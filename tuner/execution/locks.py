@@ -11,7 +11,10 @@ CPU = "cpu"
 
 @contextmanager
 def holding(folder: Path, name: str, *, shared: bool = False) -> Iterator[None]:
-    """Everyone waits in a turnstile first, so that a stream of sharers cannot keep a sole holder out."""
+    """Hold a lock.
+
+    Every process first waits at a turnstile, so that a stream of sharers cannot keep a sole holder out.
+    """
     with (folder / f"{name}.lock").open("a") as lock:
         with (folder / f"{name}.turnstile").open("a") as turnstile:
             fcntl.flock(turnstile, fcntl.LOCK_EX)

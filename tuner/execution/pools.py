@@ -66,7 +66,7 @@ class DevicePools:
         return future
 
     def lack_of_room(self) -> str | None:
-        """Why nothing more can be written here. Free space would not show a quota, so this tries."""
+        """Why nothing more can be written here, or None. It tries to write, since free space would not show a quota."""
         try:
             with tempfile.TemporaryFile(dir=self.scratch) as probe:
                 probe.write(bytes(_ROOM_BYTES))

@@ -35,7 +35,7 @@ def write_program(kernel: PlannedKernel, *, generic: bool) -> Any:
     generic = generic and kernel.family.generic
 
     def parameters(named: Sequence[Argument], shaped: Sequence[Argument]) -> dict[str, Any]:
-        """The names are those that the family knows, and the shapes those that the caller passes."""
+        """Declare a function's buffers, with the names that the family knows and the shapes that the caller passes."""
         buffers = {}
         for name, argument in zip((each.name for each in named), shaped, strict=True):
             shape = argument.shape
@@ -69,7 +69,7 @@ def build_module(program: Any, device: Device) -> Any:
     else:
         host = cpu_target(device)
         target = host.with_host(host)
-        # At no depth may TVM choose for itself: its count of a very long loop's steps overflows, and passes for few.
+        # TVM must never unroll by its own choice: its count of a very long loop's steps overflows, and looks small.
         with tvm.transform.PassContext(config={"tirx.UnrollLoop": {"explicit_unroll": True, "auto_max_depth": -1}}):
             program = passes.ConvertSSA()(passes.UnrollLoop()(program))
     program = passes.MakePackedAPI()(passes.SplitHostDevice()(passes.BindTarget(target)(program)))
@@ -81,12 +81,12 @@ def build_module(program: Any, device: Device) -> Any:
 
 
 def cuda_arch(device: Device) -> str:
-    """Hopper's own instructions need the `a` variant."""
+    """The architecture to compile for. Hopper's own instructions need the `a` variant."""
     return "sm_90a" if device.sm == 90 else device.arch
 
 
 def cpu_target(device: Device) -> Any:
-    """The baseline of the vector set, and not this very processor, so that any CPU of that set can run the library."""
+    """Target the baseline of the vector set, so that any CPU of that set can run the library."""
     return tvm.target.Target({"kind": "llvm", "mtriple": _triple(), "mcpu": _BASELINES[device.arch]})
 
 
@@ -95,12 +95,15 @@ def _triple() -> str:
 
 
 def _may_alias(module: Any) -> Any:
-    """With `__restrict__`, the compiler may move a load above the wait for the previous kernel."""
+    """Drop `__restrict__`, which lets the compiler move a load above the wait for the previous kernel."""
     return tvm.IRModule({name: function.without_attr("tirx.noalias") for name, function in module.functions.items()})
 
 
 def _pack_imports(module: Any, _system_library: bool, prefix: str, folder: str) -> str:
-    """TVM takes unoptimised host code for a system library, and would have its cubin register itself globally."""
+    """Embed the cubin in an object file.
+
+    TVM's own way takes unoptimised host code for a system library, and would have the cubin register itself globally.
+    """
     path = f"{folder}/imports.o"
     pack = tvm.get_global_func("runtime.ModulePackImportsToLLVM")
     pack(module, False, module["_get_target_string"](), prefix).write_to_file(path)

@@ -42,7 +42,7 @@ def compile_cubin(source: str, arch: str, *options: str) -> tuple[bytes, str]:
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        # Not `bytes`: an empty log is one byte long, and Python shares its one-byte strings across the whole process.
+        # This must not be `bytes`: an empty log is one byte long, and Python shares its one-byte strings.
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         text = log.decode(errors="replace").rstrip("\0 \n")
@@ -58,7 +58,10 @@ def compile_cubin(source: str, arch: str, *options: str) -> tuple[bytes, str]:
 
 
 def in_place_of_tvms_compiler(arch: str) -> AbstractContextManager[None]:
-    """TVM's hooks are process-wide, and its own kernels need its own headers, so they are put back afterwards."""
+    """Have TVM compile through `compile_cubin`.
+
+    TVM's hooks are process-wide, and its own kernels need its own headers, so the hooks are put back afterwards.
+    """
     return overriding(
         {
             "tirx.intrinsics.cuda.header_generator": lambda _tags: PRELUDE,

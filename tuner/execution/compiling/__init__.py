@@ -1,1 +1,1 @@
-"""Compiling: a pool of warm processes, its division among jobs, and the cache of binaries."""
+"""Compiles candidates, in a pool of warm processes that jobs share, into a cache of binaries."""

@@ -29,7 +29,7 @@ def publish(draft: Path, source: str, path: Path) -> None:
 
 
 def read(path: Path) -> Entry | None:
-    """None if the entry is missing or damaged. Reading counts as use."""
+    """The entry at `path`, or None if it is missing or damaged. Reading it marks it as recently used."""
     try:
         data = path.read_bytes()
         os.utime(path)

@@ -17,7 +17,7 @@ from tuner.execution.compiling.messages import Build, Order, Setup
 
 _POLL_S = 0.02
 _ORDERS_PER_COMPILER = 256
-"""Then it is replaced, so that nothing a compiler leaks adds up."""
+"""A compiler is replaced after this many orders, so that nothing it leaks adds up."""
 
 
 @dataclass
@@ -53,7 +53,7 @@ class CompilePool:
             self._await_server()
 
     def submit(self, order: Order, *, urgent: bool = False) -> Future[Build]:
-        """Orders for one path share one compilation."""
+        """Queue an order. Orders for one path share one compilation."""
         with self._changed:
             if self._closed:
                 raise RuntimeError("the compile pool is closed")
@@ -65,7 +65,7 @@ class CompilePool:
             return ticket.future
 
     def withdraw(self, future: Future[Build]) -> None:
-        """Once nobody waits for a compilation, it is dropped, or killed if it has begun."""
+        """Stop waiting for a compilation. Once nobody waits for it, it is dropped, or killed if it has begun."""
         with self._changed:
             for ticket in [ticket for ticket in self._tickets.values() if ticket.future is future]:
                 ticket.users -= 1
@@ -129,7 +129,7 @@ class CompilePool:
         return Build("compile_error", 0.0, "the compilation was withdrawn")
 
     def _start_server(self) -> None:
-        # With no GPU in sight no compiler can make a CUDA context, and the driver's own cache stays out of it.
+        # With no GPU visible, no compiler can make a CUDA context. The driver's own cache is turned off too.
         self._server = Child(
             "tuner.execution.compiling.server", {"CUDA_VISIBLE_DEVICES": "", "CUDA_CACHE_DISABLE": "1"}
         )
@@ -144,13 +144,13 @@ class CompilePool:
                 ending = self._server.kill(grace_s=2)
                 if not self._closed:
                     self._server.connection.close()
-                    self._start_server()  # for the next caller
+                    self._start_server()  # The next caller gets a new server.
                 raise RuntimeError(f"the compile server did not start ({ending})") from None
             self._ready = True
 
     def _fork(self) -> _Compiler:
         with self._forking:
-            if self._ready and self._server.connection.poll():  # it never speaks unasked, so it has died
+            if self._ready and self._server.connection.poll():  # The server never writes unasked, so it has died.
                 self._server.kill()
                 self._server.connection.close()
                 self._start_server()

@@ -23,7 +23,10 @@ from tuner.ops.matmul import Matmul
 
 
 def serve(parent: Connection) -> None:
-    """The parent sends None and a socket for a new compiler, or a compiler's pid to have it ended."""
+    """Fork and end compilers.
+
+    The parent sends None and a socket for a new one, or a compiler's pid to have it ended.
+    """
     setup: Setup = parent.recv()
     compilers: set[int] = set()
     try:
@@ -62,7 +65,7 @@ def _warm_up(setup: Setup) -> None:
         build_module(write_program(space.kernel(space.sample()[0]), generic=True), setup.device)
     # Freeing that module woke the CUDA driver, which found no device and left an idle thread. The forks never need it.
     warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning)
-    gc.freeze()  # or the collector would touch, and so copy, every page that the forks share
+    gc.freeze()  # Otherwise the collector would touch, and so copy, every page that the forks share.
 
 
 def _compile_orders(pool: Connection, setup: Setup) -> NoReturn:
@@ -73,7 +76,7 @@ def _compile_orders(pool: Connection, setup: Setup) -> NoReturn:
             os.nice(5)  # the measuring process comes first
         while True:
             order = pool.recv()
-            folder.mkdir(exist_ok=True)  # each time, as the caches may be cleared between jobs
+            folder.mkdir(exist_ok=True)  # The caches may have been cleared since the last order.
             with locks.holding(setup.locks, locks.CPU, shared=True):
                 pool.send("started")
                 build = _compile(order, setup, folder / "draft.so")

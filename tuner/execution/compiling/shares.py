@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 
 _REVIEW_S = 0.5
-"""About one compilation, so that a change has shown its effect."""
+"""How often a job's share is reviewed. It is about one compilation, so that a change has shown its effect."""
 _FED = 0.9
 
 

@@ -1,1 +1,1 @@
-"""Checking and timing kernels, in a process that can be killed."""
+"""Checks and times kernels, in a process that can be killed."""

@@ -17,7 +17,7 @@ from tuner.ops import Workload
 from warmtune._runtime.device import Device
 
 _SAMPLE_S = 5e-4
-"""Short kernels are repeated for this long, which drowns the clock's own cost."""
+"""Short kernels are repeated for this long, so that the cost of reading the clock does not count."""
 _SCAN_ELEMENTS = 2**16
 
 

@@ -40,7 +40,7 @@ class CudaError(RuntimeError):
 
 
 class Gpu:
-    """Use it from the thread that made it. TVM's kernels launch on `stream` from then on."""
+    """One GPU. Use it from the thread that made it, whose TVM kernels launch on `stream` from then on."""
 
     def __init__(self, local: LocalDevice) -> None:
         self.device, self.ordinal = local
@@ -85,7 +85,7 @@ class Gpu:
             yield lambda count: [max(us - overhead_us, us / 2) / len(launches) for us in self._time(replay, count)]
 
     def warm_up(self) -> None:
-        """Wake the clocks, and find what starting a graph adds: the intercept of time against launches."""
+        """Raise the GPU's clocks, and measure what starting a graph adds, as the intercept of time against launches."""
         self.set(self._zeros, 0, self._flush_bytes)
         self._time(self._flush, 100)
         nothing = functools.partial(self._run, "flush", 1, self._zeros, 0)
@@ -95,14 +95,17 @@ class Gpu:
         self._overhead_us = max(few_us - (many_us - few_us) / 8, 0.0)
 
     def canary_us(self) -> float:
-        """With other processes on the GPU it runs for longer, to meet one of their time slices."""
+        """Time a fixed piece of work.
+
+        With other processes on the GPU it runs for longer, to meet one of their time slices.
+        """
         return statistics.fmean(self._time(self._flush, 6 if self._watch.state().company else 1))
 
     def contended(self) -> bool:
         return self._watch.state().throttled
 
     def healthy(self) -> bool:
-        """After a kernel's fault, every call in this process fails."""
+        """Whether the GPU can still be used. After a kernel's fault, every call in this process fails."""
         return bool(driver.cuCtxSynchronize()[0] == driver.CUresult.CUDA_SUCCESS)
 
     def allocate(self, nbytes: int) -> int:
@@ -172,7 +175,10 @@ class Gpu:
             driver.cuGraphExecDestroy(executable)
 
     def _time(self, launch: Launch, count: int) -> list[float]:
-        """The flush also keeps the GPU busy while the host queues what follows, so no wait for the host is timed."""
+        """Time launches, each after a flush of L2.
+
+        The flush also keeps the GPU busy while the host queues what follows, so no wait for the host is timed.
+        """
         self._events += [_call(driver.cuEventCreate, 0) for _ in range(2 * count - len(self._events))]
         pairs = list(zip(self._events[: 2 * count : 2], self._events[1::2], strict=False))
         self._flush()

@@ -19,7 +19,10 @@ _UNWANTED_S = 0.5
 
 
 class Measurer:
-    """Requests are sent as they come, so that the device never waits for this process's interpreter."""
+    """The client of the measuring process.
+
+    It sends requests as they come, so that the device never waits for this process's interpreter.
+    """
 
     def __init__(self, local: LocalDevice, locks: Path) -> None:
         self._local, self._locks = local, locks
@@ -39,14 +42,14 @@ class Measurer:
 
     @property
     def closed(self) -> bool:
-        """Also when a process could not be started."""
+        """Whether it has been closed, or its process could not be started."""
         return self._closed
 
     def wait_ready(self) -> None:
         self._started.result()
 
     def submit(self, request: Request) -> Future[Reply]:
-        """Cancelling the future withdraws the request."""
+        """Queue a request. Cancelling the future withdraws it."""
         future: Future[Reply] = Future()
         with self._changed:
             if self._closed:
@@ -68,7 +71,7 @@ class Measurer:
         self._thread.join()
 
     def _spawn(self) -> Child:
-        # Unbound, TVM's threads stay within whichever cores this process may use.
+        # TVM's threads are not pinned, so that they stay within whichever cores this process may use.
         threads = {"TVM_NUM_THREADS": str(self._local.device.cores if self._local.device.kind == "cpu" else 1)}
         child = Child(
             "tuner.execution.measuring.server", {**threads, "TVM_BIND_THREADS": os.environ.get("TVM_BIND_THREADS", "0")}
@@ -125,7 +128,7 @@ class Measurer:
             self._spare = self._spawn()
 
     def _receive(self, request: Request, future: Future[Reply]) -> Reply | None:
-        """None if the process died before it began, which is no fault of the request."""
+        """Wait for the reply. It gives None if the process died before it began, which is no fault of the request."""
         began = None  # the wait for the device's lock does not count
 
         def failed(status: Literal["crash", "timeout"], message: str) -> Reply:

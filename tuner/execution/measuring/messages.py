@@ -33,9 +33,9 @@ class Request(NamedTuple):
     kernels: tuple[Kernel, ...]
     limit_s: float
     best_us: float | None = None
-    """Timing ends early for a kernel that is clearly slower."""
+    """The best latency so far. Timing ends early for a kernel that is clearly slower."""
     final: bool = False
-    """Time the kernels at length, in turns."""
+    """Whether the kernels are finalists, which are timed at length and in turns."""
 
 
 class Measurement(NamedTuple):
@@ -51,9 +51,9 @@ class Measurement(NamedTuple):
 
 class Reply(NamedTuple):
     measurements: tuple[Measurement, ...]
-    """One for each kernel."""
+    """One measurement for each kernel."""
     seconds: float
     finished_s: float
-    """On the monotonic clock, which processes share."""
+    """When it finished, on the monotonic clock, which processes share."""
     fatal: bool = False
-    """The process cannot go on, and which of the kernels is to blame is not known."""
+    """Whether the process cannot go on. It is then not known which of the kernels is to blame."""

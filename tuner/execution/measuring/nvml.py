@@ -1,4 +1,7 @@
-"""What the GPU's management library says about its state. Where it is absent or silent, the canary stands alone."""
+"""Asks NVML whether the GPU is throttled or shared.
+
+Where NVML is absent or silent, the timer's canary is the only sign.
+"""
 
 import contextlib
 import time
@@ -6,15 +9,18 @@ from typing import Any, NamedTuple
 
 _ASK_EVERY_S = 0.5
 _SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80
-"""Heat and power brakes. The ordinary power cap is left out: any large product meets it, in service too."""
+"""NVML's flags for heat and power brakes.
+
+The ordinary power cap is left out, since any large product meets it in service too.
+"""
 _OUR_PROCESSES = 2
-"""The measuring process and its spare. They are counted, since in a container their ids are not the ones reported."""
+"""The measuring process and its spare. Processes are counted, not named, since NVML's ids are not a container's."""
 
 
 class State(NamedTuple):
     throttled: bool = False
     company: bool = False
-    """Other processes hold the GPU, though they may be idle."""
+    """Whether other processes hold the GPU, though they may be idle."""
 
 
 class Watch:

@@ -14,11 +14,14 @@ from tuner.ops import Workload
 
 _PAIRS = 3
 _SLOWEST_US = 30e3
-"""For longer kernels, taking turns would cost more than compiling."""
+"""No kernel slower than this becomes a pacer, since taking turns would cost more than compiling."""
 _OUTPACED = 0.8
-"""A pacer is replaced seldom, since each change adds its own error to the scale."""
+"""A kernel with this share of the pacer's latency replaces it.
+
+That is seldom, since each change adds its own error to the scale.
+"""
 _IDLE_S = 60.0
-"""It outlives its job by this long, so that a job and its control share a scale."""
+"""A pacer outlives its job by this long, so that a job and its control share a scale."""
 
 
 class Pacer(NamedTuple):
@@ -36,7 +39,7 @@ class Pacers:
         return self._kept[workload][0] if workload in self._kept else None
 
     def offer(self, workload: Workload, timed: Pacer) -> None:
-        """Tell of a kernel that has passed its checks."""
+        """Consider a kernel that has passed its checks as the workload's pacer."""
         pacer = self.of(workload)
         if pacer is None or timed.latency_us < _OUTPACED * pacer.latency_us:
             pacer = timed

@@ -26,7 +26,7 @@ _KEPT_CASES = 8
 
 
 class MeasureServer:
-    """A device with the inputs of the jobs that are using it."""
+    """Answers requests on one device, where it keeps the inputs of the jobs that are using it."""
 
     def __init__(self, hardware: "Hardware") -> None:
         self._hardware = hardware
@@ -92,7 +92,7 @@ class MeasureServer:
         buffers = (
             self._buffers_by_case.pop(case) if case in self._buffers_by_case else DeviceBuffers(self._hardware, case)
         )
-        self._buffers_by_case[case] = buffers  # the last used goes last
+        self._buffers_by_case[case] = buffers  # The dict stays in order of use.
         if len(self._buffers_by_case) > _KEPT_CASES:
             self.forget(next(iter(self._buffers_by_case)))
         return buffers
@@ -100,7 +100,7 @@ class MeasureServer:
 
 @functools.lru_cache(_KEPT_MODULES)
 def _load(path: Path) -> Any:
-    """Through a copy that has no name once it is mapped, so that later damage to the file cannot reach the code."""
+    """Load a library through a copy that is deleted once mapped, so that later damage to the file does no harm."""
     import tvm_ffi
 
     copy = path.with_suffix(f".{secrets.token_hex(8)}.so")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tuner.execution.measuring.buffers import Hardware
 
 _RACE = ((1, 1.5), (2, 1.1), (4, 0.0))
-"""Samples to add, and the multiple of the best latency beyond which there are no more."""
+"""For each stage: the samples that it adds, and the multiple of the best latency beyond which the race ends."""
 _RACE_LIMIT_S = 0.2
 _TURNS = range(3, 21)
 _TURNS_LIMIT_S = 0.25
@@ -21,7 +21,7 @@ _UNSTEADY = 1.2
 
 
 def race(sample: Sampler, best_us: float | None) -> list[float]:
-    """Only a kernel that might be the best earns a precise timing."""
+    """Sample one kernel, and stop early if it is clearly slower than the best, which alone needs a precise timing."""
     start = time.monotonic()
     samples: list[float] = []
     for count, margin in _RACE:
@@ -32,7 +32,10 @@ def race(sample: Sampler, best_us: float | None) -> list[float]:
 
 
 def take_turns(samplers: Sequence[Sampler]) -> list[list[float]]:
-    """Drift in clocks or heat falls on all alike, and each in turn goes first."""
+    """Sample kernels in turns, so that drift in clocks or heat affects all alike.
+
+    The first place rotates among them.
+    """
     start = time.monotonic()
     samples: list[list[float]] = [[] for _ in samplers]
     for turn in range(_TURNS.stop):

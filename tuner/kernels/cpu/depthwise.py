@@ -21,7 +21,10 @@ from warmtune._runtime.device import Device
 KNOBS = {"register_m": (2, 4, 7, 8), "register_n": (1, 2, 4), "tile_height": (4, 16, 64), "raster": (0, 1)}
 _LONGEST_UNROLLED = 11
 _MOST_COPIED_A_TAP = 64
-"""With wider gaps, nearly all that a task copies goes unread. `cpu_gemm` skips them."""
+"""The most elements that are copied for each tap.
+
+With wider gaps nearly all would go unread, and `cpu_gemm` skips them.
+"""
 
 
 class StaticParams(NamedTuple):
@@ -32,7 +35,7 @@ class StaticParams(NamedTuple):
     width: int
     """The channels of a task."""
     band: int
-    """Its output rows."""
+    """The output rows of a task."""
     raster: int
 
     @property
@@ -50,7 +53,7 @@ class StaticParams(NamedTuple):
 
     @property
     def scratch_size(self) -> int:
-        """A thread's, in elements: the input, then one row of sums."""
+        """The elements of a thread's scratch, which holds the input and then one row of sums."""
         return round_up((self.problem.seen(0, self.band) + 1) * self.pitch * self.width, 32)
 
     @property

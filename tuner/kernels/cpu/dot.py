@@ -62,7 +62,7 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
         row, column = (inner if wide else outer) * f.rows, (outer if wide else inner) * f.columns
 
         def starts(base: Expr, first: Expr, count: int, extent: int) -> list[Expr]:
-            """Lines past the end repeat the last one, and are never stored."""
+            """Where each line starts. Lines past the end repeat the last one, and are never stored."""
             return [p.let(base + minimum(first + line, extent - 1) * q.k, "start") for line in range(count)]
 
         rows = starts(group * q.a.group, row, f.rows, q.pixels)

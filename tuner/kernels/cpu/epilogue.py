@@ -25,7 +25,10 @@ class Epilogue:
                 vectors.prefetch(self._p, self._tensors[name], index)
 
     def store(self, sums: Expr, index: Expr, channel: Expr, *, along_channels: bool = True) -> None:
-        """The lanes belong to `channel` and those after it or, without `along_channels`, all to `channel`."""
+        """Finish and store a vector.
+
+        Its lanes belong to `channel` and those after it or, without `along_channels`, all to `channel`.
+        """
         lanes = lanes_of(sums)
         for done, step in enumerate(self._steps, 1):
             if step == "residual":

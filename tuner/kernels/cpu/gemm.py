@@ -73,7 +73,7 @@ class _Tile(NamedTuple):
     group: Expr
     run: Expr
     row: Expr
-    """The first, counted from the start of the run."""
+    """The tile's first row, counted from the start of the run."""
     panel: Expr
 
 
@@ -123,7 +123,7 @@ def _multiply(p: Program, f: StaticParams, tile: _Tile, channel: Expr, a: Array,
 
 
 def _overlap(f: StaticParams, tile: _Tile) -> Expr:
-    """Read in place, a ragged last panel starts early by this much, so as to stay inside its rows."""
+    """How early a ragged last panel starts when it is read in place, so as to stay inside its rows."""
     n = f.problem.n
     return 0 if f.packed or n % f.width == 0 else f.width - minimum(n - tile.panel * f.width, f.width)
 
@@ -135,7 +135,7 @@ def _corner(f: StaticParams, tile: _Tile) -> Expr:
 
 
 def _prefetch_outputs(p: Program, f: StaticParams, tile: _Tile, epilogue: Epilogue) -> None:
-    """Their lines then arrive during the multiplication, instead of stalling the stores after it."""
+    """Fetch the outputs' cache lines during the multiplication, so that they do not stall the stores after it."""
     with p.unrolled(f.rows) as row, p.unrolled(ceil_div(f.width, _LINE)) as line:
         epilogue.prefetch(_corner(f, tile) + index(row) * f.problem.out.x + line * _LINE)
 

@@ -21,9 +21,9 @@ KNOBS = {
     "pack_weights": (0, 1),
 }
 _SUMS_IN_FLIGHT = 8
-"""Two multiply-add pipes, each four cycles deep."""
+"""How many independent sums keep a core busy: it has two multiply-add pipes, each four cycles deep."""
 _FEW_ROWS = 256
-"""With more, packing the weights costs too little to be worth avoiding."""
+"""With more rows than this, packing the weights costs too little to be worth avoiding."""
 
 
 class StaticParams(NamedTuple):
@@ -72,7 +72,7 @@ class StaticParams(NamedTuple):
 
     @property
     def offsets(self) -> tuple[int, int, int]:
-        """In the workspace, after the sums: where the staged input starts, where the panels do, and the end."""
+        """Where the staged input and the panels start in the workspace, after the sums, and where it ends."""
         q = self.problem
         staged = 4 * self.cores * self.sums_size
         panels = staged + self.staged * packing.staged_bytes(q)

@@ -7,7 +7,7 @@ from tuner.kernels.program import Expr, Program, cast
 from tuner.kernels.tir import tirx
 
 _ELEMENTS_A_THREAD = 8192
-"""Fewer than this are copied sooner than a thread wakes."""
+"""The fewest elements for which a thread is woken. Fewer are copied in less time than that takes."""
 
 
 def threads_for(elements: int, cores: int) -> int:

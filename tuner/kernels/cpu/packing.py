@@ -11,7 +11,10 @@ from tuner.kernels.tir import tirx
 
 
 def staged_strides(q: Problem) -> Strides:
-    """Of the staged input: padded, with a group's channels last, so that each group is a block of its own."""
+    """The strides of the staged input.
+
+    It is padded, with a group's channels last, so each group is a block of its own.
+    """
     height, width = q.staged_size
     image = height * width * q.channels
     return Strides(q.images * image, image, width * q.channels, q.channels, 1)

@@ -9,7 +9,7 @@ from tuner.ops.matmul import Matmul
 
 
 class Strides(NamedTuple):
-    """In elements. For weights, `image` steps from one output channel to the next."""
+    """A tensor's strides, in elements. For weights, `image` steps from one output channel to the next."""
 
     group: int
     image: int
@@ -41,7 +41,7 @@ class Problem(NamedTuple):
     b: Strides
     out: Strides
     bias_stride: int = 0
-    """From one group to the next."""
+    """The step in the bias from one group to the next."""
     kernel: tuple[int, int] = (1, 1)
     stride: tuple[int, int] = (1, 1)
     dilation: tuple[int, int] = (1, 1)
@@ -49,7 +49,7 @@ class Problem(NamedTuple):
 
     @property
     def pixels(self) -> int:
-        """Of one output image."""
+        """The pixels of one output image."""
         return math.prod(self.out_size)
 
     @property

@@ -30,7 +30,7 @@ class StaticParams(NamedTuple):
     cols: int
     eps: float
     lanes: int
-    """Of all `register_n` vectors together."""
+    """The lanes of all `register_n` vectors together."""
     threads: int
 
 

@@ -10,7 +10,7 @@ from tuner.kernels.tir import tirx
 
 class VectorUnit(NamedTuple):
     lanes: int
-    """Of 32 bits."""
+    """The 32-bit lanes of a vector."""
     registers: int
 
 
@@ -96,7 +96,7 @@ def exp(p: Program, x: Expr) -> Expr:
 
 
 def polynomial(x: Expr, coefficients: list[float]) -> Expr:
-    """Highest power first."""
+    """Evaluate a polynomial, whose coefficients start with that of the highest power."""
     total = splat(coefficients[0], lanes_of(x))
     for coefficient in coefficients[1:]:
         total = total * x + splat(coefficient, lanes_of(x))

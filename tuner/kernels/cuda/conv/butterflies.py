@@ -23,7 +23,7 @@ _SINE_OF_THIRD = 3**0.5 / 2
 
 
 def _steps(start: int, size: int, angle: Fraction) -> Iterator[tuple[int, int, int, Fraction]]:
-    """Each step's first value, the length of its parts, their number, and the angle of the root that it splits by."""
+    """For each step: its first value, the length and number of its parts, and the angle of its root."""
     if size > 1:
         radix = 2 if size % 3 else 3
         yield start, size // radix, radix, angle / radix
@@ -32,7 +32,7 @@ def _steps(start: int, size: int, angle: Fraction) -> Iterator[tuple[int, int, i
 
 
 def _factored(b: Complex, angle: Fraction) -> tuple[Complex, float]:
-    """`b` turned by the angle, as a value and a real scale. The value takes two fused multiply-adds, or none."""
+    """Rotate `b` by the angle, and give a value and a real scale. The value takes two fused multiply-adds, or none."""
     cosine, sine = math.cos(math.tau * angle), math.sin(math.tau * angle)
     if abs(sine) > abs(cosine):
         b, cosine, sine = (b[1] * -1.0, b[0]), sine, -cosine
@@ -42,7 +42,7 @@ def _factored(b: Complex, angle: Fraction) -> tuple[Complex, float]:
 
 
 def _turned(b: Complex, angle: Fraction) -> Complex:
-    """The compiler folds the scale into whatever adds the result."""
+    """Rotate a value by the angle. The compiler folds the scale into whatever adds the result."""
     (real, imaginary), scale = _factored(b, angle)
     return real * scale, imaginary * scale
 
@@ -80,7 +80,7 @@ def _join(p: Program, parts: list[Complex], root: Fraction) -> list[Complex]:
 
 
 def transform(p: Program, values: Array, size: int, angle: Fraction, *, inverse: bool = False) -> None:
-    """Transform `size` complex values in place. There and back multiplies them by `size`."""
+    """Transform `size` complex values in place. A transform followed by its inverse multiplies them by `size`."""
     steps = list(_steps(0, size, angle))
     for start, length, radix, root in reversed(steps) if inverse else steps:
         with p.unrolled(length) as offset:

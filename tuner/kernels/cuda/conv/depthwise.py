@@ -43,7 +43,7 @@ class StaticParams(NamedTuple):
     vector: int
     tile: tuple[int, int]
     stages: int
-    """Input rows in flight."""
+    """How many input rows are being loaded at a time."""
     staged: int
     """How many threads' filters pass through shared memory; 0 if each thread reads its own."""
 

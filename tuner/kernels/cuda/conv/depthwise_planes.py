@@ -39,15 +39,15 @@ class StaticParams(NamedTuple):
     stride: tuple[int, int]
     dilation: tuple[int, int]
     vector: int
-    """Outputs in one store."""
+    """How many outputs one store writes."""
     direct: bool
-    """Elements need no widening, and are copied to shared memory asynchronously."""
+    """Whether elements need no widening, and so are copied to shared memory asynchronously."""
     thread_h: int = 1
     threads: int = 0
     shared_bytes: int = 0
 
     def halo(self, axis: int, outputs: Expr) -> Expr:
-        """The inputs under this many outputs; along a row, in whole 16-byte reads."""
+        """How many inputs lie under this many outputs. Along a row, it is rounded up to whole 16-byte reads."""
         extent = (outputs - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
         return round_up(extent, 4) if axis else extent
 

@@ -21,7 +21,10 @@ from warmtune._runtime.device import Device
 
 _KNOBS = fft_tiles.KNOBS | {"planes": (4, 8, 16)} | spectral_product.KNOBS
 _LARGEST_WIDE = 48
-"""A block writes runs of `planes` numbers, the longer the faster. Past this size, eight leave no second block."""
+"""The largest transform that takes eight planes a block.
+
+Longer runs of planes are written faster, but past this size eight of them leave no room for a second block.
+"""
 
 
 class StaticParams(NamedTuple):
@@ -48,7 +51,7 @@ def _planner(conv: Conv2d, device: Device) -> Planner | None:
 
 
 def _transform(p: Program, static: StaticParams, s: Any, data: Spectra | None, filters: Spectra | None) -> None:
-    """The data's blocks come first, and then the filters'."""
+    """Write the kernel that transforms the data and the filters. The data's blocks come first."""
     tiles, tensors = static.tiles, {name: p.tensor(name) for name, wanted in (("a", data), ("b", filters)) if wanted}
     groups, grid = Divisor(p, s.depth // tiles.planes), Grid(p, s, s.step_h, s.step_w)
     data_rows = s.rows if data else 0

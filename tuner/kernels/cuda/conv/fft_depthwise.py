@@ -60,7 +60,7 @@ def _spectra(p: Program) -> Array:
 
 
 def _own_points(p: Program, tiles: Tiles, spectra: Array, group: Expr, thread: Expr) -> Pointer:
-    """A thread's points lie in pairs, `4 * tiles.threads` floats apart, so a warp's are side by side."""
+    """Where this thread's points lie: in pairs, `4 * tiles.threads` floats apart, so that a warp's are adjacent."""
     return Pointer(p, spectra, group * 2 * tiles.planes * tiles.points + thread * 4)
 
 

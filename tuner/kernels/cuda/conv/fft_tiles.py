@@ -32,7 +32,7 @@ class Tiles(NamedTuple):
 
     @property
     def threads(self) -> int:
-        """One for each row of each half spectrum."""
+        """A block has one thread for each row of each half spectrum."""
         return self.planes * self.size // 2
 
     @property
@@ -41,7 +41,7 @@ class Tiles(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        """An odd multiple of 16 bytes, so that neighbouring threads read their rows from different banks."""
+        """The pitch is an odd multiple of 16 bytes, so that neighbouring threads read from different banks."""
         return 8 * self.size + 16
 
     @property
@@ -73,7 +73,7 @@ def _step(conv: Conv2d, axis: int, size: int) -> int:
 
 
 def tile_planner(conv: Conv2d, device: Device) -> Callable[[Knobs], tuple[Tiles, dict[str, int], int] | None]:
-    """Gives a setting's form, its sizes and the tiles of one image."""
+    """Make a function that gives a setting's static parameters, its sizes and the tiles of one image."""
     taps = conv.kernel[0] * conv.kernel[1]
     steps = {size: (_step(conv, 0, size), _step(conv, 1, size)) for size in KNOBS["transform"]}
     counts = {
@@ -104,14 +104,17 @@ def tile_planner(conv: Conv2d, device: Device) -> Callable[[Knobs], tuple[Tiles,
 
 
 class Transformer:
-    """One block's part. A thread's row is frequency `self.frequency` of plane `self.plane`."""
+    """One block's share of the transforms. A thread's row is frequency `self.frequency` of plane `self.plane`."""
 
     def __init__(self, p: Program, tiles: Tiles, at: Position) -> None:
         self._p, self._tiles, self._at = p, tiles, at
         self.frequency, self.plane = p.divmod(at.thread, tiles.planes)
 
     def _column(self, turn: Expr) -> tuple[Expr, Expr, Expr]:
-        """Its plane, its x and its shared address. Neighbouring threads take neighbours in global memory."""
+        """The plane, the x and the shared address of a thread's column.
+
+        Neighbouring threads read neighbouring elements.
+        """
         p, tiles = self._p, self._tiles
         task = turn * tiles.threads + self._at.thread
         plane, x = p.divmod(task, tiles.size) if tiles.layout == "NCHW" else p.divmod(task, tiles.planes)[::-1]
@@ -161,7 +164,7 @@ class Transformer:
     def backward(
         self, row: Array, epilogue: Epilogue, s: Any, channel: Expr, image: Expr, out_y: Expr, out_x: Expr
     ) -> None:
-        """Transform this thread's row of a spectrum back, and store the outputs that the tile has right."""
+        """Transform this thread's row of a spectrum back, and store the outputs that did not wrap round."""
         p, tiles, outputs = self._p, self._tiles, Images.outputs(self._tiles.layout, s)
         transform(p, row, tiles.size, CYCLIC, inverse=True)
         self._move_row(row, store=True)

@@ -30,14 +30,14 @@ class StaticParams(NamedTuple):
     stride: tuple[int, int]
     dilation: tuple[int, int]
     depth: int
-    """Channels in a group."""
+    """The channels in a group."""
     slab: int
     threads: int
     shared_bytes: int
 
     @property
     def pitch(self) -> int:
-        """Bytes from pixel to pixel. The padding puts eight neighbours in different banks."""
+        """The bytes from one pixel to the next. The padding puts eight neighbours in different banks."""
         return 2 * self.slab + 16
 
     @property
@@ -46,7 +46,7 @@ class StaticParams(NamedTuple):
 
     @property
     def steps(self) -> int:
-        """Products, each 16 channels deep, for one tap."""
+        """How many products, each 16 channels deep, one tap takes."""
         return ceil_div(self.depth, 16)
 
     @property
@@ -117,7 +117,7 @@ def _load_halo(
 
 
 def _load_filters(p: Program, static: StaticParams, filters: Array, first: Expr, lane: Expr) -> Array:
-    """Fragments for 16 channels from `first` on, in an order that leaves each lane four neighbouring sums."""
+    """Load the fragments of 16 channels from `first` on, in an order that leaves each lane four neighbouring sums."""
     words = p.filled("uint32", 4 * static.taps * static.steps, "filters")
     with p.unrolled(2) as half, p.unrolled(2 * static.steps) as eighth:
         column, k = p.let(lane // 8 * 4 + half * 2 + lane // 4 % 2), p.let(eighth * 8 + lane % 4 * 2)

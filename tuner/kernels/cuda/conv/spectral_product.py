@@ -23,13 +23,13 @@ KNOBS = {"tile_m": (32, 64), "tile_n": (32, 64, 128)}
 MAX_WORKSPACE_BYTES = 2**31 - 1
 _STAGES = 3
 _SLAB = 16
-"""Floats of a row that a warp reads at once. A stage is two slabs deep."""
+"""How many floats of a row a warp reads at once. A stage is two such slabs deep."""
 
 
 class Product(NamedTuple):
     points: int
     parts: int
-    """2 for complex numbers, whose filters are conjugated."""
+    """The floats in a number: 1 if it is real, or 2 if it is complex, in which case the filters are conjugated."""
     split: bool
     tile: tuple[int, int]
 
@@ -39,7 +39,7 @@ class Product(NamedTuple):
 
     @property
     def slab_bytes(self) -> int:
-        """With one spare row, so that the two slabs of a row land in different banks."""
+        """A slab has one spare row, so that the two slabs of a row land in different banks."""
         return (sum(self.tile) + 1) * _SLAB * 4
 
     @property
@@ -50,14 +50,18 @@ class Product(NamedTuple):
 def plan_around(
     conv: Conv2d, device: Device, static: Any, sizes: dict[str, int], tiles: int, multiple: int
 ) -> Plan | None:
-    """The plan for a form with a `product`, given the tiles of an image. Channels are padded to the multiple."""
+    """The plan for static parameters that include a `product`, given an image's tiles.
+
+    Channels are padded to the multiple.
+    """
     product: Product = static.product
     rows, (tile_m, tile_n) = conv.batch * tiles, product.tile
     depth, columns = round_up(conv.in_channels, multiple), round_up(conv.out_channels, multiple)
     if oversized(tile_m, rows, KNOBS["tile_m"]) or oversized(tile_n, columns, KNOBS["tile_n"]):
         return None
     for side, extent in zip(product.tile, (rows, columns), strict=True):
-        if side == 32 and round_up(extent, 64) < 1.2 * round_up(extent, 32):  # it pays only by wasting less
+        # A tile like this pays only by wasting less.
+        if side == 32 and round_up(extent, 64) < 1.2 * round_up(extent, 32):
             return None
     item = 4 * product.parts * product.points
     spectra_bytes, filter_bytes = item * rows * (depth + columns), item * conv.out_channels * depth
@@ -101,7 +105,10 @@ class Spectra:
 
 
 class _Warp:
-    """Sums for 32 × 32 outputs. A lane reads four neighbouring floats, which permutes k alike on both sides."""
+    """One warp's sums for 32 × 32 outputs.
+
+    A lane reads four neighbouring floats, which permutes k alike on both sides.
+    """
 
     def __init__(self, p: Program, product: Product, thread: Expr) -> None:
         self._p, self._product = p, product
@@ -110,7 +117,7 @@ class _Warp:
         self._sums = p.filled("float32", 32 * product.parts, "sums")
 
     def _halves(self, address: Expr, count: int) -> list[Array]:
-        """Of `count` rows, 8 apart: the numbers rounded to TF32 and, if they are split, what that left over."""
+        """Read `count` rows, 8 apart. It gives the numbers rounded to TF32 and, if they are split, the remainders."""
         p = self._p
         high, low = p.array("uint32", 4 * count, "high"), p.array("uint32", 4 * count, "low")
         with p.unrolled(count) as row:

@@ -105,8 +105,8 @@ class _Kernel:
         self._p, self._static, self._s = p, static, s
         self._image, self._weights = p.tensor("a"), p.tensor("b")
         self._epilogue = Epilogue(p, static.epilogue, static.dtype)
-        self._groups = static.tile_m // static.warps // 8  # of eight pixels, in a warp
-        self._run = static.tile_n // 8  # neighbouring channels of one thread
+        self._groups = static.tile_m // static.warps // 8  # a warp's groups of eight pixels
+        self._run = static.tile_n // 8  # the neighbouring channels that one thread holds
 
     def write(self) -> None:
         p, static, s = self._p, self._static, self._s

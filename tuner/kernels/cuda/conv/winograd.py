@@ -25,7 +25,10 @@ from warmtune._runtime.device import Device
 
 _KNOBS = {"transform": (4, 6)} | spectral_product.KNOBS
 _POINTS = (0, 1, -1, 0.5, -2)
-"""With infinity. A pair of reciprocals magnifies rounding errors less than the usual ±2."""
+"""The finite interpolation points.
+
+Infinity is one more. A pair of reciprocals magnifies rounding errors less than the usual ±2.
+"""
 _TAPS = 3
 _THREADS = 128
 _FEWEST_CHANNELS = 8
@@ -41,7 +44,7 @@ class StaticParams(NamedTuple):
     lanes: int
     """Neighbouring threads take this many channels of one tile. The rest of a warp takes the next tiles."""
     vector: int
-    """Outputs in one store."""
+    """How many outputs one store writes."""
     product: Product
 
     @property
@@ -77,12 +80,13 @@ def _matrices(size: int) -> tuple[Matrix, Matrix, Matrix]:
         return np.vstack([np.vander(_POINTS[: size - 1], terms, increasing=True), np.eye(terms)[-1]])
 
     data, filters, result = np.linalg.inv(evaluation(size)).T, evaluation(_TAPS), evaluation(size - _TAPS + 1).T
-    scale = np.abs(np.where(np.abs(data) > 1e-9, data, np.inf)).min(axis=1, keepdims=True)  # leaves exact factors
+    # This scaling leaves factors that are exact.
+    scale = np.abs(np.where(np.abs(data) > 1e-9, data, np.inf)).min(axis=1, keepdims=True)
     return (data / scale).round(9).tolist(), (filters * scale).tolist(), result.tolist()
 
 
 def _sandwich(p: Program, matrix: Matrix, values: Array) -> Array:
-    """matrix × values × matrixᵀ."""
+    """Compute matrix × values × matrixᵀ."""
     outer, inner = len(matrix), len(matrix[0])
 
     def combine(factors: Sequence[float], terms: Sequence[Expr]) -> Expr:
@@ -128,7 +132,7 @@ def _forward(
 
 
 def _transform(p: Program, static: StaticParams, s: Any, data: Spectra | None, filters: Spectra | None) -> None:
-    """The data's rows come first, and then the filters'."""
+    """Write the kernel that transforms the data and the filters. The data's rows come first."""
     tensors = {name: p.tensor(name) for name, wanted in (("a", data), ("b", filters)) if wanted}
     groups, grid = Divisor(p, s.depth // static.lanes), Grid(p, s, static.step, static.step)
     data_rows, filter_rows = s.rows if data else 0, s.out_channels if filters else 0

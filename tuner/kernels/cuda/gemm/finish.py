@@ -24,17 +24,17 @@ _ROW_PADDING = 8
 _SUM_THREADS = 128
 
 Locate = Callable[[Expr, Expr], tuple[Expr, Expr, Expr]]
-"""From a row and column of the tile to whether that output exists, its index, and its channel."""
+"""Maps a row and a column of the tile to whether that output exists, its index, and its channel."""
 
 
 class Output(NamedTuple):
-    """The part of a form that describes the output."""
+    """The static parameters that describe the output."""
 
     dtype: str
     epilogue: tuple[str, ...]
     vector: int
     channels_first: bool
-    """A tile's rows are channels and its columns pixels."""
+    """Whether a tile's rows are channels and its columns pixels."""
     split: Literal["none", "cluster", "workspace"] = "none"
 
     @property
@@ -52,9 +52,10 @@ def describe_output(workload: Matmul | Conv2d) -> tuple[Output, dict[str, int]]:
 
 
 def with_split(output: Output, outputs: int, split: int, device: Device) -> tuple[Output, int] | None:
-    """The output's form and the workspace's bytes for this many blocks a tile, or None if that is too much."""
+    """The output's parameters and the workspace's bytes with this many blocks a tile, or None if that is too much."""
     if device.sm >= 90 and split <= MAX_CLUSTER:
-        return output._replace(split="cluster"), 64  # a cluster of one too, so that all share a generic binary
+        # A lone block counts as a cluster of one, so that all splits share a generic binary.
+        return output._replace(split="cluster"), 64
     if split == 1:
         return output, 64
     nbytes = 4 * split * outputs
@@ -62,12 +63,15 @@ def with_split(output: Output, outputs: int, split: int, device: Device) -> tupl
 
 
 def staged_pitch(columns: int) -> int:
-    """Bytes from one row of sums to the next. The padding keeps a warp's fragments in different banks."""
+    """The bytes from one row of sums to the next. The padding keeps a warp's fragments in different banks."""
     return 4 * (columns + _ROW_PADDING)
 
 
 class Finish:
-    """Create it outside the launch, give the launch its `cluster`, and call `add_partial_sums` after the launch."""
+    """Adds up and stores a tile's sums.
+
+    Create it outside the launch, give the launch its `cluster`, and call `add_partial_sums` after the launch.
+    """
 
     def __init__(self, p: Program, output: Output, s: Any, columns: int, threads: int) -> None:
         self._p, self._output, self._s, self._columns, self._threads = p, output, s, columns, threads

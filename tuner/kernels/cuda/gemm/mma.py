@@ -28,7 +28,11 @@ _HALF_OF_TF32_ULP = 0x1000
 
 
 def _warp_tile(rows: int, columns: int, warps: int) -> tuple[int, int] | None:
-    """Halve the longer side once for each doubling of the warps. Few warps serve only tiles too small for more."""
+    """One warp's part of a tile, or None.
+
+    The longer side is halved once for each doubling of the warps, and fewer than four warps serve only tiles that are
+    too small for more.
+    """
     if warps < 4 and rows * columns > 256 * warps:
         return None
     for _ in range(warps.bit_length() - 1):
@@ -85,7 +89,10 @@ class _Multiplier:
         self.slices = static.tiles[0].depth * static.tiles[0].item_bytes // 32
 
     def _lane_offset(self, side: int) -> Expr:
-        """One `ldmatrix` takes 16 rows by 32 bytes in quarters, which `mma` wants in another order for each side."""
+        """A lane's offset for `ldmatrix`.
+
+        That takes 16 rows by 32 bytes in quarters, which `mma` wants in a different order for each operand.
+        """
         tile, lane = self._static.tiles[side], self._lane
         lower, deeper = (lane // 8 % 2, lane // 16) if side == 0 else (lane // 16, lane // 8 % 2)
         row, k = self._corner[side] + lower * 8, deeper * (16 // tile.item_bytes)

@@ -21,7 +21,10 @@ class Tile(NamedTuple):
 
     @classmethod
     def of(cls, operand: Operand, rows: int, depth: int, dtype: str, item_bytes: int, k_major: bool, sm: int) -> "Tile":
-        """Elements are widened to `item_bytes`, and transposed if `k_major` is not the operand's own order."""
+        """Describe an operand's tile.
+
+        Elements are widened to `item_bytes`, and transposed if `k_major` is not the operand's own order.
+        """
         widened = item_bytes != size_in_bytes(dtype)
         if widened or k_major != operand.k_major or operand.vector * item_bytes < 4:
             operand = operand._replace(vector=1)
@@ -43,11 +46,11 @@ class Tile(NamedTuple):
 
     @property
     def across(self) -> int:
-        """Loads along one line of global memory."""
+        """How many loads cover one line of global memory."""
         return (self.depth if self.operand.k_major else self.rows) // self.vector
 
     def loads(self, threads: int) -> int:
-        """Loads of one thread."""
+        """How many loads one thread makes."""
         return ceil_div(self.rows * self.depth // self.vector, threads)
 
     def offset(self, row: Expr, k: Expr) -> Expr:
@@ -55,7 +58,7 @@ class Tile(NamedTuple):
 
 
 class TileLoader:
-    """A thread keeps its place along a line, and takes every so many lines."""
+    """Loads one operand's tiles. A thread keeps its place along a line, and takes lines at a fixed interval."""
 
     def __init__(self, p: Program, tile: Tile, addresses: Addresses, dtype: str, thread: Expr, threads: int) -> None:
         self._p, self._tile, self._addresses, self._dtype = p, tile, addresses, dtype
@@ -73,7 +76,10 @@ class TileLoader:
         return (line, self._place) if self._tile.operand.k_major else (self._place, line)
 
     def aim(self, batch: Expr, first_row: Expr, rows: Expr) -> None:
-        """Rows past the end repeat the last ones: their sums are never stored, and no load needs a test for them."""
+        """Point the loader at a tile.
+
+        Rows past the end repeat the last ones: their sums are never stored, and so no load needs a test for them.
+        """
         p, k_major = self._p, self._tile.operand.k_major
         with p.unrolled(self._count if k_major else 1) as turn:
             row = minimum(first_row + self._position(turn)[0], rows - (1 if k_major else self._tile.vector))
@@ -81,7 +87,7 @@ class TileLoader:
                 self._rows[turn * self._width + index] = value
 
     def start(self, shared: Expr, first_k: Expr, end_k: Expr, part: int = 0, parts: int = 1) -> None:
-        """Begin one of so many parts of a tile's loads."""
+        """Start one part of a tile's loads."""
         p, tile, tensor = self._p, self._tile, self._addresses.tensor
         parts = parts if tile.asynchronous else 1
         first, end = (min(ceil_div(self._count * at, parts), self._count) for at in (part, part + 1))

@@ -59,7 +59,7 @@ class Multiplier(Protocol):
 
 
 class TiledPlanner:
-    """The rules of fit that both families have."""
+    """The part of planning that `simt` and `mma` share."""
 
     def __init__(self, workload: Matmul | Conv2d, device: Device) -> None:
         self._workload, self._device = workload, device

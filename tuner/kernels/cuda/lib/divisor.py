@@ -6,7 +6,10 @@ from tuner.kernels.tir import tirx
 
 
 class Divisor:
-    """Create it outside the launch: for a size that is an argument, the host then works out a reciprocal."""
+    """Divides by one size.
+
+    Create it outside the launch, so that for a size that is an argument the host works out a reciprocal.
+    """
 
     def __init__(self, p: Program, size: Expr) -> None:
         self._p, self.size = p, p.let(size, "divisor")

@@ -14,7 +14,10 @@ _ROUND_TO_TF32 = 11
 
 
 def elect(p: Program) -> Expr:
-    """True in one lane. Unlike a test of the lane number, it lets the compiler keep operands in uniform registers."""
+    """A condition that is true in one lane.
+
+    Unlike a test of the lane number, it lets the compiler keep operands in uniform registers.
+    """
     result = p.array("uint32", 2, "elected")
     ptx(p, "elect_sync", result[0], result[1], u32(0xFFFFFFFF))
     return result[1] != u32(0)
@@ -30,7 +33,10 @@ def sync_threads(p: Program, barrier: Expr, count: int, action: str = "sync") ->
 
 
 def arrive_cluster(p: Program, *, publish: bool = True) -> None:
-    """With `publish`, this thread's writes are visible to whoever has then waited."""
+    """Arrive at the cluster's barrier.
+
+    With `publish`, this thread's writes are visible to every thread that then waits.
+    """
     ptx(p, "barrier.cluster.arrive" + ("" if publish else ".relaxed"))
 
 

@@ -47,7 +47,7 @@ class Vectors:
         self._bits = p.filled("uint32", slots * self._words, name)
 
     def load(self, slot: Expr, source: Pointer, when: Expr = True, *, once: bool = False) -> None:
-        """`once` keeps the data out of L1."""
+        """Load one slot, or leave it as it is where `when` is false. `once` keeps the data out of L1."""
         bits = min(32, 8 * self.vector * size_in_bytes(self._dtype))
         width = f"v{self._words}.b32" if self._words > 1 else f"u{bits}"
         registers = self._bits.run(slot * self._words, self._words)
@@ -88,7 +88,7 @@ def _fetch_addend(
 
 
 def fetch_bias(p: Program, epilogue: Epilogue, channel: Expr, count: int = 1, when: Expr = True) -> Vectors | None:
-    """For `store_run`: the bias of each element of a run, or one for them all. Ask for it early."""
+    """Start loading the bias for `store_run`: one for each element of a run, or one for them all. Call it early."""
     return _fetch_addend(p, epilogue, "bias", channel, 0, count, when) if "bias" in epilogue.steps else None
 
 

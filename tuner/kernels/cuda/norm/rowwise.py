@@ -39,7 +39,7 @@ class StaticParams(NamedTuple):
     vector: int
     threads: int
     row_threads: int
-    """Those of one block that share a row."""
+    """The threads of one block that share a row."""
     cluster: int
     slots: int
     """The vectors that a thread holds at a time."""
@@ -47,7 +47,7 @@ class StaticParams(NamedTuple):
 
     @property
     def loads_scales_early(self) -> bool:
-        """Gamma and beta then arrive with the row, at the price of registers."""
+        """Whether gamma and beta are loaded together with the row, which costs registers."""
         return not self.streams and self.slots * words_in(self.vector, self.dtype) <= 8
 
 
@@ -116,13 +116,16 @@ class _Row:
         return vectors
 
     def arrive(self) -> None:
-        """Widen a held row, once whatever else should be in flight beside it has been asked for."""
+        """Widen a held row. Call it after starting every other load that should be in flight beside the row's."""
         if not self._static.streams:
             self._values = self._held.widened()
 
     @contextmanager
     def vectors(self) -> Iterator[tuple[Array, Expr, Expr]]:
-        """Visit the share: gives the values, the place of a vector among them, and its column."""
+        """Go through this thread's share of the row.
+
+        It yields the values, the place of a vector among them, and its column.
+        """
         p, static, first = self._p, self._static, self._first
         span = static.slots * self._gap
         with p.loop((self._s.cols + span - 1) // span if static.streams else 1) as step:

@@ -12,9 +12,9 @@ _MAX_BOX_SIDE = 256
 class Box(NamedTuple):
     tiles: int
     loaded: int
-    """Input pixels in one load."""
+    """The input pixels in one load."""
     rows: int
-    """Of the tile, up to the box's last pixel."""
+    """The rows of the tile that are in use, up to the box's last pixel."""
     images: int
     height: int
     width: int

@@ -70,7 +70,10 @@ class _Kernel:
             out.add_partial_sums()
 
     def _share_work(self, block: Expr) -> None:
-        """`rank` is a block's place among those that multicast to each other, or among those that split a tile."""
+        """Find this block's tiles and steps.
+
+        `rank` is its place among the blocks that multicast to each other, or among those that split a tile.
+        """
         p, static, s = self._p, self._static, self._s
         self._first_tile, self._rank = self._by_sharers.divmod(block)
         self._tiles, self._first_step, self._steps = 1, 0, s.steps
@@ -94,7 +97,7 @@ class _Kernel:
         )
 
     def _set_up(self, out: Store | Finish) -> None:
-        """All of this can overlap the previous kernel."""
+        """Initialise the barriers and fetch the tensor maps. All of this can overlap the previous kernel."""
         p = self._p
         with p.when(hopper.elect(p)):
             with p.when(self._warp < 4):
@@ -179,7 +182,7 @@ class _Kernel:
         return warp // 4 * (64 * self._static.bands) + warp % 4 * 16
 
     def _multiply(self, turn: Expr, team: Expr, warp: Expr) -> Array:
-        """One tile's products. Each step's run while the next step's are being issued."""
+        """Compute one tile's sums. Each step's products run while the next step's are being issued."""
         p, static, ring = self._p, self._static, self._ring
         sums = p.array(ptx.fragment_dtype(static.dtype), static.sums, "sums")
         at, previous = Cursor(ring, turn, self._first_step), p.variable(0, "previous")

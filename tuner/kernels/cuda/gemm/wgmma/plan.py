@@ -192,7 +192,10 @@ class _Planner:
 
 
 def _pairs_up(static: StaticParams, grid: tuple[int, int]) -> bool:
-    """An odd tile out has an idle partner, which is tolerable only among many."""
+    """Whether tiles can be paired for multicast.
+
+    An odd one out has an idle partner, which is tolerable only among many.
+    """
     count = grid[0] if static.cluster[0] > 1 else grid[1]
     return count % 2 == 0 or count > 8
 

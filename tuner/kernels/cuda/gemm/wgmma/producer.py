@@ -19,7 +19,7 @@ class Tile(NamedTuple):
 
 
 class Producer:
-    """Create it outside the launch."""
+    """Writes the loads that fill the ring. Create it outside the launch."""
 
     def __init__(self, p: Program, static: StaticParams, s: Any, ring: Ring) -> None:
         self._p, self._static, self._s, self._ring = p, static, s, ring

@@ -71,7 +71,10 @@ def readable(p: Program, name: str, repack: Repack | None, s: Any) -> Array:
 
 
 def _copy(p: Program, source: Array, target: Array, shape: tuple[Expr, Expr], transposes: bool, s: Any) -> None:
-    """A block takes a square. To transpose, it reads along the rows and turns the square round in shared memory."""
+    """Write the kernel that repacks an operand, a square to a block.
+
+    To transpose, a block reads along the rows and turns the square round in shared memory.
+    """
     matrices, rows = shape
     by_across, by_down = (Divisor(p, (extent + _SIDE - 1) // _SIDE) for extent in (s.padded_depth, rows))
     with launch(p, matrices * by_across.size * by_down.size, _THREADS, _SIDE * _PITCH * transposes) as at:

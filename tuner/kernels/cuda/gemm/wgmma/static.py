@@ -17,7 +17,7 @@ class StaticParams(NamedTuple):
     dtype: str
     output: Output
     windowed: bool
-    """False for a matmul or a pointwise convolution."""
+    """Whether there is a filter window, which a matmul and a pointwise convolution lack."""
     halo: bool
     k_major: tuple[bool, bool]
     repacks: tuple[Repack | None, Repack | None]
@@ -28,7 +28,7 @@ class StaticParams(NamedTuple):
     pingpong: bool
     cluster: tuple[int, int]
     slots: int
-    """Chunks of an output tile that can wait in shared memory for the copy engine; 0 if threads store the tile."""
+    """How many chunks of an output tile can wait in shared memory for the copy engine; 0 if threads store the tile."""
     resident: int
     shared_bytes: int
 

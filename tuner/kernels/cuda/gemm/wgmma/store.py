@@ -18,7 +18,10 @@ from warmtune._runtime.dtypes import size_in_bytes
 
 
 class Store:
-    """Create it outside the launch, and have each consumer thread `join` it inside."""
+    """Stores tiles through the copy engine.
+
+    Create it outside the launch, and have each consumer thread `join` it inside.
+    """
 
     def __init__(self, p: Program, static: StaticParams, s: Any, ring: Ring, boxes: Boxes) -> None:
         self._p, self._static, self._s, self._ring, self._boxes = p, static, s, ring, boxes
@@ -34,7 +37,10 @@ class Store:
             tensor_map.warm()
 
     def join(self, team: Expr, warp: Expr, lane: Expr, first_row: Expr) -> None:
-        """`warp` counts within the team, and `first_row` is that of the warp's first band."""
+        """Work out this thread's places in the slots.
+
+        `warp` counts within the team, and `first_row` is that of the warp's first band.
+        """
         p, static, shared = self._p, self._static, self._ring.shared
         self._team, self._lane, self._thread = team, lane, warp * 32 + lane
         self._leads = tirx.EQ(self._thread, 0)
@@ -99,7 +105,7 @@ class Store:
                 self._maps["out"].store(slot, self._corner(tile, chunk))
 
     def drain(self) -> None:
-        """Shared memory has to outlive the copies that read it."""
+        """Wait for the last stores, since shared memory has to outlive the copies that read it."""
         with self._p.when(self._leads):
             hopper.await_stores(self._p, 0)
 
