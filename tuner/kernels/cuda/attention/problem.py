@@ -12,8 +12,8 @@ SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 _MAX_WORKSPACE_BYTES = 2**28
 _CACHE_SHARE = 0.5
 """The part of L2 that the keys and values of the heads being worked on may fill."""
-_MOST_WAVES_TO_SPLIT = 4
-"""With more waves of tiles than this, the device is full without splitting their keys."""
+_MOST_WAVES = 4
+"""Splitting keys beyond this many waves of tiles fills the device no better."""
 
 
 class Variant(NamedTuple):
@@ -85,8 +85,8 @@ class Problem:
         workspace_bytes = 4 * splits * w.batch * w.heads * w.q_len * (w.head_dim + 2) if splits > 1 else 64
         if splits > 1 and (
             splits > ceil_div(most_keys, tile_n)
-            or units * q_tiles > _MOST_WAVES_TO_SPLIT * places
-            or units * q_tiles * splits > 2 * _MOST_WAVES_TO_SPLIT * places
+            or units * q_tiles > max(2 * self.device.cores, places // 2)
+            or units * q_tiles * splits > _MOST_WAVES * places
             or workspace_bytes > _MAX_WORKSPACE_BYTES
         ):
             return None
