@@ -14,6 +14,10 @@ def _lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def suite_names(pattern: str) -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob(f"{pattern}.jsonl"))
+
+
 def suite(name: str) -> list[Workload]:
     """A list in `workloads/`, one derived from them, or a path. `NAME:3` takes every third; `NAME:3:1` skips one."""
     name, *numbers = name.split(":")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.harness.suites import suite
+from benchmarks.harness.suites import suite, suite_names
 from tuner.ops import Workload
 from warmtune._runtime.detect import LocalDevice, local_devices
 
@@ -18,6 +18,11 @@ def past(kind: str = "cuda") -> list[Workload]:
 def held_out(kind: str = "cuda") -> list[Workload]:
     """Layers of VGG-16, GoogLeNet, GPT-2 medium and Qwen2-7B, which no history here holds."""
     return suite("held-out" if kind == "cuda" else "held-out-cpu")
+
+
+def every_held_out() -> set[Workload]:
+    """The held-out workloads of every operator and device."""
+    return {workload for name in suite_names("held-out*") for workload in suite(name)}
 
 
 def find_device(kind: str) -> LocalDevice:

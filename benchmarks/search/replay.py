@@ -9,6 +9,7 @@ since the gain depends on which binaries one happens to leave in the cache.
 
 import argparse
 import random
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -28,13 +29,14 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=4, help="for each history")
     parser.add_argument("--whole-seeds", type=int, default=1, help="for searches that run to their end")
     parser.add_argument("--compilers", type=int, default=14)
-    parser.add_argument("--only", default="", help="the arms whose names hold this text")
+    parser.add_argument("--only", default="", help="the arms whose names match this regular expression")
     parser.add_argument("--picture", type=Path, help="draw the curves; needs matplotlib")
     options = parser.parse_args()
     random.seed(0)
     spaces = [TableSpace(table) for table in read_tables(*options.tables)]
     device, conditions = spaces[0].device, Conditions(options.compilers)
-    tests = [space for space in spaces if space.workload in inputs.held_out(device.kind)]
+    held_out = inputs.every_held_out()
+    tests = [space for space in spaces if space.workload in held_out]
     past = [space for space in spaces if space not in tests]
     print(f"{device.model}: {sum(len(space.sample()) for space in spaces):,} configs of {len(spaces)} workloads.")
     references_us, starter = {space.workload.label: space.table.best_us for space in tests}, starter_history(past)
@@ -43,7 +45,7 @@ def main() -> None:
         history = gather(past, conditions, number)
         trials = sum(len(record.trials) for record in history.records.records)
         print(f"History {number + 1} took {history.seconds:.0f} s: {trials} trials, {len(history.binaries)} binaries.")
-        for arm in (arm for arm in arms(history, starter) if options.only in arm.name):
+        for arm in (arm for arm in arms(history, starter) if re.search(options.only, arm.name)):
             count = options.whole_seeds if arm.kind is Search else options.seeds
             runs = arm.run(tests, range(number * count, (number + 1) * count), conditions)
             for label, found in runs.items():

@@ -14,7 +14,7 @@ from tuner.learning.tables import read_tables, write_tables
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", type=Path, nargs="*", default=sorted(inputs.RESULTS.glob("*-h100.jsonl.xz")))
-    held_out = {*inputs.held_out("cuda"), *inputs.held_out("cpu")}
+    held_out = inputs.every_held_out()
     tables = [
         starter.digest(table) for table in read_tables(*parser.parse_args().tables) if table.workload not in held_out
     ]
