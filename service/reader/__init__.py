@@ -45,10 +45,12 @@ def read_stream(file: IO[bytes], skipped: Skipped) -> list[Workload]:
 
 
 def _read(text: str, skipped: Skipped) -> Iterator[Workload]:
-    from service.reader import json_values  # The API imports this package too, and must run without rapidjson.
+    from service.reader import downloads, json_values  # The API must run without the rapidjson that these import.
 
     if json_values.is_json(text):
         return json_values.read_json(text)
+    if delimiter := downloads.find_delimiter(text):
+        return downloads.read_download(text, delimiter)
     if header := table.find_header(text):
         return table.read_table(text, header)
     if miopen.is_miopen(text):

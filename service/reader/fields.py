@@ -58,7 +58,7 @@ def workload_from(pairs: Iterable[tuple[str, Any]], line: int, *, decimal_comma:
             unavailable.append(name)
             continue
         try:
-            value = _from_text(name, given, decimal_comma) if isinstance(given, str) else given
+            value = value_from_text(name, given, decimal_comma) if isinstance(given, str) else given
         except ValueError as error:
             raise InputError(f"{name}: {error}", line) from None
         if value is not None and fields.setdefault(name, value) != value:
@@ -85,7 +85,8 @@ def _explained(error: Any, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _from_text(name: str, text: str, decimal_comma: bool) -> Any:
+def value_from_text(name: str, text: str, decimal_comma: bool = False) -> Any:
+    """Return the value of a field as it was typed, or None for its default. Raises `ValueError` with the cause."""
     if len(text := tidy(text)) > _MAX_VALUE_CHARS:
         raise ValueError(f"the value is over the limit of {_MAX_VALUE_CHARS} characters")
     # A spreadsheet keeps a number as text with ="64" or '64.
@@ -94,7 +95,7 @@ def _from_text(name: str, text: str, decimal_comma: bool) -> Any:
         return None
     kind = FIELDS[name].kind
     if kind == "size":
-        return _whole(text, decimal_comma)
+        return whole_number(text, decimal_comma)
     if kind == "sizes":
         return _several(text, decimal_comma)
     if kind == "flag":
@@ -106,7 +107,7 @@ def _from_text(name: str, text: str, decimal_comma: bool) -> Any:
     return _OPS.get(_JOINTS.sub("", text), text) if name == "op" else text
 
 
-def _whole(text: str, decimal_comma: bool) -> int:
+def whole_number(text: str, decimal_comma: bool = False) -> int:
     digits = text
     if _SPACED_THOUSANDS.fullmatch(text):
         digits = re.sub(r"[ '\u2019]", "", text)
@@ -128,9 +129,9 @@ def _whole(text: str, decimal_comma: bool) -> int:
 
 def _several(text: str, decimal_comma: bool) -> int | tuple[int, ...]:
     if re.fullmatch(r"\d+,00+", text):
-        return _whole(text, decimal_comma)
+        return whole_number(text, decimal_comma)
     if decimal_comma and re.fullmatch(r"\d+,0", text):
         first = text.partition(",")[0]
         raise ValueError(f"{text!r} may be one number or two; write {first} or {first}x0")
-    numbers = [_whole(part, False) for part in re.split(r"\s*[x×*,;]\s*|\s+", text.strip("[]() "))]
+    numbers = [whole_number(part, False) for part in re.split(r"\s*[x×*,;]\s*|\s+", text.strip("[]() "))]
     return numbers[0] if len(numbers) == 1 else tuple(numbers)

@@ -1,6 +1,7 @@
 """Reads convolutions from MIOpenDriver commands, alone or among the other lines of a log."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,6 +52,7 @@ _IGNORED = {f"-{letter}" for letter in "tiVswSPoCdeaDGLNJrXY!@$#^%&~"} | {
     for name in names.split()
 }
 """The flags that change nothing that the driver computes, or that belong to convolutions which are skipped."""
+_FAULTS_SHOWN = 20
 _LAYOUTS = ("in_layout", "fil_layout", "out_layout")
 _OTHER_LAYOUT = "a layout other than NCHW or NHWC throughout"
 _COMMAND = re.compile(
@@ -68,18 +70,32 @@ def is_miopen(text: str) -> bool:
 
 
 def read_miopen(text: str, skipped: Skipped) -> Iterator[Workload]:
+    """Yield each command's workload. The bad commands are raised together, once the whole log has been read."""
+    faults: list[InputError] = []
     for number, line in _joined_lines(text):
         if line.startswith("#"):
             continue
         for command in _COMMAND.finditer(line):
             try:
-                if (dtype := _DTYPES.get(command[1].lower())) is None:
-                    raise _NotTunedError(f"MIOpenDriver {command[1][:40]} is not tuned")
-                flags = _END_OF_FLAGS.split(line[command.end() : command.end() + 4096], maxsplit=1)[0]
-                settings = _settings(flags, number)
-                yield _workload(_fields(settings, dtype, number), settings, number)
+                yield _read_command(command, number)
             except _NotTunedError as reason:
                 skipped.add(str(reason), number)
+            except InputError as fault:
+                faults.append(fault)
+        if len(faults) > _FAULTS_SHOWN:
+            break
+    if faults:
+        causes = [str(faults[0]), *(f"line {fault.line}: {fault}" for fault in faults[1:_FAULTS_SHOWN])]
+        more = ["and more after these"] if len(faults) > _FAULTS_SHOWN else []
+        raise InputError("; ".join(causes + more), faults[0].line)
+
+
+def _read_command(command: re.Match[str], line: int) -> Workload:
+    if (dtype := _DTYPES.get(command[1].lower())) is None:
+        raise _NotTunedError(f"MIOpenDriver {command[1][:40]} is not tuned")
+    flags = _END_OF_FLAGS.split(command.string[command.end() : command.end() + 4096], maxsplit=1)[0]
+    settings = _settings(flags, line)
+    return _workload(_fields(settings, dtype, line), settings, line)
 
 
 def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -95,13 +111,17 @@ def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _settings(flags: str, line: int) -> dict[str, str]:
-    words, given = flags.replace("=", " ").split(), dict[str, str]()
-    for flag, value in zip(words[::2], [*words[1::2], "--"], strict=False):
+    words, given = deque(flags.replace("=", " ").split()), dict[str, str]()
+    while words:
+        flag = words.popleft()
         if flag not in _NAMES and flag not in _IGNORED:
             raise InputError(f"{flag[:40]!r} is not a flag of MIOpenDriver conv", line)
-        if re.match(r"-\D", value):
+        value = words.popleft().lower() if words and not re.match(r"-\D", words[0]) else None
+        if flag in _IGNORED:
+            continue
+        if value is None:
             raise InputError(f"{flag} has no value", line)
-        if flag in _NAMES and given.setdefault(_NAMES[flag], value.lower()) != value.lower():
+        if given.setdefault(_NAMES[flag], value) != value:
             raise InputError(f"{flag} is given twice, with different values", line)
     return {name: default for name, (_, default) in _FLAGS.items()} | given
 

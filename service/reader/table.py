@@ -8,13 +8,17 @@ from typing import NamedTuple
 
 from service.reader.fields import NAMES, field_name, tidy, unknown, workload_from
 from service.reader.text import InputError, lines_of
-from tuner.ops import Workload
+from tuner.ops import OPERATORS, Workload
 
 MAX_TITLE_LINES = 100
 MAX_ROW_CHARS = 2**16
 _DELIMITERS = ",\t;|"
 _ROW_NUMBERS = ("", "unnamed: 0", "index")
 """The headers that pandas and spreadsheets give a first column that only counts the rows."""
+
+
+_PLAIN_OPS = ("matmul", "conv2d")
+"""The operators that a table may leave unnamed. Their variants have the same sizes, and must be named."""
 
 
 class Header(NamedTuple):
@@ -28,13 +32,16 @@ def find_header(text: str) -> Header | None:
     for number, line in enumerate(itertools.islice(lines_of(text[: 2**17]), MAX_TITLE_LINES + 1), 1):
         for delimiter in _DELIMITERS:
             names = _names(line.rstrip("\n").split(delimiter))
-            if len(NAMES.intersection(names)) >= 3 and (names[0] in NAMES or "op" in names):
+            if len(NAMES.intersection(names)) >= 3 and (
+                names[0] in NAMES or "op" in names or set(names) - NAMES <= {"#", ""}
+            ):
                 return Header(number, delimiter, names)
     return None
 
 
 def read_table(text: str, header: Header) -> Iterator[Workload]:
     names = _checked(header)
+    implied = [] if "op" in names else [("op", _implied_op(header))]
     needed = max(column for column, name in enumerate(names) if name in NAMES) + 1
     unended = 0 if text.endswith("\n") else text.count("\n") + 1
     for line, cells in _rows(text, header):
@@ -48,7 +55,7 @@ def read_table(text: str, header: Header) -> Iterator[Workload]:
                 hint = "; a value with a comma in it needs quotes" if header.delimiter == "," else ""
                 raise InputError(f"cell {column + 1}, {tidy(cell)[:40]!r}, is under no header{hint}", line)
         pairs = [(name, cell) for name, cell in zip(names, cells, strict=False) if cell and name in NAMES]
-        yield workload_from(pairs, line, decimal_comma=header.delimiter == ";")
+        yield workload_from(implied + pairs, line, decimal_comma=header.delimiter == ";")
 
 
 def _names(cells: list[str]) -> list[str]:
@@ -65,15 +72,23 @@ def _checked(header: Header) -> list[str]:
             raise InputError(f"{unknown(name)}; to keep a column of notes, begin its header with #", header.line)
         if header.names.count(name) > 1:
             raise InputError(f"two columns are named {name}", header.line)
-    if "op" not in header.names:
-        raise InputError("the header has no `op` column", header.line)
     return header.names
+
+
+def _implied_op(header: Header) -> str:
+    """Return the operator that a header without `op` stands for, as `m,n,k` stands for matmul."""
+    for op in _PLAIN_OPS:
+        fields = OPERATORS[op].model_fields
+        required = {name for name, field in fields.items() if field.is_required()} - {"op"}
+        if required <= NAMES.intersection(header.names) <= fields.keys():
+            return op
+    raise InputError("the header has no `op` column, and its fields are not just a matmul's or a conv2d's", header.line)
 
 
 def _is_header_again(cells: list[str], header: Header) -> bool:
     """Return whether a row repeats the header, as it does where files were concatenated."""
-    column = header.names.index("op")
-    return len(cells) > column and tidy(cells[column]).lower() == "op" and _names(cells) == header.names
+    column = max(column for column, name in enumerate(header.names) if name in NAMES)
+    return len(cells) > column and field_name(cells[column]) == header.names[column] and _names(cells) == header.names
 
 
 def _rows(text: str, header: Header) -> Iterator[tuple[int, list[str]]]:

@@ -1,5 +1,6 @@
 """The types of operators' fields, each with the spellings that it accepts."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -20,8 +21,12 @@ def _upper_case(value: Any) -> Any:
     return value.strip().upper() if isinstance(value, str) else value
 
 
-def _dtype(value: Any) -> Any:
-    return _DTYPE_BY_SPELLING.get(lower_case(value), lower_case(value)) if isinstance(value, str) else value
+def canonical_dtype(value: Any) -> Any:
+    """Return the name of the type that a spelling such as `fp16` or `torch.float16` means."""
+    if not isinstance(value, str):
+        return value
+    spelling = re.sub(r"^(torch|numpy|np|jnp|tf|tl)\.", "", lower_case(value))
+    return _DTYPE_BY_SPELLING.get(spelling, spelling)
 
 
 def _number(value: Any) -> Any:
@@ -59,7 +64,7 @@ Number = BeforeValidator(_number)
 """Refuses true and false, which pydantic would take for 1 and 0."""
 LowerCase = BeforeValidator(lower_case)
 UpperCase = BeforeValidator(_upper_case)
-DTypeName = BeforeValidator(_dtype)
+DTypeName = BeforeValidator(canonical_dtype)
 
 FloatType = Annotated[Literal["float32", "float16", "bfloat16"], DTypeName]
 Size = Annotated[int, Field(ge=1, le=MAX_DIMENSION), Number]
