@@ -1,11 +1,14 @@
 """Connections and transactions, which behave alike on SQLite and PostgreSQL."""
 
+import os
+import re
 import secrets
 import sqlite3
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -25,6 +28,7 @@ _LIBPQ_DEFAULTS = {
     "keepalives_count": "4",
     "tcp_user_timeout": "30000",
 }
+_SEVERAL_HOSTS = re.compile(r"(?P<before>postgres[\w+]*://(?:[^@]*@)?+)(?P<hosts>[^/?]*,[^/?]*)(?P<after>.*)")
 UNAVAILABLE = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
 """The errors that mean that the database is down, locked or full, so that the same statement may work later."""
 
@@ -42,7 +46,7 @@ class Database:
 
     def __init__(self, url: str | sa.URL) -> None:
         try:
-            self.url = sa.make_url(url)
+            self.url = _parse_url(url)
         except (sa.exc.ArgumentError, ValueError):
             raise StoreError("the database URL should look like postgresql://user:password@host/name") from None
         if self.url.get_backend_name() in ("postgres", "postgresql"):
@@ -62,7 +66,16 @@ class Database:
         """The store's location, without a password."""
         if self.url.drivername == "sqlite":
             return str(self.url.database)
-        return self.url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
+        servers = {name: value for name, value in self.url.query.items() if name in ("host", "port")}
+        return self.url.set(drivername="postgresql", query=servers).render_as_string(hide_password=True)
+
+    def explicit_url(self) -> sa.URL:
+        """Return the URL with the database's and the user's names, which libpq may take from the environment."""
+        if self.url.drivername == "sqlite":
+            return self.url
+        with self.read() as connection:
+            name, user = connection.exec_driver_sql("SELECT current_database(), session_user").one()
+        return self.url.set(database=name, username=user)
 
     def read(self) -> sa.Connection:
         """Return a connection for reading, to use in a `with`. It never waits for a writer."""
@@ -90,6 +103,17 @@ class Database:
     def close(self) -> None:
         self.engine.dispose()
         self._glancer.dispose()
+
+
+def _parse_url(url: str | sa.URL) -> sa.URL:
+    """Parse an SQLAlchemy URL, or one with libpq's list of hosts, as in `postgresql://h1:5432,h2:5432/name`."""
+    if isinstance(url, sa.URL) or not (several := _SEVERAL_HOSTS.fullmatch(url)):
+        return sa.make_url(url)
+    without_hosts = sa.make_url(several["before"] + several["after"])
+    servers = [sa.make_url(f"postgresql://{server}") for server in several["hosts"].split(",")]
+    hosts = ",".join(unquote(server.host or "") for server in servers)
+    ports = ",".join(str(server.port or os.environ.get("PGPORT", 5432)) for server in servers)
+    return without_hosts.update_query_dict({"host": hosts, "port": ports})
 
 
 def _sqlite_engine(url: sa.URL) -> sa.Engine:
