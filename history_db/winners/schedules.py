@@ -13,6 +13,7 @@ from history_db.database import Now, Row, insert, lock, new_id
 from history_db.devices import chosen
 from history_db.jobs import trials
 from history_db.tables import devices, libraries, outside_records, schedules, workloads
+from history_db.winners import label_search
 from history_db.workloads import decode
 from tuner.ops import Workload, WorkloadField
 from tuner.task import Winner
@@ -39,11 +40,11 @@ class Schedule(BaseModel):
     standing: Standing = Field(
         description="`current`: what a lookup gives. `replaced`: an earlier winner. `beaten`: a control's best, "
         "or an imported winner, which did not beat the winner. `waiting`: an imported winner that seems faster, "
-        "until a worker has rebuilt it."
+        "or the best of a job that was cancelled with no worker, until a worker has rebuilt it."
     )
     job_id: str | None
     imported: bool
-    has_library: bool = Field(description="False for an imported schedule that no worker has rebuilt yet.")
+    has_library: bool = Field(description="False for an imported or waiting schedule, until a worker builds it.")
     rebuild_error: str | None
     created_at: datetime
 
@@ -104,7 +105,7 @@ def page(
     search: str = "",
     workload: Workload | None = None,
 ) -> pages.Page[Schedule]:
-    """Newest first. Each word of `search` must occur in the label, where `x` may stand for `×`."""
+    """Return a page of the matching schedules, newest first. Each word of `search` must occur in the label."""
     query = pages.matching(
         _SELECT.where(chosen(device)),
         (workloads.c.op, op),
@@ -112,8 +113,7 @@ def page(
         (workloads.c.key, workload.key if workload else None),
         (schedules.c.standing, standing),
     )
-    label = sa.func.lower(sa.func.replace(workloads.c.label, "×", "x"))
-    query = query.where(*(label.contains(word, autoescape=True) for word in search.lower().replace("×", "x").split()))
+    query = query.where(*label_search.conditions(search))
     rows, following = pages.fetch(connection, query, schedules.c.pk, limit, cursor)
     return pages.Page(items=[_schedule(row) for row in rows], next=following)
 
