@@ -215,6 +215,15 @@ idempotency_keys = sa.Table(
     _required("job_id", sa.Text),
 )
 
+# The tokens that share a job or a model. An owner is a token's id, or "" for a caller without a token.
+requesters = sa.Table(
+    "requesters",
+    metadata,
+    sa.Column("subject_id", sa.Text, primary_key=True),
+    sa.Column("owner", sa.Text, primary_key=True),
+    sa.Column("withdrawn_at", sa.Double),
+)
+
 models = sa.Table(
     "models",
     metadata,

@@ -37,6 +37,11 @@ _ANY = sa.select(tokens.c.pk).limit(1)
 _VALID = sa.select(tokens).where(tokens.c.digest == sa.bindparam("digest"), tokens.c.revoked_at.is_(None))
 
 
+def owner_name(token: Token | None) -> str:
+    """Return the name under which a caller's requests are recorded."""
+    return token.id if token else ""
+
+
 def _digest(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 

@@ -9,6 +9,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from service.problems import ProblemError, invalid
 
+PREFIX_PATTERN = r"^(/[A-Za-z0-9_~-][A-Za-z0-9_.~-]*)*/?$"
+
 
 def _user_data_folder() -> Path:
     from platformdirs import user_data_path
@@ -29,6 +31,7 @@ class Settings(BaseSettings):
     worker_timeout_s: float = Field(default=30.0, ge=1, le=3600)
     heartbeat_file: Path | None = None
     allowed_hosts: str = ""
+    path_prefix: str = Field(default="", pattern=PREFIX_PATTERN)
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, TypeAdapter, m
 from history_db.savings.savings import Kind
 from history_db.search.outside import MAX_CONFIGS
 from history_db.winners.schedules import Standing
-from tuner.ops import WorkloadField
+from history_db.workloads import BoundedWorkload
 from tuner.records import Config, Origin, Status, StopReason, StrategyName
 from warmtune._runtime.device import Device
 
@@ -29,6 +29,8 @@ _Amount = Annotated[float, Field(ge=0, le=1e12)]
 _Signed = Annotated[float, Field(ge=-1e12, le=1e12)]
 _Latency = Annotated[float, Field(ge=1e-6, le=1e15)]
 _Time = Annotated[float, Field(ge=0, le=1e10)]
+# Lists stop at their first bad item, since an error for each would take far more memory than the file.
+_Ids = Annotated[list[_Id], Field(fail_fast=True)]
 _Ended = Literal["succeeded", "failed", "cancelled"]
 
 
@@ -80,7 +82,7 @@ class DeviceRecord(_Part):
 class WorkloadRecord(_Part):
     type: Literal["workload"] = "workload"
     number: _Large
-    workload: WorkloadField
+    workload: BoundedWorkload
 
 
 class ScheduleRecord(_Part):
@@ -105,7 +107,7 @@ class SavingPart(_Part):
     without_history_s: _Amount | None
     target_us: _Latency | None
     missed_by: Literal["job", "control"] | None
-    basis: list[_Id]
+    basis: _Ids
 
     @model_validator(mode="after")
     def _check_known(self) -> Self:
@@ -137,7 +139,7 @@ class JobRecord(_Part):
     stop_reason: Literal[StopReason, "reused"] | None
     error: _Text | None
     phases_s: dict[_Name, _Signed] | None
-    curve: list[tuple[_Amount, _Latency]]
+    curve: Annotated[list[tuple[_Amount, _Latency]], Field(fail_fast=True)]
     saving: SavingPart | None
     created_at: _Time
     started_at: _Time | None
@@ -148,7 +150,7 @@ class SeedRecord(_Part):
     type: Literal["seed"] = "seed"
     job: _Id
     position: _Count
-    neighbour: WorkloadField
+    neighbour: BoundedWorkload
     neighbour_device: _Text
     distance: _Amount
 
@@ -189,8 +191,8 @@ class ModelRecord(_Part):
     max_seconds: _Amount
     status: _Ended
     error: _Text | None
-    layers: Annotated[list[LayerPart], Field(min_length=1)]
-    jobs: list[_Id]
+    layers: Annotated[list[LayerPart], Field(min_length=1, fail_fast=True)]
+    jobs: _Ids
     created_at: _Time
     finished_at: _Time
 
@@ -206,7 +208,7 @@ class OutsideRecord(_Part):
     tuner: _Name
     target: _Name
     latency_us: _Latency
-    configs: Annotated[list[LoggedPart], Field(max_length=MAX_CONFIGS)]
+    configs: Annotated[list[LoggedPart], Field(max_length=MAX_CONFIGS, fail_fast=True)]
 
 
 class End(_Part):

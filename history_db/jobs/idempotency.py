@@ -13,3 +13,7 @@ def recall(connection: sa.Connection, owner: str, key: str) -> tuple[str, str] |
 
 def remember(connection: sa.Connection, owner: str, key: str, digest: str, job_id: str) -> None:
     connection.execute(idempotency_keys.insert().values(owner=owner, key=key, digest=digest, job_id=job_id))
+
+
+def forget(connection: sa.Connection, owner: str) -> None:
+    connection.execute(idempotency_keys.delete().filter_by(owner=owner))

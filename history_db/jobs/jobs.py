@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from history_db import pages
 from history_db.database import Row
 from history_db.devices import chosen
+from history_db.jobs import requesters
 from history_db.savings.savings import Saving
 from history_db.tables import devices, jobs, savings, schedules, seeds, workloads
 from history_db.workloads import decode
@@ -66,6 +67,7 @@ class Job(BaseModel):
     saving: Saving | None = Field(description="Set for a job that succeeded with `history`.")
     control_id: str | None = Field(description="The job without history that `compare` asked for.")
     repeat_of: str | None = Field(description="The earlier job whose search answered this one.")
+    requesters: int = Field(description="How many tokens want this job. Above 1, their equal requests share it.")
     cancelling: bool
     worker_id: str | None
     attempts: int
@@ -78,6 +80,13 @@ class Job(BaseModel):
     def ended(self) -> bool:
         return self.status not in OPEN
 
+    def as_withdrawn(self, at: datetime | None) -> "Job":
+        """Return the job as a requester sees it who withdrew at this time. None means that it has not withdrawn."""
+        if at is None:
+            return self
+        ending = {"status": "cancelled", "stop_reason": "cancelled", "finished_at": at, "curve": self.curve or []}
+        return self.model_copy(update=ending | {"cancelling": False, "error": None, "saving": None})
+
 
 _SELECT = sa.select(
     jobs,
@@ -85,6 +94,7 @@ _SELECT = sa.select(
     workloads.c.label,
     devices.c.id.label("device"),
     devices.c.toolchain,
+    requesters.count(jobs.c.id).label("requesters"),
     schedules.c.id.label("schedule_id"),
     *schedules.c["config", "latency_us", "workspace_bytes", "packed_bytes"],
     *savings.c[tuple(Saving.model_fields)],
@@ -126,7 +136,8 @@ def several(connection: sa.Connection, job_ids: Collection[str]) -> list[Job]:
 def stamps(connection: sa.Connection, job_ids: Collection[str]) -> dict[str, Row]:
     """Return, by id, a small row for each job that changes whenever the job does."""
     columns = jobs.c["id", "status", "attempts", "trials", "seconds", "seeded", "cancelling"]
-    return {row[0]: row for row in connection.execute(sa.select(*columns).where(jobs.c.id.in_(job_ids)))}
+    query = sa.select(*columns, requesters.stamp(jobs.c.id)).where(jobs.c.id.in_(job_ids))
+    return {row[0]: row for row in connection.execute(query)}
 
 
 def page(
@@ -140,6 +151,7 @@ def page(
     strategy: StrategyName | None = None,
     history: bool | None = None,
     workload: Workload | None = None,
+    ended_since: float | None = None,
 ) -> pages.Page[Job]:
     """Return a page of the matching jobs, newest first."""
     query = pages.matching(
@@ -150,6 +162,8 @@ def page(
         (jobs.c.history, history),
         (workloads.c.key, workload.key if workload else None),
     )
+    if ended_since is not None:
+        query = query.where(sa.or_(jobs.c.finished_at.is_(None), jobs.c.finished_at >= ended_since))
     rows, following = pages.fetch(connection, query, jobs.c.pk, limit, cursor)
     return pages.Page(items=_jobs(connection, rows), next=following)
 
@@ -172,7 +186,7 @@ def totals(connection: sa.Connection) -> Sequence[Row]:
 
 
 _WAITING = (
-    sa.select(jobs.c.pk)
+    sa.select(jobs.c.id)
     .join(devices)
     .where(jobs.c.status == "queued", ~jobs.c.held, devices.c.id == sa.bindparam("device"))
     .limit(1)
@@ -181,3 +195,10 @@ _WAITING = (
 
 def any_waiting(connection: sa.Connection, device_id: str) -> bool:
     return connection.scalar(_WAITING, {"device": device_id}) is not None
+
+
+def first_waiting(connection: sa.Connection, device_id: str) -> str | None:
+    """Return the id of the device's next job: by priority, then one that is being resumed, then the oldest."""
+    in_order = _WAITING.order_by(jobs.c.priority.desc(), jobs.c.attempts == 0, jobs.c.pk)
+    job_id: str | None = connection.scalar(in_order, {"device": device_id})
+    return job_id

@@ -12,7 +12,8 @@ from pydantic import BaseModel, Field
 from history_db import pages, workloads
 from history_db.database import Now, Row, new_id, storable
 from history_db.jobs import jobs as job_store
-from history_db.jobs.jobs import Job, JobStatus
+from history_db.jobs import requesters
+from history_db.jobs.jobs import OPEN, Job, JobStatus
 from history_db.tables import devices, jobs, layers, model_jobs, models
 from history_db.tables import workloads as workload_table
 from tuner.ops import Workload, WorkloadField
@@ -41,6 +42,7 @@ class ModelSummary(BaseModel):
     device: str
     budget: Budget
     error: str | None
+    requesters: int = Field(description="How many tokens want this model. Above 1, their equal requests share it.")
     created_at: datetime
     finished_at: datetime | None
 
@@ -54,6 +56,7 @@ class Model(ModelSummary):
 
 _BEGUN = sa.exists().where(model_jobs.c.model_pk == models.c.pk, model_jobs.c.job_pk == jobs.c.pk, jobs.c.attempts > 0)
 _SELECT = sa.select(models, devices.c.id.label("device"), _BEGUN.label("begun")).join_from(models, devices)
+_SELECT = _SELECT.add_columns(requesters.count(models.c.id).label("requesters"))
 
 
 def digest(counts: Mapping[Workload, int]) -> str:
@@ -64,8 +67,9 @@ def add(connection: sa.Connection, counts: Mapping[Workload, int], **columns: ob
     """Insert a model whose layers are the given workloads with their counts, and return its row."""
     values = {"id": new_id(), "digest": digest(counts), "status": "queued", "created_at": Now(), **columns}
     model = connection.execute(models.insert().values(values).returning(models)).one()
+    workload_pks = workloads.ensure_all(connection, counts)
     rows = [
-        {"position": position, "workload_pk": workloads.ensure(connection, workload), "count": count}
+        {"position": position, "workload_pk": workload_pks[workload], "count": count}
         for position, (workload, count) in enumerate(counts.items())
     ]
     connection.execute(layers.insert().values(model_pk=model.pk), rows)
@@ -83,8 +87,17 @@ def owner(connection: sa.Connection, job_pk: int) -> ModelRow | None:
     return None if pk is None else find(connection, pk=pk, locked=True)
 
 
-def attach(connection: sa.Connection, model: ModelRow, job_pk: int) -> None:
-    connection.execute(model_jobs.insert().values(model_pk=model.pk, job_pk=job_pk))
+def attach(connection: sa.Connection, model: ModelRow, job_pks: Sequence[int]) -> None:
+    if job_pks:
+        connection.execute(model_jobs.insert().values(model_pk=model.pk), [{"job_pk": pk} for pk in job_pks])
+
+
+def hand_over_open_jobs(connection: sa.Connection, model: ModelRow) -> Sequence[str]:
+    """Give the model's open jobs to the token that owns the model now, and return their ids."""
+    owner_pk = sa.select(models.c.token_pk).filter_by(pk=model.pk).scalar_subquery()
+    started = sa.select(model_jobs.c.job_pk).filter_by(model_pk=model.pk)
+    changed = jobs.update().where(jobs.c.pk.in_(started), jobs.c.status.in_(OPEN)).values(token_pk=owner_pk)
+    return connection.scalars(changed.returning(jobs.c.id)).all()
 
 
 def end(connection: sa.Connection, model: ModelRow, status: JobStatus, error: str | None = None) -> None:

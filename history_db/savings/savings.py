@@ -78,11 +78,13 @@ def estimated(job: Row, cold: Sequence[Row]) -> Saving:
     )
 
 
-def record_reuse(connection: sa.Connection, job: Row, search: Row) -> None:
-    saving = Saving(
-        kind="reused", saved_s=search.seconds, with_history_s=0.0, without_history_s=search.seconds, basis=[search.id]
-    )
-    _store(connection, job, saving)
+def record_reuse(connection: sa.Connection, repeats: Sequence[tuple[Row, Row]]) -> None:
+    """Store the savings of new repeats, each given as its job and the search that answered it."""
+    rows = [
+        {"job_pk": job.pk, "saved_s": search.seconds, "without_history_s": search.seconds, "basis": [search.id]}
+        for job, search in repeats
+    ]
+    connection.execute(savings.insert().values(kind="reused", with_history_s=0.0), rows)
 
 
 def settle(connection: sa.Connection, index: NearestIndex, job: Row, workload: Workload, device: Device) -> None:

@@ -2,11 +2,30 @@
 
 import sqlalchemy as sa
 
-from history_db.database import lock, storable
-from history_db.tables import schedules
+from history_db.database import Now, Row, lock, new_id, storable
+from history_db.tables import schedules, trials
 from history_db.winners import schedules as schedule_store
 from history_db.winners.schedules import CLEAR_WIN, HAS_LIBRARY, IS_CURRENT
 from tuner.task import Winner
+
+
+def keep_fastest_trial(connection: sa.Connection, job: Row) -> int | None:
+    """Keep the best so far of a job that ends with no worker, and return the key of the schedule that answers it.
+
+    Its fastest trial becomes a waiting schedule for a worker to build, unless the current winner is as fast.
+    """
+    timed = sa.select(trials).where(trials.c.job_pk == job.pk, trials.c.status == "ok")
+    fastest = connection.execute(timed.order_by(trials.c.latency_us).limit(1)).first()
+    if fastest is None:
+        return None
+    here = {"workload_pk": job.workload_pk, "device_pk": job.device_pk}
+    holder = connection.execute(sa.select(schedules).filter_by(**here).where(IS_CURRENT)).first()
+    if holder is not None and job.history and fastest.latency_us >= CLEAR_WIN * holder.latency_us:
+        return int(holder.pk)
+    kernel = {name: getattr(fastest, name) for name in ("config", "family_version", "latency_us")}
+    unbuilt = {"standing": "waiting", "workspace_bytes": 0, "packed_bytes": 0}
+    added = schedules.insert().values(id=new_id(), job_id=job.id, created_at=Now(), **here, **kernel, **unbuilt)
+    return int(connection.execute(added.returning(schedules.c.pk)).scalar_one())
 
 
 def latest(connection: sa.Connection) -> int | None:
@@ -18,7 +37,8 @@ def latest(connection: sa.Connection) -> int | None:
 def pending(connection: sa.Connection, device_pk: int, *, failed_too: bool) -> dict[str, bool]:
     """Return the ids of the schedules to rebuild, each with whether lookups give it now or may later."""
     query = sa.select(schedules.c.id, schedules.c.standing.in_(("current", "waiting")))
-    query = query.where(schedules.c.imported, schedules.c.device_pk == device_pk, ~HAS_LIBRARY)
+    query = query.where(sa.or_(schedules.c.imported, schedules.c.standing == "waiting"))
+    query = query.where(schedules.c.device_pk == device_pk, ~HAS_LIBRARY)
     query = query if failed_too else query.where(schedules.c.rebuild_error.is_(None))
     return {schedule_id: bool(urgent) for schedule_id, urgent in connection.execute(query)}
 
@@ -45,6 +65,6 @@ def succeed(connection: sa.Connection, schedule_id: str, winner: Winner) -> None
     if row.standing == "waiting":
         here = (IS_CURRENT, schedules.c.workload_pk == row.workload_pk, schedules.c.device_pk == row.device_pk)
         outdone = sa.or_(schedules.c.latency_us * CLEAR_WIN > winner.latency_us, ~HAS_LIBRARY)
-        replaced = connection.execute(schedules.update().where(*here, outdone).values(standing="replaced"))
-        columns["standing"] = "current" if replaced.rowcount else "beaten"
+        connection.execute(schedules.update().where(*here, outdone).values(standing="replaced"))
+        columns["standing"] = "beaten" if connection.scalar(sa.select(schedules.c.pk).where(*here)) else "current"
     connection.execute(schedules.update().where(this).values(rebuild_error=None, **columns))

@@ -1,17 +1,19 @@
 """Authentication and authorisation. The middleware runs before every route, so a new route is protected by default."""
 
 import ipaddress
-from urllib.parse import quote, urlsplit
+from collections.abc import Awaitable, Callable
+from urllib.parse import urlsplit
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from history_db import tokens
 from history_db.database import UNAVAILABLE
 from service.context import Service
 from service.http.api.errors import respond
+from service.http.prefix import route_path
 from service.problems import ProblemError
 
 COOKIE = "warmtune_token"
@@ -28,35 +30,41 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def is_browsing(request: Request) -> bool:
+    """Return whether a browser is asking for a page, and so should get a page rather than JSON."""
+    return "text/html" in request.headers.get("accept", "") and not route_path(request.scope).startswith("/v1/")
+
+
 class AuthMiddleware:
     """Refuses requests that are not allowed, and puts the caller's token in `request.state.token`.
 
     The token is None where the service has no tokens.
     """
 
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    def __init__(
+        self, app: ASGIApp, service: Service, refuse_browser: Callable[[Request, ProblemError], Awaitable[Response]]
+    ) -> None:
         self._app = app
+        self._refuse_browser = refuse_browser
         self._service = service
         self._hosts = {host.strip().lower() for host in service.settings.allowed_hosts.split(",")} - {""}
         self._tokens_required = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None
-        if scope["type"] == "http" and scope["path"] != "/healthz":
-            refusal = await run_in_threadpool(self._refusal, Request(scope))
-        await (refusal or self._app)(scope, receive, send)
+        answer = self._app
+        if scope["type"] == "http" and route_path(scope) != "/healthz":
+            request = Request(scope, receive)
+            if problem := await run_in_threadpool(self._problem, request):
+                answer = await self._refuse_browser(request, problem) if is_browsing(request) else respond(problem)
+        await answer(scope, receive, send)
 
-    def _refusal(self, request: Request) -> Response | None:
+    def _problem(self, request: Request) -> ProblemError | None:
         try:
             request.state.token = self._check(request)
         except UNAVAILABLE:
-            return respond(ProblemError(503, "the database is unavailable", headers={"Retry-After": "2"}))
+            return ProblemError(503, "the database is unavailable", headers={"Retry-After": "2"})
         except ProblemError as problem:
-            path = request.scope["path"]
-            browsing = request.method == "GET" and "text/html" in request.headers.get("accept", "")
-            if problem.status == 401 and browsing and not path.startswith("/v1/"):
-                return RedirectResponse(f"{SIGN_IN}?next={quote(path, errors='replace')}", 303)
-            return respond(problem)
+            return problem
         return None
 
     def _check(self, request: Request) -> tokens.Token | None:
@@ -72,7 +80,7 @@ class AuthMiddleware:
             self._check_host(request)
         if not (token and bearer):  # Another site's page can make a browser send a cookie, but not this header.
             self._check_origin(request)
-        if not required or request.scope["path"] == SIGN_IN:
+        if not required or route_path(request.scope) == SIGN_IN:
             return token
         if token is None:
             detail = "the token is wrong or revoked" if secret else "send a token: `Authorization: Bearer TOKEN`"
@@ -111,7 +119,7 @@ def _hostname(url: str) -> str:
 
 
 def _scope_needed(request: Request) -> tokens.Scope:
-    path = request.scope["path"]
+    path = route_path(request.scope)
     if path.startswith(_ADMIN_PATHS):
         return "admin"
     return "read" if request.method in ("GET", "HEAD") or path in _READING_POSTS else "submit"

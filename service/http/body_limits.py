@@ -1,19 +1,21 @@
 """Middleware that limits the size and nesting of each request's body, and times the answer."""
 
-import itertools
 import re
 import time
 
+import numpy as np
 from prometheus_client import Histogram
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from service.http.api.errors import respond
+from service.http.prefix import route_path
 from service.problems import ProblemError, bad_field
 
 MAX_BODY_BYTES = 2**20
 MAX_NESTING = 32
+MAX_CONTAINERS = 50_000
 STREAMED_PATHS = ("/v1/import",)
 """The routes that read a body of any size as it arrives."""
 
@@ -40,7 +42,7 @@ class BodyLimitMiddleware:
             await send(message)
 
         try:
-            if scope["method"] not in ("GET", "HEAD") and scope["path"] not in STREAMED_PATHS:
+            if scope["method"] not in ("GET", "HEAD") and route_path(scope) not in STREAMED_PATHS:
                 receive = await _bounded(scope, receive)
         except ProblemError as problem:
             await respond(problem)(scope, receive, send_timed)
@@ -50,23 +52,28 @@ class BodyLimitMiddleware:
             await self._app(scope, receive, send_timed)
 
 
-async def _bounded(scope: Scope, receive: Receive) -> Receive:
-    """Read the body within the limits, and return a `receive` function that replays it."""
-    too_large = ProblemError(413, f"the body is over the limit of 1 MiB ({MAX_BODY_BYTES:,} bytes)")
-    declared = Headers(scope=scope).get("content-length", "")
-    if declared.isdecimal() and float(declared) > MAX_BODY_BYTES:
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
+    """Return the request's body, or raise a 413 as soon as it is known to be over the limit."""
+    too_large = ProblemError(413, f"the body is over the limit of {limit / 2**20:g} MiB ({limit:,} bytes)")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > limit:
         raise too_large
     body = bytearray()
-    async for chunk in Request(scope, receive).stream():
+    async for chunk in request.stream():
         body += chunk
-        if len(body) > MAX_BODY_BYTES:
+        if len(body) > limit:
             raise too_large
-    if scope["path"].startswith("/v1/"):
-        if _nesting(bytes(body)) > MAX_NESTING:
-            raise bad_field("body", f"it is nested more than {MAX_NESTING} deep, which is the limit")
+    return bytes(body)
+
+
+async def _bounded(scope: Scope, receive: Receive) -> Receive:
+    """Read the body within the limits, and return a `receive` function that replays it."""
+    body = await read_body(Request(scope, receive))
+    if route_path(scope).startswith("/v1/"):
+        _check_structure(body)
         # `curl -d` calls its body a form. Pages on other sites are kept out by their Origin, not by this header.
         MutableHeaders(scope=scope)["content-type"] = "application/json"
-    unread = [{"type": "http.request", "body": bytes(body)}]
+    unread = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:
         return unread.pop() if unread else await receive()
@@ -74,6 +81,11 @@ async def _bounded(scope: Scope, receive: Receive) -> Receive:
     return replay
 
 
-def _nesting(text: bytes) -> int:
-    brackets = _STRING.sub(b"", text).translate(None, _NOT_BRACKETS)
-    return max(itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0)
+def _check_structure(body: bytes) -> None:
+    """Refuse JSON that would be costly to parse, from its brackets alone."""
+    brackets = np.frombuffer(_STRING.sub(b"", body).translate(None, _NOT_BRACKETS), np.uint8)
+    opening = np.isin(brackets, list(b"[{"))
+    if np.where(opening, 1, -1).cumsum().max(initial=0) > MAX_NESTING:
+        raise bad_field("body", f"it is nested more than {MAX_NESTING} deep, which is the limit")
+    if opening.sum() > MAX_CONTAINERS:
+        raise bad_field("body", f"it is over the limit of {MAX_CONTAINERS:,} lists and objects")

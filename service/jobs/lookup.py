@@ -34,7 +34,8 @@ def _match(service: Service, connection: sa.Connection, request: LookupRequest) 
         return Match(match="exact", distance=0.0, schedule=winner, outside=logged)
     # A client of the first release parses the neighbour's workload, so it must get one of the operators that it knows.
     old_client = request.workload.in_first_release
-    for near in service.index.nearest(connection, request.workload, target.device, 1, first_release_only=old_client):
+    # More than one is asked for, since a workload whose only schedule is waiting has no winner yet.
+    for near in service.index.nearest(connection, request.workload, target.device, 8, first_release_only=old_client):
         if schedule := schedules.current(connection, near.workload_pk, near.device_pk):
             logged = outside.figures(connection, request.workload)
             return Match(match="nearest", distance=near.distance, schedule=schedule, outside=logged)

@@ -47,7 +47,7 @@ def advance(service: Service, connection: sa.Connection, row: ModelRow) -> None:
             max_trials=min(budget.max_trials, MAX_TRIALS),
             max_seconds=min(budget.max_seconds, MAX_SECONDS),
         )
-        models.attach(connection, row, job.pk)
+        models.attach(connection, row, [job.pk])
         service.queue.enqueue(connection, model.device, "job", job.id, job.priority, resumed=False)
     if not searches and not running:
         error = _failure(model.layers)

@@ -11,6 +11,7 @@ from datetime import UTC, datetime, timedelta
 import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer
 
+from history_db import notifications
 from history_db.database import Database
 from service.jobs.requests import MAX_PRIORITY
 
@@ -25,7 +26,8 @@ Handler = Callable[[str], None]
 class Queue:
     def __init__(self, database: Database) -> None:
         self._database = database
-        DBOS.migrate(database.url.render_as_string(hide_password=False))
+        self._url = database.explicit_url().render_as_string(hide_password=False)
+        DBOS.migrate(self._url)
         self._client = DBOSClient(
             system_database_engine=database.engine,
             serializer=DBOSPortableJSONSerializer(),
@@ -58,6 +60,7 @@ class Queue:
             handler,
             subject,
         )
+        notifications.announce_job(connection, device_id)
 
     def listen(self, device_id: str, worker_id: str, slots: int, handlers: Mapping[str, Handler]) -> None:
         """Start taking entries, `slots` at a time, each on a thread. A process may call this only once."""
@@ -77,7 +80,7 @@ class Queue:
                 "name": APPLICATION,
                 "application_version": VERSION,
                 "executor_id": worker_id,
-                "system_database_url": self._database.url.render_as_string(hide_password=False),
+                "system_database_url": self._url,
                 "system_database_engine": self._database.engine,
                 "serializer": DBOSPortableJSONSerializer(),
                 "run_migrations": False,

@@ -1,13 +1,15 @@
 """The bodies of requests, and their limits. Requests are data, and nothing in them is ever run."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
-from tuner.ops import WorkloadField
+from history_db.workloads import BoundedWorkload
 from tuner.ops.lib.fields import Number
 from tuner.records import Budget, StrategyName
 
+MAX_FIELDS = 100
+MAX_LAYERS = 1000
 MAX_PRIORITY = 100
 MAX_TRIALS = 1_000_000
 MAX_SECONDS = 7 * 86400
@@ -19,7 +21,20 @@ DeviceChoice = Annotated[
 
 
 class Request(BaseModel):
+    """The base of every request body.
+
+    pydantic builds an error for every bad value, which can take a thousand times the body's size. So each object's
+    size is checked first, and a list in a subclass needs `fail_fast`.
+    """
+
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_size(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and len(fields) > MAX_FIELDS:
+            raise ValueError(f"it is over the limit of {MAX_FIELDS} fields")
+        return fields
 
 
 class BudgetRequest(Request):
@@ -28,7 +43,7 @@ class BudgetRequest(Request):
 
 
 class LookupRequest(Request):
-    workload: WorkloadField = Field(examples=[{"op": "matmul", "m": 512, "n": 3072, "k": 768, "dtype": "float16"}])
+    workload: BoundedWorkload = Field(examples=[{"op": "matmul", "m": 512, "n": 3072, "k": 768, "dtype": "float16"}])
     device: DeviceChoice = "auto"
 
 
@@ -42,3 +57,22 @@ class JobRequest(LookupRequest):
     priority: Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY), Number] = Field(
         default=0, description="Higher goes first."
     )
+
+
+class LayerRequest(Request):
+    workload: BoundedWorkload
+    count: Annotated[int, Field(ge=1, le=1_000_000), Number] = 1
+
+
+class ModelBudget(Request):
+    max_trials: Annotated[int, Field(ge=1, le=MAX_TRIALS), Number] | None = Field(
+        default=None, description="For all the layers together. The default is 512 for each distinct workload."
+    )
+    max_seconds: Annotated[float, Field(gt=0, le=MAX_SECONDS, allow_inf_nan=False), Number] = Budget.max_seconds
+
+
+class ModelRequest(Request):
+    name: str = Field(default="model", min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")
+    layers: list[LayerRequest] = Field(min_length=1, max_length=MAX_LAYERS, fail_fast=True)
+    device: DeviceChoice = "auto"
+    budget: ModelBudget = ModelBudget()

@@ -6,13 +6,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from history_db import workloads
-from history_db.database import Now, lock
+from history_db.database import lock
 from history_db.devices import StoredDevice
-from history_db.jobs import idempotency, jobs, lifecycle
+from history_db.jobs import idempotency, jobs, lifecycle, repeats, requesters
 from history_db.jobs.jobs import Job
 from history_db.jobs.lifecycle import JobRow
-from history_db.savings import savings
-from history_db.tokens import Token
+from history_db.tokens import Token, owner_name
 from service.context import Service
 from service.jobs import transitions
 from service.jobs.devices import resolve
@@ -27,7 +26,7 @@ _RETRY = {"Retry-After": "5"}
 
 def submit(service: Service, request: JobRequest, token: Token | None = None, key: str | None = None) -> Job:
     """Accept the request in a transaction of its own. `key` is its `Idempotency-Key`."""
-    owner = token.id if token else ""
+    owner = owner_name(token)
     with service.database.write() as connection:
         lock(connection, "admit")
         if key is not None and (earlier := idempotency.recall(connection, owner, key)):
@@ -35,13 +34,13 @@ def submit(service: Service, request: JobRequest, token: Token | None = None, ke
             if digest != _digest(request):
                 raise bad_field("Idempotency-Key", "this key was already used for a different request")
         else:
-            job_id = admit(service, connection, request, token).id
+            job_id = _admit(service, connection, request, token).id
             if key is not None:
                 idempotency.remember(connection, owner, key, _digest(request), job_id)
-        return jobs.several(connection, [job_id])[0]
+        return jobs.several(connection, [job_id])[0].as_withdrawn(requesters.withdrawn_at(connection, job_id, token))
 
 
-def admit(service: Service, connection: sa.Connection, request: JobRequest, token: Token | None) -> JobRow:
+def _admit(service: Service, connection: sa.Connection, request: JobRequest, token: Token | None) -> JobRow:
     """Return the job that serves the request. The caller must roll its transaction back on a `ProblemError`."""
     target = resolve(connection, request.device)
     if reason := refusal(target.device, request.workload):
@@ -50,8 +49,10 @@ def admit(service: Service, connection: sa.Connection, request: JobRequest, toke
         raise bad_field("compare", "a job without history is itself a control; leave out one of the two")
     request = request.model_copy(update={"device": target.device.id})
 
-    lock(connection, "admit")
-    if joined := lifecycle.find(connection, open_key=_digest(request)):
+    if joined := lifecycle.find(connection, open_key=_digest(request), locked=True):
+        requesters.join(connection, joined, token)
+        if joined.control_id and (control := lifecycle.find(connection, id=joined.control_id, held=True, locked=True)):
+            requesters.join(connection, control, token)
         return joined
     columns = _columns(connection, request, target, token.pk if token else None)
     job = _repeat(connection, request, target, columns) if request.history and not request.force else None
@@ -91,22 +92,7 @@ def _repeat(
     budget = Budget(**request.budget.model_dump())
     families = family_versions(request.workload, target.device)
     covering = lifecycle.covering(connection, columns["workload_pk"], target.pk, budget, families)
-    if covering is None:
-        return None
-    search, schedule_pk = covering
-    job = lifecycle.add(
-        connection,
-        **columns,
-        status="succeeded",
-        stop_reason="reused",
-        repeat_of=search.id,
-        schedule_pk=schedule_pk,
-        curve=[],
-        started_at=Now(),
-        finished_at=Now(),
-    )
-    savings.record_reuse(connection, job, search)
-    return job
+    return repeats.add(connection, [repeats.Repeat(columns, *covering)])[0] if covering else None
 
 
 def check_room(service: Service, connection: sa.Connection, token: Token | None) -> None:

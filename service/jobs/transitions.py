@@ -2,16 +2,17 @@
 
 import sqlalchemy as sa
 
-from history_db import workers
-from history_db.jobs import jobs, lifecycle
-from history_db.jobs.jobs import Job, JobStatus
+from history_db import tables, workers
+from history_db.jobs import lifecycle, requesters
+from history_db.jobs.jobs import JobStatus
 from history_db.jobs.lifecycle import JobRow
 from history_db.tables import devices
 from history_db.tokens import Token
+from history_db.winners import rebuilds
 from service.context import Service
-from service.jobs import model_scheduler
+from service.jobs import model_scheduler, sharing
 from service.logs import log
-from service.problems import ProblemError, not_found
+from service.problems import not_found
 
 MAX_LOSSES = 3
 """A job fails once this many workers have died while running it."""
@@ -41,19 +42,20 @@ def end(
     return job
 
 
-def cancel(service: Service, job_id: str, token: Token | None = None) -> Job:
-    """End a waiting job now, or ask a running one to stop. A job that has ended stays as it is."""
+def cancel(service: Service, job_id: str, token: Token | None = None) -> None:
+    """Withdraw the token's request. If nobody else wants the job, end it now, or ask its worker to stop."""
     with service.database.write() as connection:
         job = lifecycle.find(connection, id=job_id, locked=True)
         if job is None:
             raise not_found("job", job_id)
-        if token is not None and job.token_pk != token.pk and not token.allows("admin"):
-            raise ProblemError(403, "only the token that submitted a job, or an admin, can cancel it")
-        if job.status == "running" and job.worker_id in workers.alive(connection):
+        if not sharing.cancel_request(connection, tables.jobs, job, token):
+            if job.control_id and (control := lifecycle.find(connection, id=job.control_id, held=True, locked=True)):
+                requesters.withdraw(connection, tables.jobs, control, token)
+        elif job.status == "running" and job.worker_id in workers.alive(connection):
             lifecycle.change(connection, job, cancelling=True, open_key=None)
-        elif job.status in jobs.OPEN:
-            end(service, connection, job, "cancelled", stop_reason="cancelled")
-        return jobs.several(connection, [job_id])[0]
+        else:
+            schedule_pk = rebuilds.keep_fastest_trial(connection, job)
+            end(service, connection, job, "cancelled", stop_reason="cancelled", schedule_pk=schedule_pk)
 
 
 def hand_back(service: Service, worker_id: str) -> None:

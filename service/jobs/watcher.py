@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 
 import sqlalchemy as sa
 
 from history_db import tokens
 from history_db.database import UNAVAILABLE, Row
-from history_db.jobs import jobs, trials
+from history_db.jobs import jobs, requesters, trials
 from history_db.jobs.jobs import Job
 from history_db.jobs.trials import StoredTrial
 from history_db.tokens import Token
@@ -30,6 +31,8 @@ class Update:
 
     job: Job
     new_trials: Sequence[StoredTrial] = ()
+    requesters: Mapping[str, datetime | None] = field(default_factory=dict)
+    """When each requester of a shared job withdrew, if it has."""
     stamp: Row | None = None
 
 
@@ -115,10 +118,11 @@ class JobWatcher:
         stamps = jobs.stamps(connection, job_ids)
         known = {job_id: update for job_id, update in self._updates.items() if job_id in stamps}
         changed = [job_id for job_id, stamp in stamps.items() if job_id not in known or known[job_id].stamp != stamp]
+        shared = requesters.of_several(connection, changed) if changed else {}
         for job in jobs.several(connection, changed) if changed else ():
             before = known[job.id].job.trials if job.id in known else job.trials
             new_trials = trials.page(connection, job.id, cursor=str(before)).items if job.trials > before else []
-            known[job.id] = Update(job, new_trials, stamps[job.id])
+            known[job.id] = Update(job, new_trials, shared.get(job.id, {}), stamps[job.id])
         self._updates = known
 
 

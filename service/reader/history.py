@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from typing import IO
 
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 from history_db.archive import format as records
 from service.problems import invalid
 from service.reader.text import InputError, numbered_lines
+
+MAX_RECORD_VALUES = 500_000
+MAX_RECORD_FIELDS = 10_000
 
 
 def read_history(file: IO[bytes]) -> Iterator[records.Record]:
@@ -18,10 +22,7 @@ def read_history(file: IO[bytes]) -> Iterator[records.Record]:
     _check_header(line, number)
     known = _Known()
     for count, (number, line) in enumerate(lines):
-        try:
-            record = records.LINE.validate_json(line)
-        except ValidationError as error:
-            raise InputError(_describe(error), number) from None
+        record = _parse(line, number)
         if isinstance(record, records.End):
             if record.records != count:
                 raise InputError(f"{record.records:,} records were written, but {count:,} are here", number)
@@ -45,13 +46,25 @@ def _check_header(line: str, number: int) -> None:
         raise InputError(f"its format has version {version}; this warmtune reads {records.VERSION}", number)
 
 
-def _describe(error: ValidationError) -> str:
-    first = error.errors()[0]
-    if first["type"] == "json_invalid":
-        return f"not valid JSON, or cut short: {first['ctx']['error'].replace('line 1 ', '')}"
-    if not first["loc"]:
-        return f"expected a record, whose type is one of {', '.join(records.KINDS)}"
-    return invalid(error.errors()[:3]).detail
+def _parse(line: str, number: int) -> records.Record | records.End:
+    if len(line) > MAX_RECORD_FIELDS:
+        _check_size(line, number)
+    try:
+        return records.LINE.validate_python(from_json(line))
+    except ValidationError as error:
+        errors = error.errors(include_url=False)[:3]
+        no_record = f"expected a record, whose type is one of {', '.join(records.KINDS)}"
+        raise InputError(invalid(errors).detail if errors[0]["loc"] else no_record, number) from None
+    except ValueError as error:
+        raise InputError(f"not valid JSON, or cut short: {str(error).replace('line 1 ', '')}", number) from None
+
+
+def _check_size(line: str, number: int) -> None:
+    """Bound a record by counting its punctuation, since parsing takes far more memory than the text does."""
+    if sum(map(line.count, ",[{")) > MAX_RECORD_VALUES:
+        raise InputError(f"the record is over the limit of {MAX_RECORD_VALUES:,} values", number, 413)
+    if line.count(":") > MAX_RECORD_FIELDS:
+        raise InputError(f"the record is over the limit of {MAX_RECORD_FIELDS:,} fields", number, 413)
 
 
 class _Known:

@@ -59,16 +59,17 @@ class WorkerContext:
     tuner: Callable[[], Tuning]
 
 
-def run_job(context: WorkerContext, job_id: str) -> None:
+def run_job(context: WorkerContext, job_id: str) -> bool:
+    """Run the job until it ends. Return False if it was no longer there to take."""
     database, lease = context.service.database, new_id()
     job = retry_transaction(
         database.write, lambda c: lifecycle.start(c, job_id, context.worker_id, context.device_pk, lease)
     )
     if job is None:
-        return
+        return False
     if context.service.stopping.is_set():  # the worker may have handed back its jobs just before this one was taken
         retry_db(lambda: transitions.hand_back(context.service, context.worker_id))
-        return
+        return True
     about = {"job": job.id, "worker": context.worker_id}
     try:
         try:
@@ -86,6 +87,7 @@ def run_job(context: WorkerContext, job_id: str) -> None:
     else:
         why = ended.error or ended.stop_reason
         log.info("%s after %d trials in %.1f s: %s", ended.status, ended.trials, ended.seconds, why, extra=about)
+    return True
 
 
 def _search(context: WorkerContext, job: JobRow) -> JobRow:

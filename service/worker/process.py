@@ -11,8 +11,6 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-import sqlalchemy as sa
-
 from history_db import devices
 from history_db.database import UNAVAILABLE
 from history_db.jobs import jobs, lifecycle
@@ -22,16 +20,17 @@ from service.jobs.requests import MAX_SECONDS
 from service.logs import configure_logs, log
 from service.problems import ProblemError
 from service.settings import Settings, load_settings
+from service.worker.arrivals import JobArrivals
 from service.worker.heartbeat import Heartbeat
 from service.worker.isolation import IsolationGate
 from service.worker.job import Tuning, WorkerContext, run_job
 from service.worker.rebuild import keep_rebuilding
-from service.worker.retries import retry_db, retry_transaction
+from service.worker.retries import retry_transaction
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.device import Device
 
 POLL_S = 0.04
-"""How often a worker with room looks for a job. The look is one small read; a poll of the queue is far dearer."""
+"""How often a worker with room may look for a job. That is one small read, which costs far less than DBOS's poll."""
 EXIT_TIMEOUT_S = 5.0
 
 OpenTuner = Callable[[LocalDevice, Settings], Tuning]
@@ -70,10 +69,13 @@ class Worker:
         heartbeat = Heartbeat(context, lambda: self._tuner.busy_s if self._tuner else 0.0)
         heartbeat.start()
         threading.Thread(target=self._warm_up, args=(heartbeat, warm), name="warm-up", daemon=True).start()
+        arrivals = JobArrivals(service.database, context.device.id, POLL_S)
         while not self.draining:
-            if self._gate.taken < slots and retry_db(lambda: service.database.glance(self._any_waiting)):
+            if self._gate.taken >= slots:
+                time.sleep(POLL_S)
+            elif arrivals.wait():
                 service.queue.wake(context.device.id)
-            time.sleep(POLL_S)
+                time.sleep(POLL_S)
         heartbeat.state = "draining"
         log.info("draining: %d jobs to finish", self._gate.taken, extra={"worker": context.worker_id})
         service.queue.drain(2 * MAX_SECONDS if self._gate.taken else 0)
@@ -90,9 +92,6 @@ class Worker:
                 if self._tuner is not None:
                     self._tuner.__exit__(None, None, None)
             os._exit(0)
-
-    def _any_waiting(self, connection: sa.Connection) -> bool:
-        return jobs.any_waiting(connection, self._context.device.id)
 
     def _warm_up(self, heartbeat: Heartbeat, tuner_too: bool) -> None:
         stopping = self._context.service.stopping
@@ -111,17 +110,27 @@ class Worker:
         keep_rebuilding(self._context, lambda: not (self._gate.taken or self.draining or stopping.is_set()))
 
     def _job(self, job_id: str) -> None:
+        """Handle a queue entry. If its job has gone, as after a cancel, the entry serves the next waiting job instead.
+
+        So no job waits behind the entries of cancelled ones. Its own entry later serves another job, or none.
+        """
+        context, read = self._context, self._context.service.database.read
+        next_id: str | None = job_id
         try:
-            job = retry_transaction(
-                self._context.service.database.read, lambda connection: lifecycle.find(connection, id=job_id)
-            )
-            if job is not None and job.status == "queued":
-                with self._gate.enter(alone=job.losses >= transitions.MAX_LOSSES - 1):
-                    run_job(self._context, job_id)
+            while next_id is not None and not self._try_job(next_id):
+                next_id = retry_transaction(read, lambda connection: jobs.first_waiting(connection, context.device.id))
         except Exception:
             # If the worker carried on, nothing would end the job. Exiting requeues it, until `MAX_LOSSES` fails it.
-            log.exception("the job's outcome could not be stored", extra={"job": job_id})
+            log.exception("the job's outcome could not be stored", extra={"job": next_id})
             os._exit(1)
+
+    def _try_job(self, job_id: str) -> bool:
+        read = self._context.service.database.read
+        job = retry_transaction(read, lambda connection: lifecycle.find(connection, id=job_id))
+        if job is None or job.status != "queued":
+            return False
+        with self._gate.enter(alone=job.losses >= transitions.MAX_LOSSES - 1):
+            return run_job(self._context, job_id)
 
 
 def main(open_tuner: OpenTuner) -> NoReturn:

@@ -45,8 +45,8 @@ def rebuild(context: WorkerContext, schedule_id: str, idle: Callable[[], bool]) 
         if not idle():  # A shutdown or a new job may have caused the error, so leave it for a later scan.
             return
         cause = str(error) or type(error).__name__
-        log.warning("cannot rebuild the imported %s: %s", schedule.label, cause, extra={"worker": context.worker_id})
+        log.warning("cannot rebuild %s: %s", schedule.label, cause, extra={"worker": context.worker_id})
         retry_transaction(database.write, lambda connection: rebuilds.fail(connection, schedule_id, cause))
     else:
-        log.info("rebuilt the imported %s", schedule.label, extra={"worker": context.worker_id})
+        log.info("rebuilt %s", schedule.label, extra={"worker": context.worker_id})
         retry_transaction(database.write, lambda connection: rebuilds.succeed(connection, schedule_id, winner))

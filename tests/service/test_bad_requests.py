@@ -1,8 +1,11 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 
+from service.http.api import errors
+from service.problems import invalid
 from service.settings import Settings
 from tests.fixtures import Store, matmul
 
@@ -60,10 +63,21 @@ def test_a_bad_request_gets_a_problem_that_names_the_field_and_the_cause(client,
         (b'{"seed": ' + b"9" * 5000 + b"}", 422, "not valid JSON"),
         (b'{"workload": {"op": "matmul", "\\ud800": 1}}', 422, "workload"),
         (b"[" * 100_000, 422, "nested more than 32"),
+        (b"[]," * 100_000, 422, "limit of 50,000 lists and objects"),
         (b" " * (2**20 + 1), 413, "1 MiB"),
         (iter([b" " * 2**19] * 3), 413, "1 MiB"),
     ],
-    ids=["empty", "cut short", "not text", "long number", "surrogate", "deep", "large", "large in chunks"],
+    ids=[
+        "empty",
+        "cut short",
+        "not text",
+        "long number",
+        "surrogate",
+        "deep",
+        "many lists",
+        "large",
+        "large in chunks",
+    ],
 )
 def test_a_body_that_cannot_be_read_is_refused_with_the_cause(client, content, status, cause):
     response = client.post("/v1/jobs", content=content)
@@ -115,3 +129,47 @@ def test_a_filter_is_never_dropped_in_silence(client, path, detail):
 def test_the_api_page_loads_only_this_service_s_files(client):
     links = re.findall(r'(?:src|href)="(?!data:)(.*?)"', client.get("/docs").text)
     assert [client.get(link).status_code for link in links if link.startswith("/")] == [200] * len(links) == [200] * 2
+
+
+MANY_FIELDS = dict.fromkeys(map(str, range(80_000)), 0)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("schedules/lookup", {"workload": matmul(epilogue=[0] * 300_000)}, "workload: .* limit of 2,000 values"),
+        ("jobs", {"workload": matmul() | MANY_FIELDS}, "workload: .* limit of 2,000 values"),
+        ("jobs", {"workload": matmul(), "budget": MANY_FIELDS}, "budget: .* limit of 100 fields"),
+        ("tokens", MANY_FIELDS, "limit of 100 fields"),
+        ("models", {"layers": [{}] * 40_000}, "layers"),
+        ("models", {"layers": [{"workload": matmul(epilogue=[0] * 300)}] * 1000}, r"layers\.0\.workload\.epilogue"),
+    ],
+    ids=["a list", "a workload's fields", "a part's fields", "a body's fields", "layers", "lists in layers"],
+)
+def test_a_large_bad_body_makes_few_errors(client, monkeypatch, path, body, cause):
+    counts = []
+    monkeypatch.setattr(errors, "invalid", lambda found: counts.append(len(found)) or invalid(found))
+    response = client.post(f"/v1/{path}", json=body)
+    assert response.status_code == 422 and re.search(cause, response.json()["detail"])
+    assert counts[0] <= 301
+
+
+def job_line(**fields):
+    lines = map(json.loads, Path(__file__).with_name("history-v1.jsonl").read_text().splitlines())
+    return json.dumps(next(line for line in lines if line.get("type") == "job") | fields, separators=(",", ":"))
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        (lambda: job_line(curve=[[]] * 200_000), r"line 2: job\.curve\.0\.0: [^;]*; job\.curve\.0\.1: [^;]*$"),
+        (lambda: job_line(curve=[[]] * 300_000), "line 2: .* limit of 500,000 values"),
+        (lambda: job_line(phases_s=MANY_FIELDS), "line 2: .* limit of 10,000 fields"),
+        (lambda: json.dumps({"type": "workload", "number": 1, "workload": matmul(epilogue=[0] * 9999)}), "2,000"),
+        (lambda: "\n# a comment\n" * 100_000, "blank lines and comments in a row are over the limit of 1 MiB"),
+    ],
+    ids=["a bad curve", "values", "fields", "a workload", "blank lines"],
+)
+def test_a_large_bad_record_in_an_import_is_refused_early(client, lines, cause):
+    response = client.post("/v1/import", content='{"format":"warmtune-history","version":1}\n' + lines())
+    assert response.status_code in (413, 422) and re.search(cause, response.json()["detail"])

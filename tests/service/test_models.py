@@ -1,8 +1,10 @@
 """The model routes: one budget, jobs that start each other, and an end in every case."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
+import sqlalchemy as sa
 
 from tests.fixtures import Scripted, matmul
 
@@ -102,3 +104,21 @@ def test_a_bad_model_is_refused_by_field_and_leaves_nothing(sqlite_store, body, 
 
 def test_an_unknown_model_is_not_found(sqlite_store):
     assert sqlite_store.client.get("/v1/models/nothing").status_code == 404
+
+
+def test_the_statements_that_accept_a_model_do_not_grow_with_its_layers(store):
+    def statements_in_transactions(layers):
+        counts = Counter()
+
+        def count(connection, *_):
+            counts[connection.get_execution_options().get("reading", False)] += 1
+
+        sa.event.listen(store.database.engine, "before_cursor_execute", count)
+        model = submit(store, [{"workload": matmul(m)} for m in range(1, layers + 1)])
+        sa.event.remove(store.database.engine, "before_cursor_execute", count)
+        return counts[False], sum(layer["schedule_id"] is not None for layer in model["layers"])
+
+    for m in range(2, 9):
+        store.tune(matmul(m))
+    (few, _), (many, answered) = statements_in_transactions(3), statements_in_transactions(200)
+    assert (many, answered) == (few, 7)

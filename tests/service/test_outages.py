@@ -8,10 +8,12 @@ import pytest
 import sqlalchemy as sa
 
 from benchmarks.harness.processes import wait_for
+from history_db import health
 from history_db.database import Database
 from history_db.savings import savings
 from service.jobs import transitions
 from service.settings import Settings
+from service.worker.arrivals import JobArrivals
 from service.worker.process import Worker
 from service.worker.supervisor import Supervisor
 from tests.fixtures import CPU, Scripted, Store, matmul
@@ -110,3 +112,34 @@ def test_an_api_without_workers_on_postgresql_needs_no_home(postgresql_store, tm
     with Supervisor(store.service, []):
         assert store.submit(matmul())["status"] == "queued"
     store.database.close()
+
+
+def test_a_store_that_cannot_be_written_is_not_healthy(store, monkeypatch):
+    monkeypatch.setattr(health, "WRITE_EVERY_S", 0)
+    assert store.client.get("/healthz").status_code == 200
+    read_only = "PRAGMA query_only = 1" if store.database.url.drivername == "sqlite" else "SET TRANSACTION READ ONLY"
+    sa.event.listen(store.database.engine, "begin", lambda connection: connection.exec_driver_sql(read_only))
+    assert [store.client.get(path).status_code for path in ("/v1/jobs", "/healthz")] == [200, 503]
+
+
+def test_a_full_disk_is_not_healthy(sqlite_store, monkeypatch):
+    assert sqlite_store.client.get("/healthz").status_code == 200
+    monkeypatch.setattr(health.shutil, "disk_usage", lambda _: MagicMock(free=4096))
+    assert sqlite_store.client.get("/healthz").status_code == 503
+
+
+def test_an_idle_worker_reads_nothing_until_it_is_notified_and_listens_again_after_an_outage(postgresql_store):
+    store, statements = postgresql_store, []
+    arrivals = JobArrivals(store.database, CPU.id, 0.01)
+    sa.event.listen(store.database._glancer, "before_cursor_execute", lambda *_: statements.append(1))
+    wait_for(lambda: arrivals.wait() or statements)
+    assert (any(arrivals.wait() for _ in range(10)), len(statements)) == (False, 1)
+
+    job = store.submit(matmul())
+    wait_for(arrivals.wait)
+    store.client.post(f"/v1/jobs/{job['id']}/cancel")
+    assert not arrivals.wait()
+    with down(store):
+        pass
+    store.submit(matmul())
+    wait_for(arrivals.wait)

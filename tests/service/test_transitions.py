@@ -1,14 +1,23 @@
 """Leases: what happens to a job when its worker dies, pauses or leaves."""
 
 import threading
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
 
 from benchmarks.harness.processes import wait_for
 from history_db import workers
 from history_db.jobs import lifecycle
+from history_db.winners import rebuilds
 from service.jobs import transitions
 from service.worker.isolation import IsolationGate
+from service.worker.process import Worker
+from service.worker.rebuild import rebuild
 from tests.fixtures import CPU, Scripted, matmul
 from tuner.records import Config, Trial
+from tuner.task import Winner
+from warmtune._runtime.detect import LocalDevice
 
 
 def lose_worker(store, job, trials, exit=None):
@@ -121,3 +130,39 @@ def test_a_job_that_has_killed_workers_waits_to_run_alone():
         order.append("others")
     thread.join()
     assert order == ["others", "suspect"]
+
+
+@pytest.mark.parametrize(("stored_us", "kept"), [(None, True), (90.0, True), (20.0, False)])
+def test_a_requeued_job_that_is_cancelled_keeps_its_best_so_far(store, stored_us, kept):
+    if stored_us:
+        store.tune(matmul(), [(1, stored_us)])
+    job = store.submit(matmul(), force=True)
+    store.run(job, Scripted([(1, 50.0), (2, 40.0), (3, None)], during=lambda: lose_worker(store, job, trials=3)))
+
+    ended = store.client.post(f"/v1/jobs/{job['id']}/cancel").json()
+    assert (ended["status"], ended["best"]["latency_us"]) == ("cancelled", 40.0 if kept else stored_us)
+
+    tuner = SimpleNamespace(rebuild=lambda _, config: Winner(config, 1, 41.0, 128, 0, "// source", b"rebuilt"))
+    context = replace(store.contexts[CPU.id], tuner=lambda: tuner)
+    with store.database.read() as connection:
+        pending = rebuilds.pending(connection, context.device_pk, failed_too=False)
+    for schedule_id in pending:
+        rebuild(context, schedule_id, lambda: True)
+    winner = store.lookup(matmul()).json()["schedule"]
+    assert (winner["id"], winner["has_library"]) == (ended["best"]["schedule_id"], True)
+    assert (winner["latency_us"], winner["workspace_bytes"]) == ((41.0, 128) if kept else (stored_us, 64))
+
+
+def test_the_entry_of_a_cancelled_job_serves_the_next_waiting_job(store):
+    cancelled, usual, urgent = (
+        store.submit(matmul(k=k), priority=priority) for k, priority in [(1, 9), (2, 0), (3, 5)]
+    )
+    store.client.post(f"/v1/jobs/{cancelled['id']}/cancel")
+    worker = Worker(store.service, store.contexts[CPU.id].worker_id, LocalDevice(CPU, 0), None)
+    worker._tuner = Scripted([(1, 10.0)])
+
+    worker._job(cancelled["id"])
+    assert [store.job(job)["status"] for job in (urgent, usual)] == ["succeeded", "queued"]
+    worker._job(urgent["id"])
+    worker._job(usual["id"])
+    assert (store.job(usual)["status"], store.job(usual)["attempts"]) == ("succeeded", 1)

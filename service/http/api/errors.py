@@ -61,9 +61,6 @@ async def _handle(request: Request, error: Exception) -> Response:
         return Response(status_code=error.status_code)
     if isinstance(error, HTTPException) and isinstance(error.__cause__, ValueError):
         return respond(bad_field("body", "not valid JSON: it is not text, or a number in it is too long"))
-    if isinstance(error, HTTPException) and error.status_code in (404, 405):
-        route = f"{request.method} {request.scope['path'][:80]!r}"
-        return respond(ProblemError(error.status_code, f"there is no route {route}", headers=error.headers))
     if isinstance(error, HTTPException):
         return respond(ProblemError(error.status_code, error.detail, headers=error.headers))
     if isinstance(error, UNAVAILABLE):

@@ -12,6 +12,7 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from history_db.database import UNAVAILABLE
 from history_db.jobs.jobs import Job
 from history_db.jobs.trials import StoredTrial
+from history_db.tokens import owner_name
 from service.context import Service
 from service.http.api.jobs import get_job, list_trials
 from service.http.api.parameters import Caller, TheService
@@ -25,9 +26,9 @@ LastEventId = Annotated[str, Header(alias="Last-Event-ID", pattern=r"^[0-9]{1,10
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
 
-def _job_to_stream(id: str, service: TheService, last_event_id: LastEventId = "0") -> Job:
+def _job_to_stream(id: str, service: TheService, token: Caller, last_event_id: LastEventId = "0") -> Job:
     """Find the job before the stream starts, while the status can still be 404 or 204."""
-    job = get_job(id, service)
+    job = get_job(id, service, token)
     if job.ended and int(last_event_id) >= DONE_ID:
         raise HTTPException(HTTPStatus.NO_CONTENT)  # This status stops a browser's EventSource from reconnecting.
     return job
@@ -55,12 +56,13 @@ async def stream_events(
                     return
                 yield ServerSentEvent(event="trial", id=str(trial.number), data=trial)
                 sent_trials = trial.number
-            if update.job.ended:
-                yield ServerSentEvent(event="done", id=str(DONE_ID), data=update.job)
+            job = update.job.as_withdrawn(update.requesters.get(owner_name(token)))
+            if job.ended:
+                yield ServerSentEvent(event="done", id=str(DONE_ID), data=job)
                 return
-            if update.job != sent_job:
-                yield ServerSentEvent(event="job", data=update.job)
-                sent_job = update.job
+            if job != sent_job:
+                yield ServerSentEvent(event="job", data=job)
+                sent_job = job
             update = await subscription.next()
 
 

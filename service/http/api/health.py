@@ -10,8 +10,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from pydantic import BaseModel
 
-from history_db import devices, tokens, workers
-from history_db.database import UNAVAILABLE
+from history_db import devices, workers
+from history_db.database import UNAVAILABLE, StoreError
 from history_db.jobs import jobs
 from history_db.savings import savings_report
 from service.context import Service
@@ -27,13 +27,12 @@ class Health(BaseModel):
 
 @router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
-def get_health(service: TheService) -> Health:
-    """200 once the database answers, else 503. It needs no token, and so tells nothing more."""
+def get_health(request: Request) -> Health:
+    """Answer 200 if the database can be read and written, and otherwise 503. It needs no token, so it tells no more."""
     try:
-        with service.database.read() as connection:
-            tokens.required(connection)
-    except UNAVAILABLE:
-        raise ProblemError(503, "the database is unavailable") from None
+        request.app.state.health_check.run()
+    except (*UNAVAILABLE, StoreError, OSError):
+        raise ProblemError(503, "the database is unavailable, or its disk is full") from None
     return Health(status="ok")
 
 

@@ -2,13 +2,14 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Header, Request, Response
 
-from history_db.jobs import jobs, trials
+from history_db.jobs import jobs, requesters, trials
 from history_db.jobs.jobs import Job, JobStatus
 from history_db.jobs.trials import StoredTrial
 from history_db.pages import Page
 from service.http.api.parameters import MAX_PAGE, Caller, Cursor, DeviceFilter, Limit, Op, TheService, plain_id
+from service.http.prefix import prefixed
 from service.jobs import submit, transitions
 from service.jobs.requests import JobRequest
 from service.problems import not_found
@@ -19,15 +20,16 @@ router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
 @router.post("", status_code=202)
 def submit_job(
-    request: JobRequest,
+    body: JobRequest,
+    request: Request,
     service: TheService,
     token: Caller,
     response: Response,
     idempotency_key: Annotated[str | None, Header(alias="Idempotency-Key", pattern=r"^[ -~]{1,255}$")] = None,
 ) -> Job:
     """Tune a workload. An equal request that is queued or running is joined, and a repeat succeeds at once."""
-    job = submit.submit(service, request, token, idempotency_key)
-    response.headers["Location"] = f"/v1/jobs/{job.id}"
+    job = submit.submit(service, body, token, idempotency_key)
+    response.headers["Location"] = prefixed(request, f"/v1/jobs/{job.id}")
     return job
 
 
@@ -50,12 +52,13 @@ def list_jobs(
 
 
 @router.get("/{id}")
-def get_job(id: str, service: TheService) -> Job:
+def get_job(id: str, service: TheService, token: Caller) -> Job:
+    """Give the job. A caller that has withdrawn from a shared job sees it as cancelled."""
     with service.database.read() as connection:
         job = jobs.get(connection, plain_id("job", id))
-    if job is None:
-        raise not_found("job", id)
-    return job
+        if job is None:
+            raise not_found("job", id)
+        return job.as_withdrawn(requesters.withdrawn_at(connection, id, token))
 
 
 @router.get("/{id}/trials")
@@ -68,12 +71,16 @@ def list_trials(
     origin: Origin | None = None,
 ) -> Page[StoredTrial]:
     """List the trials in the order measured. A trial's `number` also serves as the cursor for those after it."""
-    get_job(id, service)
+    get_job(id, service, None)
     with service.database.read() as connection:
         return trials.page(connection, id, limit, cursor, status=status, origin=origin)
 
 
 @router.post("/{id}/cancel")
 def cancel_job(id: str, service: TheService, token: Caller) -> Job:
-    """End the job within seconds, keeping its best so far. A job that has already ended is left as it is."""
-    return transitions.cancel(service, plain_id("job", id), token)
+    """End the job within seconds, keeping its best so far. A job that has already ended is left as it is.
+
+    If other tokens have asked for the same job, only the caller's request is withdrawn.
+    """
+    transitions.cancel(service, plain_id("job", id), token)
+    return get_job(id, service, token)

@@ -37,7 +37,7 @@ else:
     Op = Literal[*OPS]
 
 
-def _device(
+def device_filter(
     service: TheService,
     device: Annotated[
         str | None,
@@ -49,7 +49,7 @@ def _device(
     return service.database.glance(lambda connection: resolve(connection, device, imported_too=True)).device.id
 
 
-DeviceFilter = Annotated[str | None, Depends(_device)]
+DeviceFilter = Annotated[str | None, Depends(device_filter)]
 """A filter that is an id, or `cuda` or `cpu` for every device of that kind.
 
 `auto` becomes the id that a lookup uses.

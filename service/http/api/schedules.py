@@ -77,4 +77,4 @@ def _part(service: Service, schedule_id: str, name: Literal["source", "library"]
     why = f"no worker with {schedule.device} under {schedule.toolchain} has rebuilt and checked it yet"
     if schedule.rebuild_error:
         why = f"it could not be rebuilt: {schedule.rebuild_error}"
-    raise ProblemError(409, f"this schedule was imported, and has no {name}: {why}")
+    raise ProblemError(409, f"this schedule {'was imported, and ' * schedule.imported}has no {name}: {why}")

@@ -7,7 +7,6 @@ from typing import Annotated, Any, get_args
 
 import sqlalchemy as sa
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import RedirectResponse
 
 from history_db.jobs import jobs, queue_order, trial_summary
 from history_db.jobs.jobs import Job, JobStatus, Seed
@@ -22,6 +21,7 @@ from service.http.dashboard.formats import knobs
 from service.http.dashboard.parameters import OPS, ROWS, STRATEGIES, ListFilters, devices_by_id
 from service.http.dashboard.rendering import PageRoute, render
 from service.http.dashboard.roofline import speed
+from service.http.prefix import see_other
 from tuner.records import StrategyName
 
 QUEUE_SHOWN = 12
@@ -36,6 +36,7 @@ class JobFilters(ListFilters):
 
 @router.get("/jobs")
 def jobs_page(request: Request, service: TheService, filters: Annotated[JobFilters, Query()]) -> Response:
+    filters = filters.resolved(service)
     with service.database.read() as connection:
         page = jobs.page(connection, ROWS, filters.cursor, **filters.chosen)
         unfiltered = not filters.chosen and filters.cursor is None
@@ -47,6 +48,8 @@ def jobs_page(request: Request, service: TheService, filters: Annotated[JobFilte
 
 @router.get("/jobs.csv")
 def jobs_csv(service: TheService, filters: Annotated[JobFilters, Query()]) -> Response:
+    filters = filters.resolved(service)
+
     def read(cursor: str | None) -> Page[Job]:
         with service.database.read() as connection:
             return jobs.page(connection, MAX_PAGE, cursor, **filters.chosen)
@@ -67,8 +70,8 @@ def jobs_csv(service: TheService, filters: Annotated[JobFilters, Query()]) -> Re
 
 
 @router.get("/jobs/{id}")
-def job_page(id: str, request: Request, service: TheService) -> Response:
-    job = get_job(id, service)
+def job_page(id: str, request: Request, service: TheService, token: Caller) -> Response:
+    job = get_job(id, service, token)
     with service.database.read() as connection:
         devices, twin = devices_by_id(connection), _twin(connection, job)
         return render(
@@ -88,8 +91,8 @@ def job_page(id: str, request: Request, service: TheService) -> Response:
 
 
 @router.post("/jobs/{id}/cancel")
-def cancel_job_form(id: str, service: TheService, token: Caller) -> Response:
-    return RedirectResponse(f"/jobs/{cancel_job(id, service, token).id}", 303)
+def cancel_job_form(id: str, request: Request, service: TheService, token: Caller) -> Response:
+    return see_other(request, f"/jobs/{cancel_job(id, service, token).id}")
 
 
 @router.get("/jobs/{id}/trials.csv")

@@ -5,7 +5,6 @@ from operator import attrgetter
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import RedirectResponse
 
 from history_db.jobs import models
 from history_db.jobs.models import Layer
@@ -16,6 +15,7 @@ from service.http.dashboard import spreadsheet
 from service.http.dashboard.parameters import ROWS, ListFilters, devices_by_id
 from service.http.dashboard.rendering import PageRoute, render
 from service.http.dashboard.roofline import speed
+from service.http.prefix import see_other
 
 router = APIRouter(route_class=PageRoute)
 
@@ -28,8 +28,8 @@ def models_page(request: Request, service: TheService, filters: Annotated[ListFi
 
 
 @router.get("/models/{id}")
-def model_page(id: str, request: Request, service: TheService) -> Response:
-    model = get_model(id, service)
+def model_page(id: str, request: Request, service: TheService, token: Caller) -> Response:
+    model = get_model(id, service, token)
     with service.database.read() as connection:
         devices = devices_by_id(connection)
     rows = [
@@ -48,13 +48,13 @@ def model_page(id: str, request: Request, service: TheService) -> Response:
 
 
 @router.post("/models/{id}/cancel")
-def cancel_model_form(id: str, service: TheService, token: Caller) -> Response:
-    return RedirectResponse(f"/models/{cancel_model(id, service, token).id}", 303)
+def cancel_model_form(id: str, request: Request, service: TheService, token: Caller) -> Response:
+    return see_other(request, f"/models/{cancel_model(id, service, token).id}")
 
 
 @router.get("/models/{id}/layers.csv")
-def layers_csv(id: str, service: TheService) -> Response:
-    model = get_model(id, service)
+def layers_csv(id: str, service: TheService, token: Caller) -> Response:
+    model = get_model(id, service, token)
     columns: dict[str, Callable[[Layer], object]] = {
         "model": lambda _: model.name,
         **{name: attrgetter(name) for name in ("label", "count", "latency_us", "schedule_id")},

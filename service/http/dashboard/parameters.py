@@ -1,6 +1,6 @@
 """What a browser sends: the filters in a page's address, and a form's fields."""
 
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Self, get_args
 from urllib.parse import parse_qsl
 
 import sqlalchemy as sa
@@ -8,7 +8,8 @@ from fastapi import Depends, Request
 from pydantic import BaseModel, Field, model_validator
 
 from history_db import devices
-from service.http.api.parameters import Op
+from service.context import Service
+from service.http.api.parameters import Op, device_filter
 from service.jobs.requests import NAME_PATTERN
 from tuner.records import StrategyName
 from warmtune._runtime.device import Device
@@ -27,6 +28,10 @@ class Filters(BaseModel):
     def _blank_means_any(cls, fields: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in fields.items() if value != ""}
 
+    def resolved(self, service: Service) -> Self:
+        """Return the filters with the device read as the API reads it, so that `auto` becomes an id."""
+        return self.model_copy(update={"device": device_filter(service, self.device)})
+
     @property
     def chosen(self) -> dict[str, Any]:
         """The filters that were set, for links that keep them."""
@@ -37,9 +42,12 @@ class ListFilters(Filters):
     cursor: str | None = Field(default=None, pattern=r"^[0-9]{1,18}$", exclude=True)
 
 
+def read_fields(body: bytes) -> dict[str, str]:
+    return {name: value.strip() for name, value in parse_qsl(body.decode(errors="replace"))}
+
+
 async def _fields(request: Request) -> dict[str, str]:
-    text = (await request.body()).decode(errors="replace")
-    return {name: value.strip() for name, value in parse_qsl(text)}
+    return read_fields(await request.body())
 
 
 Posted = Annotated[dict[str, str], Depends(_fields)]

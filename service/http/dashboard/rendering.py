@@ -22,6 +22,7 @@ from history_db.jobs import jobs
 from service.http.api.errors import unavailable
 from service.http.dashboard import formats
 from service.http.dashboard.assets import assets
+from service.http.prefix import route_path
 from service.problems import ProblemError, invalid
 
 if TYPE_CHECKING:
@@ -36,18 +37,22 @@ def render(request: Request, template: str, status: int = 200, /, **values: Any)
             activity = {state: jobs.count(connection, [state]) for state in jobs.OPEN}
             activity["workers"] = len(workers.alive(connection))
     token = getattr(request.state, "token", None)
-    values |= {"request": request, "activity": activity, "token": token}
+    values |= {"section": route_path(request.scope).split("/")[1], "activity": activity, "token": token}
     # plotly adds empty <style> elements, and fills them through the CSSOM, which the policy leaves alone.
-    return _page(template, status, "", may_submit=token is None or token.allows("submit"), **values)
+    return _page(request, template, status, "", may_submit=token is None or token.allows("submit"), **values)
 
 
-def render_alone(template: str, status: int = 200, **values: Any) -> Response:
+def render_problem(request: Request, problem: ProblemError) -> Response:
+    return render(request, "error.html", problem.status, title=HTTPStatus(problem.status).phrase, problem=problem)
+
+
+def render_alone(request: Request, template: str, status: int = 200, **values: Any) -> Response:
     """Render a page for a visitor with no token. Its stylesheet is inline, since they may fetch nothing else."""
     style = assets()["style.css"].path.read_text(encoding="utf-8")
-    return _page(template, status, style, style=style, **values)
+    return _page(request, template, status, style, style=style, **values)
 
 
-def _page(template: str, status: int, allowed_style: str, /, **values: Any) -> Response:
+def _page(request: Request, template: str, status: int, allowed_style: str, /, **values: Any) -> Response:
     digest = base64.b64encode(hashlib.sha256(allowed_style.encode()).digest()).decode()
     headers = {
         "Content-Security-Policy": f"default-src 'none'; script-src 'self'; style-src 'self' 'sha256-{digest}'; "
@@ -55,7 +60,7 @@ def _page(template: str, status: int, allowed_style: str, /, **values: Any) -> R
         "Referrer-Policy": "same-origin",
         "Cache-Control": "no-store",
     }
-    text = _templates().get_template(template).render(values)
+    text = _templates().get_template(template).render(values, request=request, root=request.scope["root_path"])
     return HTMLResponse(text.encode(errors="replace"), status, headers)
 
 
@@ -97,7 +102,6 @@ class PageRoute(APIRoute):
                 problem = invalid(error.errors())
             except UNAVAILABLE as error:
                 problem = unavailable(error)
-            title = HTTPStatus(problem.status).phrase
-            return await run_in_threadpool(render, request, "error.html", problem.status, title=title, problem=problem)
+            return await run_in_threadpool(render_problem, request, problem)
 
         return answer_or_explain

@@ -33,6 +33,7 @@ class SavingsFilters(Filters):
 
 @router.get("/")
 def savings_page(request: Request, service: TheService, filters: Annotated[SavingsFilters, Query()]) -> Response:
+    filters = filters.resolved(service)
     selection = filters.selection
     with service.database.read() as connection:
         devices = devices_by_id(connection)
@@ -41,7 +42,9 @@ def savings_page(request: Request, service: TheService, filters: Annotated[Savin
         breakdown = savings_views.breakdown(connection, selection)
         lines = savings_views.over_time(connection, selection, breakdown.span) if breakdown.span else {}
         searches = savings_views.searches(connection, selection)
-        latest = jobs.page(connection, LATEST_SHOWN, device=filters.device, op=filters.op, strategy=filters.strategy)
+        latest = jobs.page(
+            connection, LATEST_SHOWN, **filters.model_dump(exclude={"last"}), ended_since=selection.since
+        )
     return render(
         request,
         "savings.html",

@@ -46,6 +46,7 @@ class ScheduleFilters(ListFilters):
 
 @router.get("/schedules")
 def schedules_page(request: Request, service: TheService, filters: Annotated[ScheduleFilters, Query()]) -> Response:
+    filters = filters.resolved(service)
     with service.database.read() as connection:
         page, devices = filters.read(connection, ROWS, filters.cursor), devices_by_id(connection)
     rows = [(schedule, _speed(schedule, devices)) for schedule in page.items]
@@ -55,6 +56,7 @@ def schedules_page(request: Request, service: TheService, filters: Annotated[Sch
 
 @router.get("/schedules.csv")
 def schedules_csv(service: TheService, filters: Annotated[ScheduleFilters, Query()]) -> Response:
+    filters = filters.resolved(service)
     devices: dict[str, Device] = {}
 
     def read(cursor: str | None) -> Page[Schedule]:
@@ -101,7 +103,7 @@ def schedule_page(id: str, request: Request, service: TheService, token: Caller)
         logged=logged,
         searches=searches,
         command=snippets.download_command(schedule, server, with_token=token is not None),
-        client_program=snippets.client_program(schedule, server),
+        client_program=snippets.client_program(schedule, server, with_token=token is not None),
         tvm_program=snippets.tvm_program(schedule, devices[schedule.device]),
     )
 

@@ -11,21 +11,27 @@ from warmtune._runtime.signature import Argument, Tensor
 
 def download_command(schedule: Schedule, server: str, *, with_token: bool) -> str:
     header = ' -H "Authorization: Bearer $WARMTUNE_TOKEN"' if with_token else ""
-    return f"curl -fOJ{header} " + shlex.quote(f"{server}/v1/schedules/{schedule.id}/library")
+    note = "# Set WARMTUNE_TOKEN to your token first.\n" if with_token else ""
+    return f"{note}curl -fOJ{header} " + shlex.quote(f"{server}/v1/schedules/{schedule.id}/library")
 
 
-def client_program(schedule: Schedule, server: str) -> str:
+def client_program(schedule: Schedule, server: str, *, with_token: bool) -> str:
+    """Return a program that fetches the kernel with the client, and calls it on NumPy arrays."""
     inputs, outputs = schedule.workload.inputs, schedule.workload.outputs
     results = "; ".join(f"{each.shape} {each.dtype}" for each in outputs)
     fields = schedule.workload.model_dump(exclude_defaults=True)
     lines = [
+        *(["import ml_dtypes  # gives NumPy bfloat16"] if any(each.dtype == "bfloat16" for each in inputs) else []),
+        "import numpy as np",
         "import warmtune",
         "",
         "workload = {",
         *(f'    "{name}": {fields[name]!r},'.replace("'", '"') for name in sorted(fields, key=lambda n: n != "op")),
         "}",
+        *(["# Set the environment variable WARMTUNE_TOKEN to your token."] if with_token else []),
         f"client = warmtune.Client({json.dumps(server)})",
         f'kernel = client.kernel(workload, device="{schedule.device}")',
+        *(f'{each.name} = np.ones({each.shape}, "{each.dtype}")' for each in inputs),
         f"{_names(outputs)} = kernel({_names(inputs)})  # {results}",
     ]
     return "\n".join(lines)

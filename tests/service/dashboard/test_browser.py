@@ -65,9 +65,9 @@ def test_submit_a_job_watch_it_finish_use_its_schedule_and_see_the_savings_chang
         with_tvm, with_client = page.locator("#with-tvm pre").last.inner_text(), page.inner_text("#with-client pre")
         page.close()
         check = "assert (np.from_dlpack(out) == 32 + 1).all()"
-        inputs = "a, b, bias = a.numpy(), b.numpy(), bias.numpy()"
-        program = "\n".join([with_tvm, check, inputs, with_client, check])
-        subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment(settings), check=True)
+        for program in (with_tvm, with_client):
+            command = [sys.executable, "-c", f"{program}\n{check}"]
+            subprocess.run(command, cwd=tmp_path, env=environment(settings), check=True)
 
 
 def test_a_running_job_draws_its_trials_keeps_its_zoom_and_can_be_cancelled(site, page):
@@ -159,3 +159,67 @@ def test_with_tokens_a_visitor_signs_in_and_is_signed_out_when_the_token_is_revo
         tokens.revoke(connection, token.id)
 
     see(page, "button", "Sign in")
+
+
+def test_after_back_the_filters_shown_are_those_applied(site, page):
+    job = site.store.tune(matmul())
+    for path in ("/jobs", "/"):
+        page.goto(site.url + path)
+        page.select_option("[name=op]", "softmax")
+        see(page, ".empty", "No job matches")
+        assert page.url.endswith("?op=softmax")
+        page.go_back()
+        see(page, "td", job["label"])
+        assert page.input_value("[name=op]") == ""
+
+
+def test_focus_stays_while_jobs_arrive_and_while_arrow_keys_change_a_filter(site, page):
+    first = site.store.submit(matmul())
+    page.goto(f"{site.url}/jobs")
+    page.evaluate("window.loadedOnce = true")
+    page.focus("#jobs td a")
+    later = site.store.submit(matmul(k=8))
+    see(page, "#jobs td", later["label"])
+    assert page.evaluate("document.activeElement.textContent") == first["label"]
+    assert page.locator("#jobs td a").all_inner_texts() == [later["label"], first["label"]]
+
+    page.focus("[name=status]")
+    for _ in range(2):
+        page.keyboard.press("ArrowDown")
+    see(page, ".empty", "No job matches")
+    assert page.evaluate("[window.loadedOnce, document.activeElement.value]") == [True, "running"]
+    assert page.get_by_role("link", name="CSV").get_attribute("href") == "/jobs.csv?status=running"
+
+
+def test_tune_again_keeps_the_request_even_through_sign_in(site, page):
+    search = {"strategy": "genetic", "budget": {"max_trials": 7, "max_seconds": 2.5}, "seed": 3, "priority": 4}
+    job = site.store.tune(matmul(), **search)
+    page.goto(f"{site.url}/jobs/{job['id']}")
+    page.get_by_role("link", name="Tune again").click()
+    page.fill("#k", "96")
+    token = new_token(site.store, "submit")
+    page.get_by_role("button", name="Submit job").click()
+    page.get_by_label("Access token").fill(token.token)
+    page.get_by_role("button", name="Sign in").click()
+    page.get_by_role("button", name="Submit job").click()
+    see(page, "#status", "queued")
+
+    again = site.store.client.get("/v1/jobs", headers={"Authorization": f"Bearer {token.token}"}).json()["items"][0]
+    assert (again["workload"]["k"], {name: again[name] for name in search}) == (96, search)
+
+
+def test_a_phone_shows_what_gives_a_row_its_meaning(site, page, complaints):
+    paths = populate(site.store)
+    page.set_viewport_size({"width": 360, "height": 640})
+    for path, column in [(paths["model"], "Count"), ("/schedules", "Device")]:
+        page.goto(site.url + path)
+        box = page.get_by_role("columnheader", name=column).bounding_box()
+        assert box["x"] + box["width"] <= 360
+
+    page.goto(f"{site.url}/jobs/new")
+    for name in "mnk":
+        page.fill(f"#{name}", "1000000")
+    page.get_by_role("button", name="Submit job").click()
+    see(page, "#workload-error", "its tensors need")
+    assert 0 <= page.locator("#workload-error").bounding_box()["y"] < 600
+    forgive(complaints, "status of 422")

@@ -2,10 +2,13 @@
 
 import csv
 import io
+import json
 
 from service.http.auth import COOKIE
+from service.reader import read_workloads
 from tests.fixtures import matmul
 from tests.service.dashboard.reading import MARKUP, element, new_token, part, populate, table, visit
+from tuner.ops import parse_workload
 
 MATMUL = {"op": "matmul", "m": "8", "n": "8", "k": "8", "history": "on"}
 CONV = {"op": "conv2d", "height": "9", "width": "9", "in_channels": "4", "out_channels": "4", "kernel": "3"}
@@ -29,7 +32,9 @@ def test_the_form_submits_what_the_api_would(sqlite_store):
 def test_each_error_stands_beside_its_field_and_what_was_typed_is_kept(sqlite_store):
     for fields, name, message in [
         (MATMUL | {"m": "0"}, "m", "greater than or equal to 1"),
-        (MATMUL | {"n": MARKUP}, "n", "valid integer"),
+        (MATMUL | {"n": MARKUP}, "n", "whole number"),
+        (MATMUL | {"n": "1.000"}, "n", "thousands or decimals"),
+        (MATMUL | {"max_trials": "1.000"}, "max_trials", "thousands or decimals"),
         (MATMUL | {"k": ""}, "k", "required"),
         (MATMUL | {"epilogue": "tanh"}, "epilogue", "'relu'"),
         (MATMUL | {"max_seconds": "nan"}, "max_seconds", "finite"),
@@ -121,3 +126,57 @@ def test_downloads_hold_the_apis_figures_and_no_formula(sqlite_store):
 def test_a_download_holds_every_page(sqlite_store):
     job = sqlite_store.tune(matmul(), [(number, 5.0) for number in range(1, 2102)])
     assert [int(row["number"]) for row in table(sqlite_store, f"/jobs/{job['id']}/trials.csv")] == list(range(1, 2102))
+
+
+def test_the_form_reads_what_a_workload_file_may_hold(sqlite_store):
+    job = sqlite_store.submit(CONV | {"epilogue": ["bias", "relu"], "in_channels": 1024, "dtype": "half"})
+    typed = CONV | {"kernel": "3*3", "epilogue": "bias+relu", "in_channels": "1,024", "dtype": "torch.float16"}
+    for fields in (typed, {"op": "json", "workload": json.dumps(typed | {"kernel": "3x3"}) + " // pasted"}):
+        assert post(sqlite_store, "/jobs/new", fields | {"history": "on"}).headers["location"] == f"/jobs/{job['id']}"
+
+
+def test_submitting_one_form_twice_gives_one_job(sqlite_store):
+    sqlite_store.tune(matmul(8, 8, 8))
+
+    def job_from(form_id, **edits):
+        return post(sqlite_store, "/jobs/new", MATMUL | edits | {"form_id": form_id}).headers["location"]
+
+    assert job_from("one") == job_from("one")
+    assert len({job_from("one"), job_from("one", seed="1"), job_from("another")}) == 3
+
+
+def test_every_download_is_a_workload_file(sqlite_store, tmp_path):
+    paths = populate(sqlite_store)
+    for path, listed in [
+        ("/schedules.csv", sqlite_store.get("/v1/schedules")["items"]),
+        ("/jobs.csv", sqlite_store.get("/v1/jobs")["items"]),
+        (f"{paths['model']}/layers.csv", sqlite_store.get(f"/v1{paths['model']}")["layers"]),
+    ]:
+        (tmp_path / "file.csv").write_bytes(sqlite_store.client.get(path).content)
+        assert read_workloads(str(tmp_path / "file.csv")) == [parse_workload(item["workload"]) for item in listed]
+
+
+def test_a_browser_gets_pages_where_a_program_gets_json(sqlite_store):
+    html = {"accept": "text/html"}
+    assert "There is no page at &#39;/jbos&#39;" in sqlite_store.client.get("/jbos", headers=html).text
+    assert sqlite_store.client.get("/v1/jbos", headers=html).json()["status"] == 404
+
+    sqlite_store.client.cookies.set(COOKIE, new_token(sqlite_store, "read").token)
+    refused = post(sqlite_store, "/jobs/new", MATMUL, **html)
+    assert refused.status_code == 403 and "<p>This needs a token with the submit scope" in refused.text
+
+    sqlite_store.client.cookies.set(COOKIE, "wt_revoked")
+    assert post(sqlite_store, "/signout", **html).headers["location"] == "/signin"
+    assert post(sqlite_store, "/jobs/abc/cancel", **html).headers["location"] == "/signin?next=/jobs/abc"
+    assert post(sqlite_store, "/jobs/new", {"m": "1" * 5000}, **html).headers["location"] == "/signin?next=/jobs/new"
+    asked = sqlite_store.client.get("/jobs?op=matmul&status=queued", headers=html)
+    assert 'name="next" value="/jobs?op=matmul&amp;status=queued"' in asked.text
+
+
+def test_with_tokens_the_snippets_say_what_to_set(sqlite_store):
+    path = f"/schedules/{sqlite_store.tune(matmul())['best']['schedule_id']}"
+    assert "WARMTUNE_TOKEN" not in visit(sqlite_store, path)
+    sqlite_store.client.cookies.set(COOKIE, new_token(sqlite_store, "read").token)
+    assert all(
+        "WARMTUNE_TOKEN to your token" in part(visit(sqlite_store, path), id) for id in ("with-client", "with-tvm")
+    )

@@ -2,6 +2,7 @@
 "use strict";
 
 const PLOTLY_URL = document.currentScript.dataset.plotly;
+const ROOT = document.currentScript.dataset.root;
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const column = (rows, key) => rows.map((row) => row[key]);
 
@@ -166,7 +167,7 @@ async function drawCharts() {
     await Plotly.react(chart, traces, { ...layout(xaxis, yaxis), ...size }, { displayModeBar: false, showTips: false });
     if (!first) continue;
     resizing.observe(chart);
-    chart.on("plotly_click", ({ points: [point] }) => point.customdata && location.assign(point.customdata));
+    chart.on("plotly_click", ({ points: [point] }) => point.customdata && location.assign(ROOT + point.customdata));
   }
 }
 

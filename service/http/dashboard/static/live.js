@@ -11,7 +11,6 @@ function patch(old, fresh) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
   }
-  if (old.matches("form.filters")) return;
   if (old.matches(".chart")) return old.setAttribute("data-figures", fresh.dataset.figures);
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
@@ -19,18 +18,36 @@ function patch(old, fresh) {
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }
-  const [before, after] = [[...old.childNodes], [...fresh.childNodes]];
-  after.forEach((child, i) => (before[i] ? patch(before[i], child) : old.append(child)));
-  before.slice(after.length).forEach((child) => child.remove());
+  patchChildren(old, fresh);
+}
+
+// A child with an id is matched by it, so that a row stays the same element when others arrive above it.
+function patchChildren(old, fresh) {
+  const wanted = new Set([...fresh.children].map((child) => child.id));
+  const byId = new Map([...old.children].map((child) => [child.id, child]));
+  for (const [id, child] of byId) if (id && !wanted.has(id)) child.remove();
+  let next = old.firstChild;
+  for (const child of [...fresh.childNodes]) {
+    const match = child.id ? byId.get(child.id) : next && !next.id && next;
+    if (match && match === next) next = next.nextSibling;
+    else old.insertBefore(match || child, next);
+    if (match) patch(match, child);
+  }
+  while (next?.nextSibling) next.nextSibling.remove();
+  next?.remove();
 }
 
 async function refresh() {
-  const answer = await fetch(location.href, { headers: { Accept: "text/html" }, signal: AbortSignal.timeout(30_000) });
+  const address = location.href;
+  const answer = await fetch(address, { headers: { Accept: "text/html" }, signal: AbortSignal.timeout(30_000) });
   if (answer.redirected) return location.reload(); // the token was revoked
   if (!answer.ok) throw new Error(answer.statusText);
   const fresh = new DOMParser().parseFromString(await answer.text(), "text/html");
+  if (address !== location.href) return; // a filter was changed meanwhile
+  const focused = document.activeElement;
   document.title = fresh.title;
   for (const part of ["main", "#activity"]) patch(document.querySelector(part), fresh.querySelector(part));
+  if (focused !== document.activeElement) focused.focus({ preventScroll: true }); // moving an element blurs it
   drawCharts();
 }
 
@@ -46,9 +63,17 @@ async function keepCurrent() {
   }
 }
 
+// A filter is applied without loading a page, so that the arrow keys can step through its choices.
 document.addEventListener("change", ({ target }) => {
-  if (target.matches("form.filters select")) target.form.requestSubmit();
+  if (!target.matches("form.filters select")) return;
+  const chosen = [...new FormData(target.form)].filter(([, value]) => value);
+  history.pushState(null, "", `?${new URLSearchParams(chosen)}`);
+  refresh().catch(() => location.reload());
 });
+
+// After Back, a browser shows the filters as they were last set, which is not what the address applies.
+addEventListener("popstate", () => location.reload());
+addEventListener("pageshow", () => document.querySelector("form.filters")?.reset());
 
 document.addEventListener("click", async ({ target }) => {
   if (!target.matches("[data-copy]")) return;
@@ -60,6 +85,7 @@ document.addEventListener("click", async ({ target }) => {
   setTimeout(() => (target.textContent = "Copy"), 1500);
 });
 
+document.querySelector(".error")?.scrollIntoView({ block: "center" });
 document.querySelector("[aria-invalid]")?.focus();
 drawCharts();
 keepCurrent();
