@@ -15,7 +15,7 @@ from rich.console import Console
 from service.cli.batch import INTERRUPTED
 from service.cli.connection import Connection, connect
 from service.cli.model_report import measure, print_report
-from service.http.api.models import ModelBudget
+from service.jobs.requests import ModelBudget
 from service.problems import ProblemError, invalid
 from service.worker.supervisor import choose_devices
 from tuner.models import ModelError

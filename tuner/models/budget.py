@@ -69,12 +69,13 @@ def next_searches(
     ]
     hopeful = sorted((i for i in cut_short if standings[i].latency_us and refine), key=lambda i: -stakes[i])
     while hopeful and left.max_trials > 0 and left.max_seconds > _LEAST.max_seconds:
-        portions = {i: _portion(left, stakes[i] / stakes[hopeful].sum(), lanes, Budget(0, 0.0)) for i in hopeful}
-        thin = [i for i in hopeful if not _is_worthwhile(portions[i], cut_short[i])]
-        if not thin:
-            searches += portions.items()
+        total = stakes[hopeful].sum()
+        portions = ((i, _portion(left, stakes[i] / total, lanes, Budget(0, 0.0))) for i in reversed(hopeful))
+        thin = next((i for i, portion in portions if not _is_worthwhile(portion, cut_short[i])), None)
+        if thin is None:
+            searches += [(i, _portion(left, stakes[i] / total, lanes, Budget(0, 0.0))) for i in hopeful]
             break
-        hopeful.remove(thin[-1])
+        hopeful.remove(thin)
     return searches[: max(room, 0)]
 
 
