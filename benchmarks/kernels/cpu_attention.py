@@ -1,7 +1,7 @@
 """Attention on a CPU against PyTorch's: `python -m benchmarks.kernels.cpu_attention [--max-seconds S]`.
 
-Each workload is tuned over REST on one new store, checked against PyTorch, and timed in turns with it. PyTorch runs in a
-process of its own with as many threads, and each side's threads are left to stop spinning before the other's turn.
+Each workload is tuned over REST on one new store, checked against PyTorch, and timed in turns with it. PyTorch runs in
+a process of its own with as many threads, and each side's threads stop spinning before the other's turn.
 """
 
 import argparse
@@ -83,9 +83,7 @@ def main() -> None:
                 flush=True,
             )
     by_medians, by_minima = map(statistics.geometric_mean, zip(*ratios, strict=True))
-    print(
-        f"\nPyTorch's time over ours, geometric mean: {by_medians:.2f} by medians, {by_minima:.2f} by minima. {device.id}"
-    )
+    print(f"\nPyTorch's time over ours on {device.id}: {by_medians:.2f} by medians, {by_minima:.2f} by minima")
 
 
 if __name__ == "__main__":

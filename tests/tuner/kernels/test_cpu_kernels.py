@@ -119,8 +119,14 @@ def random_attention(rng):
             return fields
 
 
+def random_decoding(rng):
+    short = {"heads": rng.choice((2, 4)), "kv_heads": 2, "q_len": rng.randint(1, 2), "joint_qkv": False}
+    return random_attention(rng) | short | {"mask": rng.choice((None, [1, 1, short["q_len"]]))}
+
+
 CASES = [
-    ("cpu_attention", random_attention, 24),
+    ("cpu_attention", random_decoding, 12),
+    ("cpu_attention", random_attention, 16),
     ("cpu_gemm", random_matmul, 16),
     ("cpu_gemm", random_conv, 24),
     ("cpu_dot", random_skinny, 8),
