@@ -150,7 +150,8 @@ def test_a_library_is_served_only_once_it_has_been_rebuilt(store):
     assert (refused.status_code, "3 outputs are off" in refused.text) == (409, True)
     assert rebuilt(store, schedule, Rebuilding()).content == b"rebuilt"
     after = store.lookup(matmul(), device="cpu").json()["schedule"]
-    assert after == schedule | {"has_library": True, "workspace_bytes": 256}
+    assert after == schedule | {"has_library": True, "workspace_bytes": 256, "signature": after["signature"]}
+    assert after["signature"]["main"][-1]["shape"] == [256]
     assert store.submit(matmul(), device="cpu")["stop_reason"] == "reused"
 
 
@@ -173,7 +174,7 @@ def test_a_real_worker_rebuilds_what_fits_and_says_why_the_rest_does_not(empty, 
     here = local_devices()[-1].device
     empty.add_worker(here)
     good, bad = (empty.tune(matmul(m))["best"] for m in (8, 16))
-    config = json.dumps(KernelSpace(parse_workload(matmul(8)), here).configs[0].to_json())
+    config = json.dumps(KernelSpace(parse_workload(matmul(8)), here).sample()[0].to_json())
     content = exported(empty).decode().replace(json.dumps(good["config"], separators=(",", ":")), config, 1)
     settings = {"home": tmp_path / "site", "starter_history": False}
     with Command("serve", "--port", "0", "--device", "cpu", settings=settings) as site, site.client() as http:
