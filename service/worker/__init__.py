@@ -1,1 +1,1 @@
-"""Workers. Each device has a worker process of its own, and no other process of the service loads the compiler."""
+"""Workers. Each device has a worker process of its own, whose child processes compile and measure its kernels."""

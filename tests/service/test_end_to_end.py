@@ -96,7 +96,9 @@ def test_the_api_process_never_loads_the_compiler(server, client, first):
     client.post("/v1/schedules/lookup", json={"workload": matmul()}).raise_for_status()
     api = psutil.Process(server.process.pid)
     assert not [region.path for region in api.memory_maps() if "libtvm" in region.path or "xgboost" in region.path]
-    assert [region for region in api.children()[0].memory_maps() if "libtvm" in region.path]
+    assert [
+        child for child in api.children(recursive=True) for region in child.memory_maps() if "libtvm" in region.path
+    ]
 
 
 def test_the_worker_and_the_metrics_report_the_work(client, first):
