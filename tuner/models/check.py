@@ -1,6 +1,7 @@
 """Compares a compiled model with ONNX Runtime, and finds the first node at which they differ."""
 
 import bisect
+import contextlib
 import math
 import tempfile
 from collections.abc import Callable, Mapping
@@ -12,12 +13,13 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from tuner.models import ModelError
 from tuner.models.compile.compiler import compile_network
 from tuner.models.compile.linking import Kernel
 from tuner.models.network import Network, prepare_network
 from tuner.models.onnx.reference import Reference
 from tuner.models.onnx.samples import Arrays, random_sample
-from tuner.models.onnx.simplify import describe
+from tuner.models.onnx.simplify import describe, fixed_shape
 from tuner.ops import Workload
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.model import CompiledModel
@@ -57,7 +59,7 @@ class Check:
 
     def __init__(self, network: Network, samples: list[Arrays] | None = None) -> None:
         self._network, self._samples = network, samples
-        self._reference = Reference(network.file.path, ir.from_proto(network.file.proto))
+        self._reference = _reference_for(network)
         self._dtype = least_precise_dtype(network)
         self.tolerance = TOLERANCES[self._dtype]
         if samples:
@@ -135,6 +137,7 @@ class Check:
             before = set(nodes[: last + 1])
             values = [value for node in nodes[: last + 1] for value in node.outputs]
             live = [v for v in values if v.is_graph_output() or not before.issuperset(v.consumers())]
+            live = [value for value in live if 0 not in (fixed_shape(value) or ())]
             part = prepare_network(network.file, model, network.dtype, live)
             wanted = Reference(network.file.path, model, part.output_names)(inputs)
             with tempfile.TemporaryDirectory() as folder:
@@ -144,6 +147,19 @@ class Check:
 
         first = bisect.bisect_left(range(len(nodes)), True, key=differs)
         return describe(nodes[first]) if first < len(nodes) else None
+
+
+def _reference_for(network: Network) -> Reference:
+    """Use the file itself if possible, so that the check covers the simplification too.
+
+    ONNX Runtime lacks some operators that have function bodies. Its `Attention` also departs from the standard in a
+    row that is wholly masked by a finite number.
+    """
+    file = network.file
+    if not any(node.op_type == "Attention" and not node.domain for node in file.proto.graph.node):
+        with contextlib.suppress(ModelError):
+            return Reference(file.path, ir.from_proto(file.proto))
+    return Reference(file.path, network.simplified)
 
 
 def least_precise_dtype(network: Network) -> str:

@@ -15,9 +15,19 @@ from tuner.models.onnx.importer import import_graph, translates
 from tuner.models.onnx.onnx_file import OnnxFile, Shapes, read_onnx
 from tuner.models.onnx.simplify import simplify
 from tuner.models.passes import folding, idioms, precision
-from tuner.models.passes.graph import Graph, dtype_of, main_graph, name_of, rewrite, settle, shape_of, static_shape
+from tuner.models.passes.graph import (
+    Expr,
+    Graph,
+    dtype_of,
+    main_graph,
+    name_of,
+    rewrite,
+    settle,
+    shape_of,
+    static_shape,
+)
 from tuner.models.passes.heads import join_projections
-from tuner.models.passes.layers import find_layers
+from tuner.models.passes.layers import find_layers, replace_layers
 from tuner.models.passes.sharing import share_tied_weights
 from tuner.ops import Workload
 
@@ -77,10 +87,14 @@ def without_repeats(module: Any) -> Any:
 
 def untuned_operators(module: Any) -> dict[str, int]:
     """Count the operators that no workload covers, by name, shape and dtype. Reshapes are free, and left out."""
-    covered = {var for layer in find_layers(module) for var in layer.covered}
-    labels = []
-    for var, call in main_graph(module).calls.items():
-        if var not in covered and name_of(call) not in ("reshape", "builtin.stop_lift_params"):
+
+    def stand_in(workload: Workload, inputs: list[Expr]) -> Expr:
+        output = workload.outputs[0]
+        return relax.call_dps_packed("tuned", inputs, relax.TensorType(output.shape, output.dtype))
+
+    labels, linked = [], without_repeats(replace_layers(module, find_layers(module), stand_in))
+    for var, call in main_graph(linked).calls.items():
+        if name_of(call) not in ("call_dps_packed", "reshape", "builtin.stop_lift_params"):
             name = call.args[0].name_hint.rstrip("0123456789") if name_of(call) == "call_tir" else name_of(call)
             sizes = "×".join(map(str, static_shape(var) or ()))
             labels.append(" ".join(filter(None, (name.rpartition(".")[2], sizes, dtype_of(var)))))

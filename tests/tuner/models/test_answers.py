@@ -47,6 +47,7 @@ def test_angles_squares_statistics_and_guards_stay_in_float32(tmp_path, dtype, l
         b.InstanceNormalization(b.Reshape(x, [2, 3, 64]), b.random(3), b.random(3)),
         b.Log(b.ReduceSum(b.Exp(b.Div(x, 40.0)), [1])),
         b.Mul(b.Mul(x, 1e6), 1e-7),
+        b.Log(b.Add(b.Softmax(x), 1e-20)),
     )
     network, model = compiled(tmp_path, b, *outputs, dtype=dtype)
     assert {workload.dtype for workload in network.workloads if "64×64" in workload.label} == {dtype}
@@ -244,3 +245,28 @@ def test_onnx_runtimes_own_operators_are_translated(tmp_path):
     network = read_network(tmp_path / "m.onnx", {})
     compile_network(network, {}, CPU, tmp_path / "out")
     assert_matches(network, CompiledModel(tmp_path / "out"), 1e-5)
+
+
+def test_sequences_of_fixed_length_are_resolved(tmp_path):
+    b = Builder()
+    x = b.input("x", [3, 4])
+    rows = b.SequenceErase(b.SplitToSequence(x, keepdims=0), np.array(0))
+    grown = b.SequenceInsert(
+        b.SequenceInsert(b.SequenceEmpty(), b.SequenceAt(rows, np.array(-1))), b.random(4), np.array(0)
+    )
+    pieces = b.SplitToSequence(x, [1, 3], axis=1)
+    outputs = (
+        b.ConcatFromSequence(grown, axis=0, new_axis=1),
+        b.SequenceAt(pieces, np.array(1)),
+        b.SequenceLength(rows),
+    )
+    assert_matches(*compiled(tmp_path, b, *outputs), 0)
+
+
+def test_the_standards_attention_passes_the_check_with_a_left_padded_causal_mask(tmp_path):
+    b = Builder()
+    keep = b.And(b.input("mask", [1, 6], TensorProto.BOOL), np.tri(6, dtype=bool))
+    y = b.Attention(*(b.input(name, [1, 2, 6, 8]) for name in "qkv"), b.Where(keep, 0.0, LOWEST))
+    network, model = compiled(tmp_path, b, y, opset=23, dtype="float16")
+    assert [workload.op for workload in network.workloads] == ["matmul", "softmax", "matmul"]
+    assert Check(network).judge(model.run).problem is None

@@ -129,3 +129,10 @@ def test_a_rewrite_that_tvm_fails_at_gives_one_line(tmp_path, monkeypatch):
     monkeypatch.setattr(folding, "affine", fail)
     with pytest.raises(ModelError, match=r"m\.onnx: Check failed: nested$"):
         read_network(cnn(tmp_path / "m.onnx"), {})
+
+
+def test_a_mask_reaches_the_scores_epilogue_in_an_old_operator_set(tmp_path):
+    b = Builder()
+    scores = b.Add(b.MatMul(b.input("q", [2, 3, 4, 8]), b.input("k", [2, 3, 8, 4])), b.input("mask", [2, 1, 1, 4]))
+    found = labels(b.save(tmp_path / "m.onnx", b.Softmax(scores, axis=3), opset=11), dtype="float16")
+    assert found == {"matmul 6× 4×4×8 NN float16 residual": 1, "softmax 24×4 float16": 1}

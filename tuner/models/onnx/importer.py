@@ -61,10 +61,10 @@ def import_graph(model: ir.Model, outputs: Sequence[ir.Value]) -> Any:
 
     def read(value: ir.Value) -> Expr:
         if value not in values:
-            if _dtype(value) not in DTYPES:
-                raise UnsupportedError(f"{value.name} is {_dtype(value)}, which is not supported")
             if value.const_value is None:
                 raise UnsupportedError(f"nothing produces {value.name}")
+            if _dtype(value) not in DTYPES:
+                raise UnsupportedError(f"{value.name} is {_dtype(value)}, which is not supported")
             values[value] = constant(value.const_value.numpy())
         return values[value]
 
@@ -89,6 +89,8 @@ def import_graph(model: ir.Model, outputs: Sequence[ir.Value]) -> Any:
             results = []
             for value in outputs:
                 try:
+                    if 0 in (fixed_shape(value) or ()):
+                        raise UnsupportedError("it is empty, which is not supported")
                     results.append(constant(np.zeros(1)) if value in missing else read(value))
                 except UnsupportedError as error:
                     refusals.append(f"output {value.name}: {error}")

@@ -34,7 +34,7 @@ class Reference:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         with tempfile.TemporaryDirectory() as folder:
-            ir.save(model, Path(folder, "model.onnx"), external_data="weights", size_threshold_bytes=2**24)
+            ir.save(model, Path(folder, "model.onnx"), external_data="weights", size_threshold_bytes=2**16)
             try:
                 self._session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options, ["CPUExecutionProvider"])
             except Exception as error:  # Its exceptions have no common base class.

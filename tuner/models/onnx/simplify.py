@@ -17,6 +17,7 @@ from onnxscript import optimizer, version_converter
 
 from tuner.models import ModelError, first_line
 from tuner.models.onnx.onnx_file import OnnxFile
+from tuner.models.onnx.sequences import spell_out_sequence
 
 OPSET = 22
 """Older models are converted to this operator set. Newer ones keep theirs."""
@@ -45,7 +46,9 @@ def simplify(file: OnnxFile, translates: Callable[[ir.Node], bool]) -> ir.Model:
             )
             common.RemoveUnusedNodesPass()(model)
             changes = [
-                _fold_several_outputs(model, node) or (not translates(node) and _call_function_body(model, node))
+                _fold_several_outputs(model, node)
+                or spell_out_sequence(node)
+                or (not translates(node) and _call_function_body(model, node))
                 for node in list(model.graph)
             ]
             if not any([*changes, *map(_infer_contrib_shape, model.graph)]):

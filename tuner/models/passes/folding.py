@@ -42,6 +42,11 @@ def rearrangements(graph: Graph, var: Expr, _emit: Emit) -> Expr:
             return relax.op.permute_dims(inner.args[0], [axes_of(inner)[axis] for axis in axes])
     elif name_of(call) == "shape_to_tensor" and call.args[0].ty.values is not None:  # TVM would make it on the host.
         return constant(np.array([int(size) for size in call.args[0].ty.values], np.int64))
+    elif name_of(call) == "nn.softmax" and int(call.attrs.axis) in (-1, var.ty.ndim - 1):
+        # Converting an old operator set puts a reshape before each softmax, which would hide the mask from it.
+        inner = graph.private(call.args[0], "reshape")
+        if inner is not None and shape_of(inner.args[0])[-1:] == shape_of(var)[-1:]:
+            return relax.op.reshape(relax.op.nn.softmax(inner.args[0]), shape_of(var))
     return None
 
 

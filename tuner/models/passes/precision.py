@@ -136,10 +136,21 @@ def _needing_precision(graph: Graph) -> set[Expr]:
     return precise
 
 
+def _leading_to_logarithms(graph: Graph) -> set[Expr]:
+    """Return the values between a product and a logarithm, which magnifies what a half type rounds to 0 or 1."""
+    found: set[Expr] = set()
+    for var, call in reversed(graph.calls.items()):
+        if is_product(call):
+            found.discard(var)
+        elif var in found or name_of(call) == "log":
+            found.update([var, *_operands(call)])
+    return found
+
+
 def to_half(module: Any, half: str) -> Any:
     """Convert the float32 values of a module to the half type, wherever the rule above allows it."""
     graph = main_graph(module)
-    precise = _needing_precision(graph)
+    precise = _needing_precision(graph) | _leading_to_logarithms(graph)
 
     def is_narrowed_product(var: Expr) -> bool:
         call = graph.calls[var]
@@ -246,7 +257,8 @@ def compute_in_float32(module: Any) -> Any:
         operands = list(_operands(call))
         if not any(dtype_of(x) in HALF_TYPES for x in operands) or name == "astype" or name.startswith("call_"):
             return None
-        if not dtype_of(var) or (name in _MOVES and not any(x in unrounded for x in operands)):
+        is_exact = name in _MOVES or name.startswith("nn.max_pool")
+        if not dtype_of(var) or (is_exact and not any(x in unrounded for x in operands)):
             return None
         result = emit(_with_operands(call, lambda x: unrounded[x] if x in unrounded else cast(x, "float32")))
         if var in wide:
