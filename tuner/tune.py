@@ -133,6 +133,8 @@ class Tuner:
     def _space(self, workload: Workload) -> KernelSpace:
         if reason := refusal(self.local.device, workload):
             raise KernelError(f"{workload.label} does not fit: {reason}")
+        if reason := workload.why_untestable:
+            raise KernelError(f"{workload.label} cannot be checked: {reason}")
         self.wait_ready()
         if not (space := KernelSpace(workload, self.local.device)).families:
             raise KernelError(f"no kernel family serves {workload.label} on {self.local.device.id}")

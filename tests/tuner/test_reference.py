@@ -11,7 +11,7 @@ CONV = {"op": "conv2d", "batch": 2, "height": 9, "width": 7, "in_channels": 6, "
 
 
 def rounded(workload, values):
-    return values.astype(numpy_dtype(workload.out_dtype))
+    return values.astype(numpy_dtype(workload.outputs[0].dtype))
 
 
 def direct_conv(w, data, weights):

@@ -11,7 +11,7 @@ from pydantic import ValidationInfo, field_validator
 from tuner.arrays import Array
 from tuner.ops.lib.draws import random_size
 from tuner.ops.lib.fields import Pair, Sides, Size, UpperCase, shortest_spelling
-from tuner.ops.lib.product import Access, Gemm, Operands, Product, random_options
+from tuner.ops.lib.product import Access, Gemm, Operands, Product, has_formula, random_options
 from tuner.ops.lib.sampling import Block, Sampler
 from warmtune._runtime.dtypes import size_in_bytes
 
@@ -115,7 +115,7 @@ class Conv2d(Product):
 
     @property
     def in_first_release(self) -> bool:
-        return True
+        return not has_formula(self.epilogue)
 
     def sample(self, sampler: Sampler) -> tuple[Array, Array, Array]:
         """The first and last pixels are two corners of an image, and this adds the other two."""

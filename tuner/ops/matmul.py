@@ -10,7 +10,7 @@ from pydantic import Field
 from tuner.arrays import Array
 from tuner.ops.lib.draws import random_size
 from tuner.ops.lib.fields import Size
-from tuner.ops.lib.product import Access, Gemm, Operands, Product, random_options
+from tuner.ops.lib.product import Access, Gemm, Operands, Product, has_formula, random_options
 from tuner.ops.lib.sampling import Block
 
 
@@ -54,7 +54,7 @@ class Matmul(Product):
 
     @property
     def in_first_release(self) -> bool:
-        return True
+        return not has_formula(self.epilogue)
 
     def operands(self, a: Block, b: Block, matrices: Array, rows: Array, columns: Array) -> Operands:
         terms = np.arange(self.k)

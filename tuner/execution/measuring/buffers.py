@@ -199,15 +199,16 @@ class BoundKernel:
 
     def _scan(self, output: Tensor) -> tuple[int, int]:
         address, item_bytes = self._buffers.address(0, output.name), size_in_bytes(output.dtype)
-        return self._hardware.scan(address, item_bytes, output.size, *_unwritten_bits(output.dtype))
+        unwritten = _unwritten_bits(output.dtype, finite=self._buffers.workload.has_finite_outputs)
+        return self._hardware.scan(address, item_bytes, output.size, *unwritten)
 
 
-def _unwritten_bits(dtype: str) -> tuple[int, int]:
-    """A mask, and what it leaves of an element that is still poison or, in a float type, infinite or NaN."""
+def _unwritten_bits(dtype: str, *, finite: bool) -> tuple[int, int]:
+    """A mask, and what it leaves of an element that is still poison or, where floats should be `finite`, is not."""
     info = DTYPES[dtype]
     poison = int.from_bytes(bytes([_UNWRITTEN]) * size_in_bytes(dtype))
     exponent = (2**info.exponent_bits - 1) << info.mantissa_bits
-    return (poison & exponent, poison & exponent) if info.is_float else (2**info.bits - 1, poison)
+    return (poison & exponent, poison & exponent) if info.is_float and finite else (2**info.bits - 1, poison)
 
 
 def _padded(nbytes: int) -> int:

@@ -53,6 +53,17 @@ def _sides(value: Any) -> Any:
     return tuple(value) * (4 // len(value))
 
 
+def at_most(limit: int) -> BeforeValidator:
+    """Refuses a longer list or object before any of its items is looked at."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, list | tuple | dict) and len(value) > limit:
+            raise ValueError(f"it may have at most {limit} items, not {len(value):,}")
+        return value
+
+    return BeforeValidator(check)
+
+
 def shortest_spelling(sides: tuple[int, ...]) -> str:
     """A pair or a padding as a label shows it."""
     while len(sides) > 1 and sides == sides[: len(sides) // 2] * 2:

@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import numpy as np
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from tuner.arrays import Array
+from tuner.ops.lib.activations import activate_estimate, canonical_step
 from tuner.ops.lib.distance import alignment_coordinate, type_coordinate
 from tuner.ops.lib.draws import Uniform
-from tuner.ops.lib.fields import DTypeName, LowerCase
+from tuner.ops.lib.fields import DTypeName, at_most
+from tuner.ops.lib.notation import estimates
+from tuner.ops.lib.notation.estimates import Estimate
 from tuner.ops.lib.sampling import Answers, Block, Sampler
 from tuner.ops.lib.workload import Arithmetic, Features, Input, Workload
 from warmtune._runtime.dtypes import DTYPES, size_in_bytes
@@ -22,6 +25,10 @@ _WIDEST_TILE = 256
 """Beyond this, a side no longer limits the choice of tile, and counts only through the output's size."""
 
 EpilogueStep = Literal["bias", "residual", "relu", "relu6", "gelu", "silu"]
+_NAMED_STEPS = get_args(EpilogueStep)
+_Step = Annotated[EpilogueStep | str, BeforeValidator(lambda value: canonical_step(value, _NAMED_STEPS))]
+Epilogue = Annotated[tuple[_Step, ...], Field(max_length=MAX_EPILOGUE_STEPS), at_most(MAX_EPILOGUE_STEPS)]
+"""Named steps and formulas of `x`, in the order in which they apply."""
 
 
 class Gemm(NamedTuple):
@@ -61,9 +68,7 @@ class Product(Workload):
     """The base class of operators that multiply `a` by `b`, and apply an epilogue to give `out`."""
 
     dtype: Annotated[Literal["float32", "float16", "bfloat16", "int8"], DTypeName] = "float32"
-    epilogue: Annotated[tuple[Annotated[EpilogueStep, LowerCase], ...], Field(max_length=MAX_EPILOGUE_STEPS)] = Field(
-        default=(), description="steps such as bias+relu"
-    )
+    epilogue: Epilogue = Field(default=(), description="steps such as bias+relu")
     allow_tf32: bool = Field(default=False, description="float32 may use tensor cores")
     constant_weights: bool = Field(default=False, description="the weights may be packed ahead of time")
 
@@ -137,6 +142,16 @@ class Product(Workload):
         return self.dtype, *("tf32",) * self.allow_tf32, *("constant",) * self.constant_weights, *self.epilogue
 
     @property
+    def has_finite_outputs(self) -> bool:
+        return not has_formula(self.epilogue)
+
+    @property
+    def why_untestable(self) -> str | None:
+        sums, steps = np.linspace(-4, 4, 257), [step for step in self.epilogue if step not in ("bias", "residual")]
+        finite = np.isfinite(epilogue_answers(steps, np.arange(sums.size), sums, {}, "float32", 0.0).values).any()
+        return None if finite else "its epilogue gives no finite output for sums between -4 and 4"
+
+    @property
     def group(self) -> str:
         return "product"
 
@@ -159,7 +174,7 @@ class Product(Workload):
             3.0 * (self.arithmetic == "float32"),
             0.1 * (self.dtype == "bfloat16"),
             0.3 * ("residual" in self.epilogue) + 0.05 * len(self.epilogue),
-            0.3 * any(step in ("gelu", "silu") for step in self.epilogue),
+            0.3 * any(step not in ("bias", "residual", "relu", "relu6") for step in self.epilogue),
             0.3 * self.constant_weights,
         )
 
@@ -172,14 +187,11 @@ class Product(Workload):
         matrices, rows, columns = self.sample(sampler)
         a, b, indices, channels = self.operands(inputs["a"], inputs["b"], matrices[:, None], rows, columns)
         values = a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False).mT
-        for step in self.epilogue:
-            if step in ("bias", "residual"):
-                values = values + inputs[step].at(channels if step == "bias" else indices)
-            else:
-                values = activate(step, values)
         sums = inputs["a"].rms * inputs["b"].rms * math.sqrt(self.gemm.k)
-        scale = max([sums, *(inputs[name].rms for name in ("bias", "residual") if name in inputs)])
-        return [Answers(indices.reshape(-1), values.reshape(-1), self.out_dtype, scale * self._relative_noise())]
+        addends = {name: inputs[name] for name in ("bias", "residual") if name in inputs}
+        noise = max([sums, *(addend.rms for addend in addends.values())]) * self._relative_noise()
+        values_added = {name: addend.at(channels if name == "bias" else indices) for name, addend in addends.items()}
+        return [epilogue_answers(self.epilogue, indices, values, values_added, self.out_dtype, noise)]
 
     def sample(self, sampler: Sampler) -> tuple[Array, Array, Array]:
         """The matrices, rows and columns of the GEMM view whose outputs are checked."""
@@ -206,20 +218,30 @@ class Product(Workload):
         return summing + 1e-4 + 2.5 * DTYPES[self.dtype].roundoff * transformed
 
 
-def activate(name: str, x: Array) -> Array:
-    """The reference for one of the epilogue's activations."""
-    if name == "gelu":
-        return np.asarray(x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2)
-    if name == "silu":
-        return np.asarray(x * (1 + np.tanh(x / 2)) / 2)
-    return np.asarray(np.clip(x, 0, 6 if name == "relu6" else None))
+def has_formula(steps: Sequence[str]) -> bool:
+    return any(step not in _NAMED_STEPS for step in steps)
+
+
+def epilogue_answers(
+    steps: Sequence[str], indices: Array, sums: Array, addends: Mapping[str, Array], dtype: str, noise: float
+) -> Answers:
+    """The answers for sums that may be off by `noise`. A formula can magnify that, so each then gets its own bound."""
+    result = Estimate(sums, 4 * noise)
+    for step in steps:
+        if step in addends:
+            result = estimates.float_arithmetic("add", result, Estimate(addends[step]))
+        else:
+            result = activate_estimate(step, result)
+    if has_formula(steps):
+        return estimates.answers(indices, result, dtype)
+    return Answers(indices.reshape(-1), result.value.reshape(-1), dtype, noise)
 
 
 def random_options(rng: random.Random) -> dict[str, Any]:
     """Random values for the fields that all products have."""
     return {
         "dtype": rng.choice(("float32", "float32", "float16", "float16", "bfloat16", "int8")),
-        "epilogue": rng.sample(get_args(EpilogueStep), rng.choice((0, 1, 2, 3))),
+        "epilogue": rng.sample(_NAMED_STEPS, rng.choice((0, 1, 2, 3))),
         "allow_tf32": rng.random() < 0.4,
         "constant_weights": rng.random() < 0.3,
     }

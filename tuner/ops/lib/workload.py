@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, ConfigDict
+from pydantic.fields import FieldInfo
 
 from tuner.ops.lib.draws import Draw, Uniform
 from tuner.ops.lib.sampling import Answers, Block, Sampler
@@ -103,6 +104,20 @@ class Workload(BaseModel):
         """A workload of another operator that does the same to the same bytes. Its families serve this one too."""
         return None
 
+    def names_in_code(self, served: "Workload") -> list[str]:
+        """What generated code calls each of the tensors, in a family that serves this workload or what it lowers to."""
+        return [tensor.name for tensor in served.tensors]
+
+    @property
+    def has_finite_outputs(self) -> bool:
+        """Whether every right output for the test inputs is finite, so that any other can be called wrong at once."""
+        return True
+
+    @property
+    def why_untestable(self) -> str | None:
+        """Why no kernel could be checked against the reference, or None if one can."""
+        return None
+
     @property
     def arithmetic(self) -> Arithmetic:
         """The fastest kind of multiplication that the workload allows."""
@@ -125,7 +140,12 @@ class Workload(BaseModel):
     @classmethod
     def field_names(cls, op: str) -> tuple[str, ...]:
         """The fields that mean something under this one of the operator's names."""
-        return tuple(cls.model_fields)
+        return tuple(cls.request_fields())
+
+    @classmethod
+    def request_fields(cls) -> dict[str, FieldInfo]:
+        """The fields, under the names that a request gives them."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
 
     @property
     def key(self) -> str:

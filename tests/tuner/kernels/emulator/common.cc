@@ -142,6 +142,10 @@ Semantics common_instruction(const Instruction& i) {
   if (i.is("ex2") && i.has("f32")) return unary([](float x) { return std::exp2(x); });
   if (i.is("rcp") && i.has("f32")) return unary([](float x) { return 1 / x; });
   if (i.is("rsqrt") && i.has("f32")) return unary([](float x) { return 1 / std::sqrt(x); });
+  if (i.name == "max.NaN.f32" || i.name == "min.NaN.f32") return [largest = i.is("max")](Operand* o, int) {
+    float a = o[1].real(), b = o[2].real();
+    o[0].set_real(a != a || (largest ? a > b : a < b) ? a : b);
+  };
   if (i.is("mov")) return [](Operand* o, int count) { count == 2 ? o[0].set(o[1].bits()) : fail("only a plain mov is emulated"); };
   if (i.is("setp.ne") || i.is("setp.eq"))
     return [equal = i.has("eq")](Operand* o, int) { o[0].set((o[1].bits() == o[2].bits()) == equal); };

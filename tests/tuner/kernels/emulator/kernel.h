@@ -80,4 +80,10 @@ EMULATE_ORDER(int) EMULATE_ORDER(uint) EMULATE_ORDER(long) EMULATE_ORDER(float)
 #define erff __builtin_erff
 #define sqrtf __builtin_sqrtf
 #define expf __builtin_expf
+#define logf __builtin_logf
+#define sinf __builtin_sinf
+#define cosf __builtin_cosf
+#define floorf __builtin_floorf
+#define powf __builtin_powf
+#define rsqrtf(x) (1 / __builtin_sqrtf(x))
 #endif

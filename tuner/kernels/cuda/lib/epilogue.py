@@ -1,33 +1,13 @@
 """Bias, residual and activations, applied to sums in their own type before the one rounding."""
 
-import math
-
 from tuner.kernels.cuda.lib import ptx
-from tuner.kernels.program import Array, Expr, Program, const, dtype_of
-from tuner.kernels.tir import tirx
-
-_LOG2_E = math.log2(math.e)
-_ERFC_SERIES = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-_ERFC_SCALE = 0.3275911
-"""Formula 7.1.26 of Abramowitz and Stegun, whose absolute error is under 1.5e-7."""
+from tuner.kernels.cuda.lib.arithmetic import CudaArithmetic
+from tuner.kernels.program import Array, Expr, Program
 
 
 def activate(p: Program, step: str, value: Expr) -> Expr:
-    zero = const(0, dtype_of(value))
-    if step == "relu":
-        return tirx.max(value, zero)
-    if step == "relu6":
-        return tirx.min(tirx.max(value, zero), 6.0)
-    x = p.let(value, "x")
-    if step == "silu":
-        return x * ptx.approximate(p, "rcp", 1.0 + ptx.approximate(p, "ex2", x * -_LOG2_E))
-    # gelu(x) = max(x, 0) - |x| erfc(|x| / √2) / 2, which needs no branch, unlike the library's erf
-    size = p.let(tirx.abs(x), "size")
-    t = ptx.approximate(p, "rcp", size * (_ERFC_SCALE * math.sqrt(0.5)) + 1.0)
-    series: Expr = _ERFC_SERIES[0] / 2
-    for coefficient in _ERFC_SERIES[1:]:
-        series = series * t + coefficient / 2
-    return tirx.max(x, zero) - series * (t * size) * ptx.approximate(p, "ex2", x * x * (-_LOG2_E / 2))
+    """A named activation, or a formula of `x`."""
+    return CudaArithmetic(p).activate(step, value)
 
 
 class Epilogue:
