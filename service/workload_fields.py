@@ -28,7 +28,7 @@ class WorkloadFieldInfo:
     def hint(self) -> str:
         """What an empty input shows: the default if there is one, and otherwise the description."""
         default = self.default[0] if self.kind == "sizes" and self.default else self.default
-        return self.description if default in (None, ()) else str(default)
+        return self.description if default in (None, (), {}) else str(default)
 
 
 def _plain_types(annotation: Any) -> Iterator[Any]:
@@ -53,7 +53,7 @@ def _kind(annotation: Any) -> Kind:
 
 def _describe(name: str) -> WorkloadFieldInfo:
     ops = tuple(op for op, operator in OPERATORS.items() if name in operator.field_names(op))
-    fields = [OPERATORS[op].model_fields[name] for op in ops]
+    fields = [OPERATORS[op].request_fields()[name] for op in ops]
     kinds = {_kind(field.annotation) for field in fields}
     # One operator may take a single number where another takes one for each axis.
     (kind,) = kinds - {"size"} if "sizes" in kinds else kinds
@@ -69,5 +69,5 @@ def _describe(name: str) -> WorkloadFieldInfo:
     )
 
 
-FIELDS = {name: _describe(name) for operator in OPERATORS.values() for name in operator.model_fields}
+FIELDS = {name: _describe(name) for operator in OPERATORS.values() for name in operator.request_fields()}
 OPS = tuple(OPERATORS)

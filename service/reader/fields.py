@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import json
 import re
 from collections.abc import Iterable
 from decimal import Decimal
@@ -11,7 +12,7 @@ from pydantic import ValidationError
 
 from service.problems import invalid
 from service.reader.text import InputError
-from service.workload_fields import FIELDS, OPS
+from service.workload_fields import FIELDS, OPS, Kind
 from tuner.ops import Workload, parse_workload
 
 NAMES = frozenset(FIELDS)
@@ -21,6 +22,8 @@ _NOTHING = {"", "-", "–", "—", "none", "null"}
 _UNAVAILABLE = {"n/a", "na", "#n/a", "nan"}
 """These marks are ignored under another operator's field. Under the operator's own, they mean a lost value."""
 _MAX_VALUE_CHARS = 200
+_MAX_NOTATION_CHARS = 2**16
+_FORMULA_OF_X = re.compile(r"\bx\b")
 
 _INVISIBLE = str.maketrans("\xa0\u202f\u2009", "   ", "\ufeff\u200b\x1a")
 _JOINTS = re.compile(r"[\s_-]+")
@@ -68,7 +71,7 @@ def workload_from(pairs: Iterable[tuple[str, Any]], line: int, *, decimal_comma:
     except ValidationError as error:
         raise InputError(invalid(_explained(entry, fields) for entry in error.errors()).detail, line) from None
     for name in unavailable:
-        if name in type(workload).model_fields and FIELDS[name].kind != "words":
+        if name in workload.request_fields() and FIELDS[name].kind != "words":
             raise InputError(f"{name}: it is marked as not available; give a value, or none for the default", line)
     return workload
 
@@ -87,13 +90,16 @@ def _explained(error: Any, fields: dict[str, Any]) -> dict[str, Any]:
 @functools.lru_cache(maxsize=4096)
 def value_from_text(name: str, text: str, decimal_comma: bool = False) -> Any:
     """Return the value of a field as it was typed, or None for its default. Raises `ValueError` with the cause."""
-    if len(text := tidy(text)) > _MAX_VALUE_CHARS:
-        raise ValueError(f"the value is over the limit of {_MAX_VALUE_CHARS} characters")
+    text, kind = tidy(text), FIELDS[name].kind
+    is_notation = kind == "json" or (kind in ("words", "choice") and _FORMULA_OF_X.search(text) is not None)
+    if len(text) > (limit := _MAX_NOTATION_CHARS if is_notation else _MAX_VALUE_CHARS):
+        raise ValueError(f"the value is over the limit of {limit:,} characters")
+    if is_notation and text.lower() not in _NOTHING:
+        return _notation(text, kind)
     # A spreadsheet keeps a number as text with ="64" or '64.
     text = re.sub(r"""^="(.*)"$|^'(.*?)'?$""", lambda found: found[1] or found[2] or "", text.lower()).strip()
     if text in _NOTHING:
         return None
-    kind = FIELDS[name].kind
     if kind == "size":
         return whole_number(text, decimal_comma)
     if kind == "sizes":
@@ -105,6 +111,25 @@ def value_from_text(name: str, text: str, decimal_comma: bool = False) -> Any:
     if kind == "number":
         return text.replace(",", ".").replace("\u2212", "-")
     return _OPS.get(_JOINTS.sub("", text), text) if name == "op" else text
+
+
+def _notation(text: str, kind: Kind) -> Any:
+    """Return a value that holds formulas or their names. Its case is kept, and a list or an object is JSON."""
+    if text.startswith(("[", "{")):
+        try:
+            return json.loads(text if '"' in text else text.replace("'", '"'))
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"not valid JSON: {error}") from None
+    if kind != "words":
+        return text
+    steps, depth = [""], 0
+    for character in text:
+        depth += (character == "(") - (character == ")")
+        if character in ",;" and not depth:
+            steps.append("")
+        else:
+            steps[-1] += character
+    return tuple(filter(str.strip, steps))
 
 
 def whole_number(text: str, decimal_comma: bool = False) -> int:

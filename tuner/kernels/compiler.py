@@ -34,10 +34,10 @@ def write_program(kernel: PlannedKernel, *, generic: bool) -> Any:
     """The kernel's TIR module. A generic one takes flat tensors, and its runtime parameters after them."""
     generic = generic and kernel.family.generic
 
-    def parameters(named: Sequence[Argument], shaped: Sequence[Argument]) -> dict[str, Any]:
+    def parameters(arguments: Sequence[Argument]) -> dict[str, Any]:
         """Declare a function's buffers, with the names that the family knows and the shapes that the caller passes."""
         buffers = {}
-        for name, argument in zip((each.name for each in named), shaped, strict=True):
+        for name, argument in zip(kernel.names_in_code(arguments), arguments, strict=True):
             shape = argument.shape
             if generic or argument.any_count:
                 shape = (tirx.Var(f"{name}_size", "int64"), *(() if generic else shape[1:]))
@@ -46,10 +46,10 @@ def write_program(kernel: PlannedKernel, *, generic: bool) -> Any:
             )
         return buffers
 
-    served, signature = kernel.served.signature(0, 0), kernel.signature
-    functions = {"main": parameters(served.main, signature.main)}
+    signature = kernel.signature
+    functions = {"main": parameters(signature.main)}
     if signature.prepare:
-        functions["prepare"] = parameters(served.prepare, signature.prepare)
+        functions["prepare"] = parameters(signature.prepare)
     sizes = {name: tirx.Var(name, "int32") if generic else size for name, size in kernel.runtime_params.items()}
     offsets = {name: sizes.get(f"{name}_packed_at", 0) for name in kernel.packed_offsets}
     program = Program(functions, list(sizes.values()) if generic else [], offsets, kernel.device.sm)

@@ -2,13 +2,14 @@
 
 import hashlib
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tuner.kernels.family import Family, Plan, round_up
 from tuner.kernels.sources import source_digest
 from tuner.ops import Workload
 from warmtune._runtime.device import Device
-from warmtune._runtime.signature import Signature
+from warmtune._runtime.signature import Argument, Signature
 
 _PACKED_ALIGNMENT = 256
 
@@ -22,7 +23,7 @@ class PlannedKernel:
 
     @property
     def served(self) -> Workload:
-        """The workload as the family sees it. Its tensors' names are the ones that the generated code uses."""
+        """The workload as the family sees it."""
         return self.family.served(self.workload) or self.workload
 
     @property
@@ -50,16 +51,22 @@ class PlannedKernel:
     def signature(self) -> Signature:
         return self.workload.signature(self.plan.workspace_bytes, self.packed_bytes)
 
+    def names_in_code(self, arguments: Sequence[Argument]) -> list[str]:
+        """What the generated code calls these arguments. A name that a user chose never reaches it."""
+        given = (tensor.name for tensor in self.workload.tensors)
+        names = dict(zip(given, self.workload.names_in_code(self.served), strict=True))
+        return [names.get(argument.name, argument.name) for argument in arguments]
+
     def binary_key(self, *, generic: bool) -> str:
         """A digest of everything that the binary depends on, which includes no other family's code."""
         family, device = self.family, self.device
         code = source_digest(family.emit.__module__), source_digest("tuner.kernels.compiler")
         parts: tuple[object, ...] = (*code, family.name, family.version, device.arch, device.toolchain)
-        parts += (self.plan.static_params, bool(self.plan.packed_bytes))
+        signature = self.signature
+        arguments = (*signature.main, *signature.prepare)
+        parts += (self.plan.static_params, bool(self.plan.packed_bytes), self.names_in_code(arguments))
         if generic and family.generic:
-            signature = self.served.signature(0, 0)
-            arguments = [(each.name, each.dtype) for each in (*signature.main, *signature.prepare)]
-            parts += (list(self.runtime_params), arguments)
+            parts += (list(self.runtime_params), [each.dtype for each in arguments])
         else:
-            parts += (device.id, self.runtime_params, self.signature)
+            parts += (device.id, self.runtime_params, signature)
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

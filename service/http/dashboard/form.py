@@ -119,7 +119,13 @@ def _spelled(workload: Workload) -> dict[str, str]:
     fields = {}
     for name, value in workload.model_dump(exclude_defaults=True).items():
         joint = "+" if FIELDS[name].kind == "words" else "," if name == "padding" else "x"
-        fields[name] = joint.join(map(str, value)) if isinstance(value, tuple) else str(value)
+        if FIELDS[name].kind == "json":
+            fields[name] = "\n".join(value) if name == "define" else json.dumps(value)
+        elif isinstance(value, tuple):
+            is_plain = all(str(item).isalnum() and item != "x" for item in value)
+            fields[name] = (joint if is_plain else ", ").join(map(str, value))
+        else:
+            fields[name] = str(value)
     return fields
 
 

@@ -8,6 +8,8 @@ from history_db.winners.schedules import Schedule
 from warmtune._runtime.device import Device
 from warmtune._runtime.signature import Argument, Tensor
 
+_TAKEN_NAMES = ("np", "tvm", "kernel", "device", "print")
+
 
 def download_command(schedule: Schedule, server: str, *, with_token: bool) -> str:
     header = ' -H "Authorization: Bearer $WARMTUNE_TOKEN"' if with_token else ""
@@ -31,7 +33,7 @@ def client_program(schedule: Schedule, server: str, *, with_token: bool) -> str:
         *(["# Set the environment variable WARMTUNE_TOKEN to your token."] if with_token else []),
         f"client = warmtune.Client({json.dumps(server)})",
         f'kernel = client.kernel(workload, device="{schedule.device}")',
-        *(f'{each.name} = np.ones({each.shape}, "{each.dtype}")' for each in inputs),
+        *(f'{_variable(each)} = np.ones({each.shape}, "{each.dtype}")' for each in inputs),
         f"{_names(outputs)} = kernel({_names(inputs)})  # {results}",
     ]
     return "\n".join(lines)
@@ -54,14 +56,19 @@ def tvm_program(schedule: Schedule, device: Device) -> str:
     if signature.prepare:
         lines.append(f'kernel["prepare"]({_names(signature.prepare)})  # once for each set of weights')
     lines.append(f'kernel["main"]({_names(signature.main)})')
-    return "\n".join([*lines, *(f"print({each.name}.numpy())" for each in signature.outputs)])
+    return "\n".join([*lines, *(f"print({_variable(each)}.numpy())" for each in signature.outputs)])
 
 
 def _allocation(argument: Argument) -> str:
     if argument.role in ("input", "constant"):
-        return f'{argument.name} = tvm.runtime.tensor(np.ones({argument.shape}, "{argument.dtype}"), device)'
-    return f'{argument.name} = tvm.runtime.empty({argument.shape}, "{argument.dtype}", device)'
+        return f'{_variable(argument)} = tvm.runtime.tensor(np.ones({argument.shape}, "{argument.dtype}"), device)'
+    return f'{_variable(argument)} = tvm.runtime.empty({argument.shape}, "{argument.dtype}", device)'
 
 
 def _names(tensors: Sequence[Tensor]) -> str:
-    return ", ".join(tensor.name for tensor in tensors)
+    return ", ".join(map(_variable, tensors))
+
+
+def _variable(tensor: Tensor) -> str:
+    """Return a name for the tensor that hides none of the program's own. A formula's author chooses the names."""
+    return f"{tensor.name}_" if tensor.name.rstrip("_") in _TAKEN_NAMES else tensor.name

@@ -16,7 +16,18 @@ from tuner.kernels.space import KernelSpace
 
 FAMILIES = sorted(families("cuda"))
 HOPPER_ONLY = {"wgmma", "attention_wgmma"}
-ON_TURING = ["attention_simt", "depthwise", "depthwise_planes", "fft_depthwise", "rowwise", "simt"]
+ON_TURING = [
+    "attention_simt",
+    "depthwise",
+    "depthwise_planes",
+    "fft_depthwise",
+    "formula_contract",
+    "formula_map",
+    "formula_reduce",
+    "formula_transpose",
+    "rowwise",
+    "simt",
+]
 SMALL = {"max_flops": 2e7, "max_elements": 150_000}
 LARGE = {"max_flops": 2e9, "max_elements": 2_000_000}
 

@@ -1,0 +1,1 @@
+"""The CPU family for formulas. Each nest is one parallel loop."""
