@@ -59,6 +59,8 @@ def _describe(name: str) -> WorkloadFieldInfo:
     (kind,) = kinds - {"size"} if "sizes" in kinds else kinds
     literals = [each for field in fields for each in _plain_types(field.annotation) if get_origin(each) is Literal]
     defaults = [None if field.is_required() else field.default for field in fields]
+    if kind == "sizes":  # Operators with different numbers of axes share a default for each axis.
+        defaults = [default[:1] if isinstance(default, tuple) else default for default in defaults]
     return WorkloadFieldInfo(
         name=name,
         kind=kind,

@@ -11,7 +11,9 @@ from benchmarks.kernels import vendor_attention
 from benchmarks.kernels.routes import Route, Tensors
 from tuner.ops import Workload
 from tuner.ops.attention import Attention
-from tuner.ops.conv2d import Conv2d
+from tuner.ops.gated_matmul import GatedMatmul
+from tuner.ops.lib.convolution import Convolution
+from tuner.ops.lib.transposed import TransposedConvolution
 from tuner.ops.matmul import Matmul
 from tuner.ops.rowwise import Rowwise
 
@@ -33,7 +35,7 @@ def random_inputs(workload: Workload) -> Tensors:
         elif "int" in dtype:
             tensors[name] = torch.randint(-128, 128, shape, dtype=getattr(torch, dtype), device="cuda")
         else:
-            scale = workload.features.reduction**-0.5 if name == "b" else 1.0
+            scale = workload.features.reduction**-0.5 if name in ("b", "gate", "up") else 1.0
             tensors[name] = (torch.randn(shape, device="cuda") * scale).to(getattr(torch, dtype))
     return tensors
 
@@ -51,7 +53,9 @@ def expected(workload: Workload, tensors: Tensors) -> Any:
     torch.backends.cudnn.benchmark = False
     wide = {name: t.float() if t.is_floating_point() else t.double() for name, t in tensors.items()}
     out = next(routes(workload)).bind(wide)()
-    return out.permute(0, 2, 3, 1) if isinstance(workload, Conv2d) and workload.layout == "NHWC" else out
+    if isinstance(workload, Convolution):
+        return (out.movedim(1, -1) if workload.channels_last else out).reshape(workload.outputs[0].shape)
+    return out
 
 
 def routes(workload: Workload) -> Iterator[Route]:
@@ -62,7 +66,9 @@ def routes(workload: Workload) -> Iterator[Route]:
         return iter([Route(workload.op, functools.partial(_rowwise, workload), ())])
     if isinstance(workload, Matmul):
         return _matmul_routes(workload)
-    assert isinstance(workload, Conv2d)
+    if isinstance(workload, GatedMatmul):
+        return _gated_routes(workload)
+    assert isinstance(workload, Convolution)
     return _conv_routes(workload)
 
 
@@ -96,21 +102,56 @@ def _matmul_routes(matmul: Matmul) -> Iterator[Route]:
         yield route("addmm_activation", 2, lambda a, b, t: torch._addmm_activation(t["bias"], a, b, use_gelu=gelu))
 
 
-def _conv_routes(conv: Conv2d) -> Iterator[Route]:
-    top, left, bottom, right = conv.padding
-    even = (top, left) == (bottom, right)
-    window = (conv.stride, (top, left) if even else (0, 0), conv.dilation, conv.groups)
+def _gated_routes(matmul: GatedMatmul) -> Iterator[Route]:
+    """One product with both matrices of weights, which are joined off the clock, and then the gate."""
+    activation = getattr(functional, matmul.activation)
+
+    def gate(both: Any) -> Any:
+        return activation(both[:, : matmul.n]) * both[:, matmul.n :]
+
+    def bind(finish: Callable[[Any], Any], t: Tensors) -> Callable[[], Any]:
+        joint = torch.cat((t["gate"], t["up"])).mT
+        return lambda: finish(t["a"] @ joint)
+
+    yield Route("joint matmul", functools.partial(bind, gate), (matmul.activation, "product"))
+    torch.compiler.reset()  # After a few shapes, PyTorch would stop compiling the same function.
+    yield Route("joint matmul, compiled gate", functools.partial(bind, torch.compile(gate, dynamic=False)), ("gate",))
+
+
+def _conv_routes(conv: Convolution) -> Iterator[Route]:
+    """A 1-D convolution runs as a 2-D one, since PyTorch has no channels-last format for one axis."""
+    rank, transposed = max(conv.rank, 2), isinstance(conv, TransposedConvolution)
+
+    def lifted(sides: Sequence[int], filler: int) -> tuple[int, ...]:
+        return (*(filler,) * (rank - conv.rank), *sides)
+
+    before, after = lifted(conv.padding[: conv.rank], 0), lifted(conv.padding[conv.rank :], 0)
+    even = before == after
+    uneven = [side for pair in zip(before[::-1], after[::-1], strict=True) for side in pair]
+    window = (lifted(conv.stride, 1), before if even else (0,) * rank, lifted(conv.dilation, 1), conv.groups)
+    channels_last = torch.channels_last_3d if rank == 3 else torch.channels_last
+
+    def arranged(name: str, x: Any, layout: Any) -> Any:
+        if name == "bias":
+            return x.view(-1, *(1,) * rank)
+        x = x.movedim(-1, 1) if conv.channels_last else x
+        x = x.unsqueeze(2) if conv.rank == 1 else x
+        x = functional.pad(x, uneven) if name == "a" and not (even or transposed) else x
+        return torch.empty_like(x, memory_format=layout).copy_(x)
 
     def route(name: str, fused: int, layout: Any, convolve: Callable[[Tensors], Any]) -> Route:
         def bind(given: Tensors) -> Callable[[], Any]:
-            t = {
-                key: x.permute(0, 3, 1, 2) if x.dim() == 4 and conv.layout == "NHWC" else x for key, x in given.items()
-            }
-            t["a"] = t["a"] if even else functional.pad(t["a"], (left, right, top, bottom))
-            t = {key: x.contiguous(memory_format=layout) if x.dim() == 4 else x[:, None, None] for key, x in t.items()}
+            t = {key: arranged(key, x, layout) for key, x in given.items()}
             return lambda: _finish(convolve(t), conv.epilogue[fused:], t)
 
-        return Route(name if layout == torch.channels_last else f"{name} NCHW", bind, conv.epilogue[fused:])
+        return Route(name if layout == channels_last else f"{name} NCHW", bind, conv.epilogue[fused:])
+
+    def plain(t: Tensors) -> Any:
+        extra = lifted(getattr(conv, "output_padding", (0,) * conv.rank), 0)
+        out = torch.convolution(t["a"], t["b"], None, *window[:3], transposed, extra, conv.groups)
+        if transposed and not even:  # The cropping is a view, so it takes no time.
+            return out[..., *(slice(start, -end or None) for start, end in zip(before, after, strict=True))]
+        return out
 
     def with_relu(t: Tensors) -> Any:
         return torch.cudnn_convolution_relu(t["a"], t["b"], t["bias"].flatten(), *window)
@@ -118,9 +159,10 @@ def _conv_routes(conv: Conv2d) -> Iterator[Route]:
     def with_residual(t: Tensors) -> Any:
         return torch.cudnn_convolution_add_relu(t["a"], t["b"], t["residual"], 1.0, t["bias"].flatten(), *window)
 
-    for layout in (torch.channels_last, torch.contiguous_format)[: 1 if conv.layout == "NHWC" else 2]:
-        yield route("conv2d", 0, layout, lambda t: functional.conv2d(t["a"], t["b"], None, *window))
-        if conv.epilogue[:2] == ("bias", "relu"):
+    native = conv.op == "conv2d" and conv.channels_last  # cuDNN's best kernels take these as they are.
+    for layout in (channels_last, torch.contiguous_format)[: 1 if native else 2]:
+        yield route(conv.op, 0, layout, plain)
+        if conv.epilogue[:2] == ("bias", "relu") and not transposed:
             yield route("convolution_relu", 2, layout, with_relu)
-        if conv.epilogue[:3] == ("bias", "residual", "relu"):
+        if conv.epilogue[:3] == ("bias", "residual", "relu") and not transposed:
             yield route("convolution_add_relu", 3, layout, with_residual)

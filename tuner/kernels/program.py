@@ -155,6 +155,10 @@ class Program:
         self.add(tirx.Bind(variable, value))
         return variable
 
+    def opaque(self, value: Expr, name: str = "t") -> Expr:
+        """Like `let`, but TVM does not look into the value. Its analysis is exponential in a chain of divisions."""
+        return value if isinstance(value, int | float) else self.variable(value, name)[0]
+
     def divmod(self, value: Expr, divisor: Expr, name: str = "t") -> tuple[Expr, Expr]:
         """Quotient and remainder of a value that is not negative. `//` would add code for the negative case."""
         if isinstance(divisor, int) and (divisor == 1 or isinstance(value, int)):

@@ -35,3 +35,7 @@ class Epilogue:
                 if done < len(self._steps):  # TVM looks through a `let`, at a cost exponential in the activations
                     sums = self._p.variable(sums, "activated")[0]
         vectors.store(self._p, self._tensors["out"], index, sums, self._dtype)
+
+    def gate(self, activation: str, gate: Expr, up: Expr) -> Expr:
+        """The output of a gated product, from its two sums."""
+        return CpuArithmetic(self._p).activate(activation, gate) * up

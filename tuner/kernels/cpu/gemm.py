@@ -6,19 +6,24 @@ input element for each output row. Inputs are read where they lie, through strid
 copy; padding, a narrow type or `stage_input` has them copied once first. A thread works on blocks of `tile_m` ×
 `tile_n` outputs, `tile_k` steps at a time, so that the part of a panel in use stays in L1 and the block's inputs in L2.
 `raster` says which way the blocks run, and so whether the threads share out the inputs (0) or the weights (1).
+
+A block of a transposed convolution belongs to one phase, and loops over that phase's taps only.
 """
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tuner.kernels.cpu import packing, vectors
 from tuner.kernels.cpu.epilogue import Epilogue
 from tuner.kernels.cpu.gemm_plan import KNOBS, StaticParams, planner
-from tuner.kernels.cpu.loops import index, loop, share, shared_loop, sweep, unravel
+from tuner.kernels.cpu.loops import index, loop, share, shared_loop, sweep, tap_loops, unravel
+from tuner.kernels.cpu.problem import Strides
 from tuner.kernels.cpu.vectors import span, splat
 from tuner.kernels.family import Family, ceil_div
-from tuner.kernels.program import Array, Expr, Program, minimum
-from tuner.ops.conv2d import Conv2d
-from tuner.ops.matmul import Matmul
+from tuner.kernels.products import PRODUCTS
+from tuner.kernels.program import Array, Expr, Program, cast, every, minimum, select
+from tuner.kernels.windows import Axis, Phase, Phases, flatten
 
 _UNROLL = 4
 _LINE = 16
@@ -46,13 +51,16 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
     epilogue = Epilogue(p, q.epilogue, q.dtype)
     turns = ceil_div(q.channels, f.depth)
 
+    axes = list(map(Axis, q.size, q.out_size, q.phase_kernel, q.stride, q.padding, q.dilation))
+    phases = Phases(p, axes, q.interleavings) if q.interleavings else None
     order = (f.blocks_n, f.blocks_m) if f.raster else (f.blocks_m, f.blocks_n)
-    with shared_loop(p, f.cores, q.groups, *order) as (thread, (group, outer, inner)):
+    with shared_loop(p, f.cores, q.groups, *order, q.phases) as (thread, (group, outer, inner, number)):
+        phase = phases.split(number if isinstance(number, int) else cast(number, "int32"))[1] if phases else None
         first_strip, strips = share(p, inner if f.raster else outer, f.blocks_m, f.strips)
         first_panel, panels = share(p, outer if f.raster else inner, f.blocks_n, f.panels)
         with loop(p, turns, "turn") as turn, loop(p, panels, "panel") as j, loop(p, strips, "strip") as i:
             run, strip = unravel(p, first_strip + i, f.runs[0], f.strips // f.runs[0])
-            tile = _Tile(group, run, p.let(strip * f.rows, "row"), p.let(first_panel + j, "panel"))
+            tile = _Tile(group, phase, run, p.let(strip * f.rows, "row"), p.let(first_panel + j, "panel"))
             place = (j * f.block_size[0] + i) * (f.rows * f.width) if turns > 1 else 0
             saved = p.let(thread * f.sums_size + place, "saved")
             held = p.filled(
@@ -60,7 +68,7 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
             )
             with p.when(turn > 0), p.unrolled(f.rows * f.width // f.lanes) as at:
                 held[at] = sums[span(saved + at * f.lanes, f.lanes)]
-            with p.when(turn >= turns - 1 if q.out.channel == 1 else False):
+            with p.when(turn >= turns - 1 if q.out.channel == 1 and not phase else False):
                 _prefetch_outputs(p, f, tile, epilogue)
             _multiply(p, f, tile, p.let(turn * f.depth, "channel"), a, b, held)
             with p.unrolled(f.rows * f.width // f.lanes) as at:
@@ -71,32 +79,66 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
 
 class _Tile(NamedTuple):
     group: Expr
+    phase: Phase | None
     run: Expr
     row: Expr
     """The tile's first row, counted from the start of the run."""
     panel: Expr
 
 
-def _multiply(p: Program, f: StaticParams, tile: _Tile, channel: Expr, a: Array, b: Array, held: Array) -> None:
-    """Add the products of one block of channels, from `channel` on, to `held`."""
-    q, count = f.problem, f.width // f.lanes
-    strides = packing.staged_strides(q) if f.staged else q.a
-    height, width = (q.staged(axis) if f.staged else q.padded(axis) for axis in (0, 1))
-    down, across = strides.y * height.stride, strides.x * width.stride
-    evenly_spaced = (q.out_size[0] == 1 or down == across * q.out_size[1]) and (
-        q.images == 1 or strides.image == across * q.pixels
+Reader = Callable[[Sequence[Expr]], tuple[list[Expr], Expr]]
+"""From a tap to where each row of a tile starts in the input, and an offset that all of them add."""
+
+
+def _pixels(f: StaticParams, tile: _Tile) -> list[Expr]:
+    """Rows past the end repeat the last one, and are never stored."""
+    whole = f.runs[1] % f.rows or f.rows
+    rows = (tile.row + row if row < whole else minimum(tile.row + row, f.runs[1] - 1) for row in range(f.rows))
+    return [row + tile.run * f.runs[1] for row in rows]
+
+
+def _window_reader(p: Program, f: StaticParams, tile: _Tile, first: Expr, strides: Strides) -> Reader:
+    """A forward convolution's rows all move by the same amount from tap to tap."""
+    q = f.problem
+    axes = [q.staged(axis) if f.staged else q.padded(axis) for axis in range(len(q.size))]
+    outputs = strides._replace(axes=tuple(step * axis.stride for step, axis in zip(strides.axes, axes, strict=True)))
+    taps = strides._replace(axes=tuple(step * axis.dilation for step, axis in zip(strides.axes, axes, strict=True)))
+    extents, steps = (q.images, *q.out_size), (strides.image, *outputs.axes)
+    evenly_spaced = all(
+        extents[axis] == 1 or steps[axis] == outputs.x * math.prod(extents[axis + 1 :]) for axis in range(len(axes))
     )
     starts = []
-    for row in range(f.rows):
-        # Rows past the end repeat the last one, and are never stored.
-        pixel = tile.row + row if row < (f.runs[1] % f.rows or f.rows) else minimum(tile.row + row, f.runs[1] - 1)
-        pixel += tile.run * f.runs[1]
+    for pixel in _pixels(f, tile):
         if evenly_spaced:
-            offset = pixel * across
+            offset = pixel * outputs.x
         else:
-            image, y, x = unravel(p, pixel, q.images, *q.out_size)
-            offset = image * strides.image + y * down + x * across
-        starts.append(p.let(tile.group * strides.group + channel * strides.channel + offset, "start"))
+            image, *place = unravel(p, pixel, *extents)
+            offset = outputs.moved(image * strides.image, place)
+        starts.append(p.let(first + offset, "start"))
+    return lambda tap: (starts, taps.moved(0, tap))
+
+
+def _phase_reader(p: Program, f: StaticParams, tile: _Tile, first: Expr, strides: Strides, phase: Phase) -> Reader:
+    """Under each tap, a row of a phase reads either a pixel of the image or the line of zeros after it."""
+    pixels = [unravel(p, pixel, f.problem.images, *f.problem.out_size) for pixel in _pixels(f, tile)]
+
+    def source(output: Expr, tap: Expr, axis: Axis) -> Expr:
+        at = p.let(output + index(tap * axis.dilation - axis.pad), "at")
+        return select(every(at >= 0, at < axis.size), at, axis.size)
+
+    def read(tap: Sequence[Expr]) -> tuple[list[Expr], Expr]:
+        places = ((image, list(map(source, place, tap, phase.axes))) for image, *place in pixels)
+        return [p.let(strides.moved(first + image * strides.image, place), "start") for image, place in places], 0
+
+    return read
+
+
+def _multiply(p: Program, f: StaticParams, tile: _Tile, channel: Expr, a: Array, b: Array, held: Array) -> None:
+    """Add the products of one block of channels, from `channel` on, to `held`."""
+    q, count, phase = f.problem, f.width // f.lanes, tile.phase
+    strides = packing.staged_strides(q) if f.staged else q.a
+    first = tile.group * strides.group + channel * strides.channel
+    read = _phase_reader(p, f, tile, first, strides, phase) if phase else _window_reader(p, f, tile, first, strides)
     length = p.let(packing.block_length(q, channel, f.depth), "length")
     if f.packed:
         panel, pitch = ((tile.group * f.panels + tile.panel) * q.k + channel * q.taps) * f.width, f.width
@@ -104,22 +146,20 @@ def _multiply(p: Program, f: StaticParams, tile: _Tile, channel: Expr, a: Array,
         panel, pitch = tile.group * q.b.group + channel * q.n + tile.panel * f.width - _overlap(f, tile), q.n
     panel, stored = p.let(panel, "weights"), b.dtype if f.packed else q.dtype
     unroll = next(u for u in range(_UNROLL, 0, -1) if q.channels % u == f.depth % u == 0)
-    with (
-        loop(p, q.kernel[0], "y") as y,
-        loop(p, q.kernel[1], "x") as x,
-        loop(p, length // unroll, "c") as outer,
-        p.unrolled(unroll) as inner,
-    ):
-        c = outer * unroll + inner
-        step = p.let(panel + ((y * q.kernel[1] + x) * length + c) * pitch, "step")
-        tap = p.let(y * (height.dilation * strides.y) + x * (width.dilation * strides.x) + c * strides.channel, "tap")
-        for line in range(0, f.width, _LINE):
-            vectors.prefetch(p, b, step + _AHEAD * pitch + line)
-        weights = [p.let(vectors.load(b, step + column * f.lanes, f.lanes, stored), "b") for column in range(count)]
-        for row, start in enumerate(starts):
-            value = p.let(splat(a[start + tap], f.lanes), "a")
-            for column, weight in enumerate(weights):
-                held[row * count + column] = value * weight + held[row * count + column]
+    with tap_loops(p, [axis.kernel for axis in phase.axes] if phase else q.kernel) as taps:
+        starts, shift = read(taps)
+        position = index(phase.filter_tap(taps)) if phase else flatten(0, taps, q.kernel)
+        with loop(p, length // unroll, "c") as outer, p.unrolled(unroll) as inner:
+            c = outer * unroll + inner
+            step = p.let(panel + (position * length + c) * pitch, "step")
+            tap = p.let(shift + c * strides.channel, "tap")
+            for line in range(0, f.width, _LINE):
+                vectors.prefetch(p, b, step + _AHEAD * pitch + line)
+            weights = [p.let(vectors.load(b, step + column * f.lanes, f.lanes, stored), "b") for column in range(count)]
+            for row, start in enumerate(starts):
+                value = p.let(splat(a[start + tap], f.lanes), "a")
+                for column, weight in enumerate(weights):
+                    held[row * count + column] = value * weight + held[row * count + column]
 
 
 def _overlap(f: StaticParams, tile: _Tile) -> Expr:
@@ -131,25 +171,36 @@ def _overlap(f: StaticParams, tile: _Tile) -> Expr:
 def _corner(f: StaticParams, tile: _Tile) -> Expr:
     """Where the tile's first output is."""
     out = f.problem.out
-    return tile.group * out.group + tile.run * out.image + tile.row * out.x + tile.panel * (f.width * out.channel)
+    return tile.group * out.group + tile.run * out.image + tile.row * out.x + tile.panel * (f.columns * out.channel)
 
 
 def _prefetch_outputs(p: Program, f: StaticParams, tile: _Tile, epilogue: Epilogue) -> None:
     """Fetch the outputs' cache lines during the multiplication, so that they do not stall the stores after it."""
-    with p.unrolled(f.rows) as row, p.unrolled(ceil_div(f.width, _LINE)) as line:
+    with p.unrolled(f.rows) as row, p.unrolled(ceil_div(f.columns, _LINE)) as line:
         epilogue.prefetch(_corner(f, tile) + index(row) * f.problem.out.x + line * _LINE)
 
 
 def _finish(p: Program, f: StaticParams, tile: _Tile, sums: Array, saved: Expr, epilogue: Epilogue) -> None:
     q = f.problem
-    first = p.let(tile.panel * f.width, "column")
+    first = p.let(tile.panel * f.columns, "column")
     rows = p.let(minimum(f.runs[1] - tile.row, f.rows), "rows") if f.runs[1] % f.rows else f.rows
-    columns = p.let(minimum(q.n - first, f.width), "columns") if q.n % f.width else f.width
+    columns = p.let(minimum(q.n - first, f.columns), "columns") if q.n % f.columns else f.columns
     corner, channel = p.let(_corner(f, tile), "corner"), p.let(tile.group * q.bias_stride + first, "channel")
-    if q.out.channel == 1:
+    if q.out.channel == 1 or tile.phase:
         with loop(p, rows, "row") as row:
-            for at, lanes in sweep(p, columns, f.lanes):
-                epilogue.store(sums[span(saved + row * f.width + at, lanes)], corner + row * q.out.x + at, channel + at)
+            exists, start = True, corner + row * q.out.x
+            if tile.phase:
+                image, *place = unravel(p, tile.row + row, q.images, *q.out_size)
+                exists, pixel = tile.phase.output(0, place)
+                start = p.let(image * q.out.image + channel * q.out.channel + index(pixel) * q.out.x, "start")
+            with p.when(exists):
+                for at, lanes in sweep(p, columns, f.lanes if q.out.channel == 1 else 1):
+                    values = sums[span(saved + row * f.width + at, lanes)]
+                    if q.gate:
+                        values = epilogue.gate(
+                            q.gate, values, sums[span(saved + row * f.width + f.columns + at, lanes)]
+                        )
+                    epilogue.store(values, start + at * q.out.channel, channel + at)
         return
     with loop(p, columns, "column") as column:
         for at, lanes in sweep(p, rows, 4):
@@ -157,4 +208,4 @@ def _finish(p: Program, f: StaticParams, tile: _Tile, sums: Array, saved: Expr, 
             epilogue.store(values, corner + column * q.out.channel + at, channel + column, along_channels=False)
 
 
-FAMILY = Family("cpu_gemm", 2, (Matmul, Conv2d), KNOBS, planner, _emit, generic=False)
+FAMILY = Family("cpu_gemm", 2, PRODUCTS, KNOBS, planner, _emit, generic=False)

@@ -1,13 +1,14 @@
 """The knobs of the `cpu_gemm` family, and how a setting divides a workload."""
 
+import math
 from typing import NamedTuple
 
 from tuner.kernels.cpu import packing
 from tuner.kernels.cpu.problem import Problem, problem_of
 from tuner.kernels.cpu.vectors import UNITS, VectorUnit
 from tuner.kernels.family import Footprint, Knobs, Plan, Planner, ceil_div, round_up
-from tuner.ops.conv2d import Conv2d
-from tuner.ops.matmul import Matmul
+from tuner.ops.gated_matmul import GatedMatmul
+from tuner.ops.lib.product import Product
 from warmtune._runtime.device import Device
 
 KNOBS = {
@@ -32,7 +33,7 @@ class StaticParams(NamedTuple):
     cores: int
     rows: int
     width: int
-    """The outputs that the micro-kernel holds."""
+    """The sums that the micro-kernel holds."""
     blocks_m: int
     blocks_n: int
     depth: int
@@ -42,14 +43,18 @@ class StaticParams(NamedTuple):
     packed: bool
 
     @property
+    def columns(self) -> int:
+        """The outputs across a panel."""
+        return self.width // self.problem.products
+
+    @property
     def panel_bytes(self) -> int:
         return self.packed * packing.panel_bytes(self.problem, self.width)
 
     @property
     def runs(self) -> tuple[int, int]:
         """How many runs of output rows there are, and how long. A channels-first store cannot cross images."""
-        q = self.problem
-        return (1, q.images * q.pixels) if q.out.channel == 1 else (q.images, q.pixels)
+        return _runs(self.problem)
 
     @property
     def strips(self) -> int:
@@ -57,7 +62,7 @@ class StaticParams(NamedTuple):
 
     @property
     def panels(self) -> int:
-        return ceil_div(self.problem.n, self.width)
+        return ceil_div(self.problem.n, self.columns)
 
     @property
     def block_size(self) -> tuple[int, int]:
@@ -79,27 +84,32 @@ class StaticParams(NamedTuple):
         return staged, panels, panels + (not q.constant_weights) * self.panel_bytes
 
 
-def _register_tiles(m: int, n: int, unit: VectorUnit) -> set[tuple[int, int]]:
+def _runs(q: Problem) -> tuple[int, int]:
+    return (1, q.images * q.pixels) if q.out.channel == 1 or q.interleavings else (q.images, q.pixels)
+
+
+def _register_tiles(m: int, n: int, products: int, unit: VectorUnit) -> set[tuple[int, int]]:
     """For each width, the two tallest tiles that fit the registers and the matrix."""
     tiles = set()
     for count in KNOBS["register_n"]:
         tallest = min((unit.registers - count - 1) // count, m, KNOBS["register_m"][-1])
-        if (count - 1) * unit.lanes < n:
+        if count % products == 0 and (count // products - 1) * unit.lanes < n:
             tiles |= {(rows, count) for rows in (tallest, tallest - 1) if rows == tallest or m > tallest > 1}
     most = max(rows * count for rows, count in tiles)
     return {(rows, count) for rows, count in tiles if rows * count >= min(most, _SUMS_IN_FLIGHT)}
 
 
-def planner(workload: Matmul | Conv2d, device: Device) -> Planner | None:
+def planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
     q, unit = problem_of(workload), UNITS[device.arch]
     m = q.images * q.pixels
-    tiles = _register_tiles(m if q.out.channel == 1 else q.pixels, q.n, unit)
+    tiles = _register_tiles(_runs(q)[1], q.n, q.products, unit)
     # A value past the first that covers the whole extent would give the same kernel again.
     limits = {
         name: next((value for value in KNOBS[name] if value >= extent), KNOBS[name][-1])
-        for name, extent in (("tile_m", m), ("tile_n", q.n), ("tile_k", q.k))
+        for name, extent in (("tile_m", m), ("tile_n", q.n * q.products), ("tile_k", q.k))
     }
-    must_stage = q.dtype != "float32" or any(q.padding)
+    must_stage = q.dtype != "float32" or any(q.padding) or bool(q.interleavings)
+    must_pack = q.constant_weights or q.gate or q.interleavings
     stagings = (1,) if must_stage else (0,) if q.a.channel == 1 else (0, 1)
 
     def plan(knobs: Knobs) -> Plan | None:
@@ -109,7 +119,7 @@ def planner(workload: Matmul | Conv2d, device: Device) -> Planner | None:
         if any(knobs[name] > limit for name, limit in limits.items()):
             return None
         width, staged, packed = count * unit.lanes, knobs["stage_input"] == 1, knobs["pack_weights"] == 1
-        if not (packed or (q.b.image == 1 and q.n >= width and m <= _FEW_ROWS and not q.constant_weights)):
+        if not (packed or (q.b.image == 1 and q.n >= width and m <= _FEW_ROWS and not must_pack)):
             return None
         if packed and knobs["tile_k"] < min(limits["tile_k"], KNOBS["tile_k"][1]):  # only strided weights gain from it
             return None
@@ -132,18 +142,18 @@ def planner(workload: Matmul | Conv2d, device: Device) -> Planner | None:
 
 def _footprint(f: StaticParams) -> Footprint:
     q, count = f.problem, f.width // f.lanes
-    m, n = f.strips * f.rows, f.panels * f.width
+    m, n, k = q.phases * f.strips * f.rows, f.panels * f.width, math.prod(q.phase_kernel) * q.channels
     strips, panels = f.block_size
-    steps = f.depth * q.taps
+    steps = f.depth * math.prod(q.phase_kernel)
     copied = f.offsets[2] - f.offsets[0]
     return Footprint(
-        blocks=q.groups * f.blocks_m * f.blocks_n,
+        blocks=q.groups * q.phases * f.blocks_m * f.blocks_n,
         threads=1,
         registers=f.rows * count + count + 1,
         shared_bytes=4 * steps * (strips * f.rows + panels * f.width),
-        steps=q.k,
-        flops=2.0 * q.groups * m * n * q.k,
-        loaded_bytes=4.0 * q.groups * (q.k * (m * f.blocks_n + n * f.blocks_m) + m * n * ceil_div(q.k, steps)) + copied,
+        steps=k,
+        flops=2.0 * q.groups * m * n * k,
+        loaded_bytes=4.0 * q.groups * (k * (m * f.blocks_n + n * f.blocks_m) + m * n * ceil_div(k, steps)) + copied,
         peak_share=min(1.0, f.rows * count / _SUMS_IN_FLIGHT, f.rows * count / (f.rows + count)),
         launches=1 + f.staged + (f.packed and not q.constant_weights),
     )

@@ -1,7 +1,7 @@
 """Loops for a CPU. Indices have 64 bits, since a padded or packed copy can be larger than the tensor it came from."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from tuner.kernels.program import Expr, Program, cast
 from tuner.kernels.tir import tirx
@@ -22,6 +22,14 @@ def index(value: Expr) -> Expr:
 def loop(p: Program, extent: Expr, name: str, *, rolled: bool = True) -> Iterator[Expr]:
     with p.loop(extent if isinstance(extent, int) else cast(extent, "int32"), name, rolled=rolled) as at:
         yield index(at)
+
+
+@contextmanager
+def tap_loops(p: Program, kernel: Sequence[Expr]) -> Iterator[list[Expr]]:
+    """A loop for each axis of a filter."""
+    with ExitStack() as loops:
+        names = "zyx"[-len(kernel) :]
+        yield [loops.enter_context(loop(p, taps, name)) for taps, name in zip(kernel, names, strict=True)]
 
 
 def unravel(p: Program, flat: Expr, *extents: int) -> list[Expr]:

@@ -3,11 +3,13 @@
 import math
 
 from tuner.kernels.cpu import vectors
-from tuner.kernels.cpu.loops import loop, shared_loop, sweep, threads_for, unravel
+from tuner.kernels.cpu.loops import loop, shared_loop, sweep, tap_loops, threads_for, unravel
 from tuner.kernels.cpu.problem import Problem, Strides
 from tuner.kernels.family import ceil_div, round_up
 from tuner.kernels.program import Array, Expr, Program, every, minimum
 from tuner.kernels.tir import tirx
+from tuner.kernels.windows import flatten
+from tuner.ops.gated_matmul import weight_names
 
 
 def staged_strides(q: Problem) -> Strides:
@@ -15,9 +17,8 @@ def staged_strides(q: Problem) -> Strides:
 
     It is padded, with a group's channels last, so each group is a block of its own.
     """
-    height, width = q.staged_size
-    image = height * width * q.channels
-    return Strides(q.images * image, image, width * q.channels, q.channels, 1)
+    image, *axes = (math.prod(q.staged_size[axis:]) * q.channels for axis in range(len(q.size) + 1))
+    return Strides(q.images * image, image, tuple(axes), 1)
 
 
 def staged_bytes(q: Problem) -> int:
@@ -28,11 +29,12 @@ def stage_input(p: Program, q: Problem, staged: Array, lanes: int, cores: int) -
     """Copy the input once, widened and with its zero border. Unlike im2col, it never outgrows the padded image."""
     source, to = p.tensor("a"), staged_strides(q)
     threads = threads_for(staged_bytes(q) // 4, cores)
-    with shared_loop(p, threads, q.groups, q.images, *q.staged_size) as (_, (group, image, y, x)):
-        target = p.let(group * to.group + image * to.image + y * to.y + x * to.x, "target")
-        y, x = _source(p, q, 0, y), _source(p, q, 1, x)
-        start = p.let(group * q.a.group + image * q.a.image + y * q.a.y + x * q.a.x, "start")
-        inside = tirx.convert(every(y >= 0, y < q.size[0], x >= 0, x < q.size[1]))
+    with shared_loop(p, threads, q.groups, q.images, *q.staged_size) as (_, (group, image, *place)):
+        target = p.let(to.moved(group * to.group + image * to.image, place), "target")
+        place = [_source(p, q, axis, at) for axis, at in enumerate(place)]
+        start = p.let(q.a.moved(group * q.a.group + image * q.a.image, place), "start")
+        bounds = (bound for at, size in zip(place, q.size, strict=True) for bound in (at >= 0, at < size))
+        inside = tirx.convert(every(*bounds))
         with p.when(inside):
             for at, width in sweep(p, q.channels, lanes):
                 values = vectors.load(source, start + at * q.a.channel, width, q.dtype, q.a.channel)
@@ -43,7 +45,9 @@ def stage_input(p: Program, q: Problem, staged: Array, lanes: int, cores: int) -
 
 
 def _source(p: Program, q: Problem, axis: int, place: Expr) -> Expr:
-    """The row or column of the input that belongs at a place in the staged copy."""
+    """The coordinate in the input that belongs at a place in the staged copy."""
+    if q.interleavings:
+        return place
     if q.staged(axis) != q.padded(axis):
         output, tap = unravel(p, place, q.out_size[axis], q.kernel[axis])
         place = output * q.stride[axis] + tap * q.dilation[axis]
@@ -51,30 +55,37 @@ def _source(p: Program, q: Problem, axis: int, place: Expr) -> Expr:
 
 
 def panel_bytes(q: Problem, width: int) -> int:
-    return round_up(4 * q.groups * round_up(q.n, width) * q.k, 64)
+    return round_up(4 * q.groups * round_up(q.n * q.products, width) * q.k, 64)
 
 
 def pack_panels(p: Program, q: Problem, panels: Array, width: int, depth: int, lanes: int, cores: int) -> None:
-    """Write the weights as [group, panel, block of `depth` channels, tap, channel, `width` outputs], zeros past n."""
-    source, count, blocks = p.tensor("b"), ceil_div(q.n, width), ceil_div(q.channels, depth)
+    """Write the weights as [group, panel, block of `depth` channels, tap, channel, `width` outputs], zeros past n.
+
+    A gated product's panel holds outputs of `gate` in its first half, and the same outputs of `up` in its second.
+    """
+    sources, columns = [p.tensor(name) for name in weight_names(q.gate)], width // q.products
+    count, blocks = ceil_div(q.n, columns), ceil_div(q.channels, depth)
     threads = threads_for(math.prod((q.groups, count, width, q.k)), cores)
     with shared_loop(p, threads, q.groups, count, blocks) as (_, (group, panel, block)):
         first = p.let(block * depth, "first")
         length = p.let(block_length(q, first, depth), "length")
-        with loop(p, q.kernel[0], "y") as y, loop(p, q.kernel[1], "x") as x, loop(p, length, "c") as c:
-            step = first * q.taps + (y * q.kernel[1] + x) * length + c
+        with tap_loops(p, q.kernel) as taps, loop(p, length, "c") as c:
+            step = first * q.taps + flatten(0, taps, q.kernel) * length + c
             target = p.let(((group * count + panel) * q.k + step) * width, "target")
-            start = group * q.b.group + panel * width * q.b.image + y * q.b.y + x * q.b.x + (first + c) * q.b.channel
+            start = q.b.moved(group * q.b.group + panel * columns * q.b.image, taps) + (first + c) * q.b.channel
             start = p.let(start, "start")
-            with p.when(tirx.convert(panel < q.n // width if q.n % width else True)):
-                for at in range(0, width, lanes):
-                    values = vectors.load(source, start + at * q.b.image, lanes, q.dtype, q.b.image)
-                    panels[vectors.span(target + at, lanes)] = values
-            if q.n % width:
+            with p.when(tirx.convert(panel < q.n // columns if q.n % columns else True)):
+                for half, source in enumerate(sources):
+                    for at in range(0, columns, lanes):
+                        values = vectors.load(source, start + at * q.b.image, lanes, q.dtype, q.b.image)
+                        panels[vectors.span(target + (half * columns + at), lanes)] = values
+            if q.n % columns:
                 with p.otherwise():
                     panels[vectors.span(target, width)] = vectors.splat(0, width, panels.dtype)
-                    with loop(p, q.n % width, "at") as column:
-                        panels[target + column] = vectors.load(source, start + column * q.b.image, 1, q.dtype)
+                    with loop(p, q.n % columns, "at") as column:
+                        for half, source in enumerate(sources):
+                            value = vectors.load(source, start + column * q.b.image, 1, q.dtype)
+                            panels[target + half * columns + column] = value
 
 
 def block_length(q: Problem, first: Expr, depth: int) -> Expr:

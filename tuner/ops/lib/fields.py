@@ -1,6 +1,7 @@
 """The types of operators' fields, each with the spellings that it accepts."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -35,22 +36,17 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _pair(value: Any) -> Any:
-    if not isinstance(value, list | tuple):
-        return (value, value)
-    if len(value) != 2:
-        raise ValueError(f"expected one number or [height, width], not {len(value)} numbers")
-    return value
+def _for_each_axis(rank: int, spellings: str, *, ends: int = 1) -> Callable[[Any], Any]:
+    """Reads one number, one for each axis or, with two `ends`, the beginning of each axis and then the end of each."""
 
+    def expand(value: Any) -> Any:
+        if not isinstance(value, list | tuple):
+            return (value,) * (rank * ends)
+        if len(value) not in (rank, rank * ends):
+            raise ValueError(f"expected {spellings}, not {len(value)} numbers")
+        return tuple(value) * (rank * ends // len(value))
 
-def _sides(value: Any) -> Any:
-    if not isinstance(value, list | tuple):
-        return (value,) * 4
-    if len(value) not in (2, 4):
-        raise ValueError(
-            f"expected one number, [height, width] or [top, left, bottom, right], not {len(value)} numbers"
-        )
-    return tuple(value) * (4 // len(value))
+    return expand
 
 
 def at_most(limit: int) -> BeforeValidator:
@@ -64,11 +60,10 @@ def at_most(limit: int) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def shortest_spelling(sides: tuple[int, ...]) -> str:
-    """A pair or a padding as a label shows it."""
-    while len(sides) > 1 and sides == sides[: len(sides) // 2] * 2:
-        sides = sides[: len(sides) // 2]
-    return "×".join(map(str, sides))
+def shortest_spelling(sides: tuple[int, ...], rank: int) -> str:
+    """A stride, a dilation or a padding of this many axes, as a label shows it."""
+    count = next(count for count in (1, rank, len(sides)) if sides == sides[:count] * (len(sides) // count))
+    return "×".join(map(str, sides[:count]))
 
 
 Number = BeforeValidator(_number)
@@ -81,10 +76,26 @@ FloatType = Annotated[Literal["float32", "float16", "bfloat16"], DTypeName]
 Size = Annotated[int, Field(ge=1, le=MAX_DIMENSION), Number]
 Step = Annotated[int, Field(ge=1, le=MAX_WINDOW), Number]
 Margin = Annotated[int, Field(ge=0, le=MAX_WINDOW), Number]
-Pair = Annotated[tuple[Step, Step], BeforeValidator(_pair, json_schema_input_type=Step | tuple[Step, Step])]
-Sides = Annotated[
-    tuple[Margin, Margin, Margin, Margin],
-    BeforeValidator(
-        _sides, json_schema_input_type=Margin | tuple[Margin, Margin] | tuple[Margin, Margin, Margin, Margin]
-    ),
+
+_ONE = _for_each_axis(1, "one number")
+_TWO = _for_each_axis(2, "one number or [height, width]")
+_THREE = _for_each_axis(3, "one number or [depth, height, width]")
+_ENDS = _for_each_axis(1, "one number or [beginning, end]", ends=2)
+_SIDES = _for_each_axis(2, "one number, [height, width] or [top, left, bottom, right]", ends=2)
+_FACES = _for_each_axis(3, "one number, [depth, height, width] or [front, top, left, back, bottom, right]", ends=2)
+_TwoMargins = tuple[Margin, Margin]
+_FourMargins = tuple[Margin, Margin, Margin, Margin]
+_SixMargins = tuple[Margin, Margin, Margin, Margin, Margin, Margin]
+
+Single = Annotated[tuple[Step], BeforeValidator(_ONE, json_schema_input_type=Step | tuple[Step])]
+Pair = Annotated[tuple[Step, Step], BeforeValidator(_TWO, json_schema_input_type=Step | tuple[Step, Step])]
+Triple = Annotated[
+    tuple[Step, Step, Step], BeforeValidator(_THREE, json_schema_input_type=Step | tuple[Step, Step, Step])
+]
+SingleMargin = Annotated[tuple[Margin], BeforeValidator(_ONE, json_schema_input_type=Margin | tuple[Margin])]
+MarginPair = Annotated[_TwoMargins, BeforeValidator(_TWO, json_schema_input_type=Margin | _TwoMargins)]
+Ends = Annotated[_TwoMargins, BeforeValidator(_ENDS, json_schema_input_type=Margin | tuple[Margin] | _TwoMargins)]
+Sides = Annotated[_FourMargins, BeforeValidator(_SIDES, json_schema_input_type=Margin | _TwoMargins | _FourMargins)]
+Faces = Annotated[
+    _SixMargins, BeforeValidator(_FACES, json_schema_input_type=Margin | tuple[Margin, Margin, Margin] | _SixMargins)
 ]

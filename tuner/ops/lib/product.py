@@ -189,7 +189,7 @@ class Product(Workload):
         values = a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False).mT
         sums = inputs["a"].rms * inputs["b"].rms * math.sqrt(self.gemm.k)
         addends = {name: inputs[name] for name in ("bias", "residual") if name in inputs}
-        noise = max([sums, *(addend.rms for addend in addends.values())]) * self._relative_noise()
+        noise = max([sums, *(addend.rms for addend in addends.values())]) * self.relative_noise
         values_added = {name: addend.at(channels if name == "bias" else indices) for name, addend in addends.items()}
         return [epilogue_answers(self.epilogue, indices, values, values_added, self.out_dtype, noise)]
 
@@ -202,7 +202,8 @@ class Product(Workload):
         rows, columns = max(lines // 2, lines - n), max(lines // 2, lines - m)
         return sampler.pick(batch, matrices), sampler.pick(m, rows), sampler.pick(n, columns)
 
-    def _relative_noise(self) -> float:
+    @property
+    def relative_noise(self) -> float:
         """The tolerance, over the size of a sum. Dropping s of a sum's k terms errs by √(s/k), which must exceed it."""
         if self.dtype == "int8":
             return 0.0

@@ -1,11 +1,14 @@
-"""NHWC convolution over at most four channels, such as a network's first layer, on tensor cores.
+"""Channels-last convolution over at most four channels, such as a network's first layer, on tensor cores.
 
 Such pixels are too narrow for wide loads, so a persistent block copies each patch of the image to shared memory once,
 widening its pixels to four channels. One `mma` step then covers four filter taps: a lane's fragment is one whole pixel.
 The weights stay in shared memory in the order of their fragments, with channels permuted so that each thread ends up
 with neighbouring ones and stores them without a detour.
+
+In three dimensions a tile lies in one slice of the output, and its patch has a slice for each tap along the depth.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,13 +18,18 @@ from tuner.kernels.cuda.lib.epilogue import Epilogue
 from tuner.kernels.cuda.lib.launch import Position, launch
 from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div, oversized
 from tuner.kernels.program import Array, Expr, Program, every, minimum, within
+from tuner.kernels.windows import axes_of
+from tuner.ops.conv1d import Conv1d
 from tuner.ops.conv2d import Conv2d
+from tuner.ops.conv3d import Conv3d
+from tuner.ops.lib.convolution import Convolution
 from warmtune._runtime.device import Device
 
 _KNOBS = {"tile_m": (64, 128, 256, 512), "tile_n": (16, 32, 64), "warps": (4, 8), "resident": (1, 2, 3, 4)}
 _TILE_WIDTH = 16
 _PIXEL_BYTES = 8
-_MAX_TAPS = 128
+_MAX_TAPS = {1: 256, 2: 128, 3: 384}
+"""By the number of axes."""
 _LOADS_IN_FLIGHT = 8
 
 
@@ -29,9 +37,11 @@ class StaticParams(NamedTuple):
     dtype: str
     epilogue: tuple[str, ...]
     channels: int
-    kernel: tuple[int, int]
-    stride: tuple[int, int]
-    dilation: tuple[int, int]
+    rank: int
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    """Each along the depth, the height and the width."""
     tile_m: int
     tile_n: int
     warps: int
@@ -39,17 +49,25 @@ class StaticParams(NamedTuple):
 
     @property
     def taps(self) -> int:
-        return self.kernel[0] * self.kernel[1]
+        return math.prod(self.kernel)
 
     @property
     def steps(self) -> int:
         return ceil_div(self.taps, 4)
 
     @property
+    def tile(self) -> tuple[int, int]:
+        return (1, self.tile_m) if self.rank == 1 else (self.tile_m // _TILE_WIDTH, _TILE_WIDTH)
+
+    @property
     def patch(self) -> tuple[int, int]:
-        sides = zip((self.tile_m // _TILE_WIDTH, _TILE_WIDTH), self.stride, self.kernel, self.dilation, strict=True)
+        sides = zip(self.tile, self.stride[1:], self.kernel[1:], self.dilation[1:], strict=True)
         height, width = ((side - 1) * stride + (taps - 1) * gap + 1 for side, stride, taps, gap in sides)
         return height, width
+
+    @property
+    def patch_pixels(self) -> int:
+        return self.kernel[0] * math.prod(self.patch)
 
     @property
     def weight_bytes(self) -> int:
@@ -57,17 +75,22 @@ class StaticParams(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return self.weight_bytes + self.patch[0] * self.patch[1] * _PIXEL_BYTES
+        return self.weight_bytes + self.patch_pixels * _PIXEL_BYTES
 
 
-def _planner(conv: Conv2d, device: Device) -> Planner | None:
-    if device.sm < 80 or conv.layout != "NHWC" or "16" not in conv.dtype:
+def _planner(conv: Convolution, device: Device) -> Planner | None:
+    if device.sm < 80 or not conv.channels_last or "16" not in conv.dtype:
         return None
-    if conv.in_channels > 4 or conv.groups > 1 or conv.out_channels % 8 or conv.kernel[0] * conv.kernel[1] > _MAX_TAPS:
+    if conv.in_channels > 4 or conv.groups > 1 or conv.out_channels % 8:
         return None
-    fixed = (conv.dtype, conv.epilogue, conv.in_channels, conv.kernel, conv.stride, conv.dilation)
-    sizes = {name: getattr(conv, name) for name in ("height", "width", "out_height", "out_width", "out_channels")}
-    sizes |= {"pad_h": conv.padding[0], "pad_w": conv.padding[1]}
+    if math.prod(conv.kernel) > _MAX_TAPS[conv.rank]:
+        return None
+    size, out_size, kernel, stride, padding, dilation = zip(*axes_of(conv, 3), strict=True)
+    fixed = (conv.dtype, conv.epilogue, conv.in_channels, conv.rank, kernel, stride, dilation)
+    sizes = {"height": size[1], "width": size[2], "out_height": out_size[1], "out_width": out_size[2]}
+    sizes |= {"out_channels": conv.out_channels, "pad_h": padding[1], "pad_w": padding[2]}
+    if conv.rank == 3:
+        sizes |= {"slices": size[0], "out_slices": out_size[0], "pad_d": padding[0]}
 
     def plan(knobs: Knobs) -> Plan | None:
         static = StaticParams(*fixed, knobs["tile_m"], knobs["tile_n"], knobs["warps"], knobs["resident"])
@@ -79,9 +102,7 @@ def _planner(conv: Conv2d, device: Device) -> Planner | None:
             return None
         if static.resident * threads * registers > 65536 or static.resident * static.shared_bytes > device.shared_bytes:
             return None
-        tiles = (
-            conv.batch * ceil_div(conv.out_height, static.tile_m // _TILE_WIDTH) * ceil_div(conv.out_width, _TILE_WIDTH)
-        )
+        tiles = conv.batch * out_size[0] * math.prod(map(ceil_div, out_size[1:], static.tile))
         columns = ceil_div(conv.out_channels, static.tile_n)
         walkers = min(tiles, max(1, device.cores * static.resident // columns))
         footprint = Footprint(
@@ -110,10 +131,12 @@ class _Kernel:
 
     def write(self) -> None:
         p, static, s = self._p, self._static, self._s
-        tile_height = static.tile_m // _TILE_WIDTH
+        tile_height, tile_width = static.tile
         by_walkers = Divisor(p, s.walkers)
-        by_across = Divisor(p, (s.out_width + _TILE_WIDTH - 1) // _TILE_WIDTH)
+        by_across = Divisor(p, (s.out_width + tile_width - 1) // tile_width)
         by_down = Divisor(p, (s.out_height + tile_height - 1) // tile_height)
+        if static.rank == 3:
+            self._by_slices = Divisor(p, s.out_slices)
         blocks = s.walkers * ((s.out_channels + static.tile_n - 1) // static.tile_n)
         with launch(p, blocks, 32 * static.warps, static.shared_bytes, resident=static.resident) as at:
             column, first_tile = by_walkers.divmod(at.block)
@@ -121,8 +144,8 @@ class _Kernel:
             with p.loop(by_walkers.divmod(s.tiles - first_tile + s.walkers - 1)[0], "turn") as turn:
                 rest, across = by_across.divmod(first_tile + turn * s.walkers)
                 image, down = by_down.divmod(rest)
-                top, left = p.let(down * tile_height, "top"), p.let(across * _TILE_WIDTH, "left")
-                self._load_patch(at, image, top * static.stride[0] - s.pad_h, left * static.stride[1] - s.pad_w)
+                top, left = p.let(down * tile_height, "top"), p.let(across * tile_width, "left")
+                self._load_patch(at, image, top * static.stride[1] - s.pad_h, left * static.stride[2] - s.pad_w)
                 ptx.sync_block(p)
                 sums = self._multiply(at)
                 ptx.sync_block(p)
@@ -171,20 +194,29 @@ class _Kernel:
         self._copy_pixels(at.thread, self._weights, static.tile_n * 4 * static.steps, source, put)
 
     def _load_patch(self, at: Position, image: Expr, top: Expr, left: Expr) -> None:
+        """In three dimensions, `image` counts the slices of the output."""
         p, static, s = self._p, self._static, self._s
+        volume, out_z = self._by_slices.divmod(image) if static.rank == 3 else (image, 0)
 
         def source(pixel: Expr) -> tuple[Expr, Expr]:
             y, x = p.divmod(pixel, static.patch[1])
+            in_volume, plane = True, image
+            if static.rank == 3:
+                tap_z, y = p.divmod(y, static.patch[0])
+                z = out_z * static.stride[0] - s.pad_d + tap_z * static.dilation[0]
+                in_volume, plane = within(z, s.slices), volume * s.slices + z
             y, x = y + top, x + left
-            return every(within(y, s.height), within(x, s.width)), (image * s.height + y) * s.width + x
+            return every(in_volume, within(y, s.height), within(x, s.width)), (plane * s.height + y) * s.width + x
 
         def put(pixel: Expr, words: list[Expr]) -> None:
             ptx.store_shared(p, at.shared + static.weight_bytes + pixel * _PIXEL_BYTES, words)
 
-        self._copy_pixels(at.thread, self._image, static.patch[0] * static.patch[1], source, put)
+        self._copy_pixels(at.thread, self._image, static.patch_pixels, source, put)
 
     def _place(self, thread: Expr, group: Expr, pixel: Expr) -> tuple[Expr, Expr]:
         """The y and x in the tile of one of a group's pixels."""
+        if self._static.rank == 1:
+            return 0, (thread // 32 * self._groups + group) * 8 + pixel
         return thread // 32 * (self._groups // 2) + group // 2, group % 2 * 8 + pixel
 
     def _multiply(self, at: Position) -> Array:
@@ -192,14 +224,15 @@ class _Kernel:
         sums = p.filled("float32", self._groups * blocks * 4, "sums")
         weights, pixels = p.array("uint32", blocks * 4, "weights"), p.array("uint32", 2, "pixels")
         with p.unrolled(static.steps) as step:
-            tap_y, tap_x = p.divmod(minimum(step * 4 + lane % 4, static.taps - 1), static.kernel[1])
+            tap_y, tap_x = p.divmod(minimum(step * 4 + lane % 4, static.taps - 1), static.kernel[2])
+            tap_z, tap_y = p.divmod(tap_y, static.kernel[1]) if static.rank == 3 else (0, tap_y)
             with p.unrolled(blocks) as block:
                 ptx.load_shared(p, weights.run(block * 4, 4), at.shared + ((step * blocks + block) * 32 + lane) * 16)
             with p.unrolled(self._groups) as group:
                 y, x = self._place(at.thread, group, lane // 4)
                 y, x = (
-                    y * static.stride[0] + tap_y * static.dilation[0],
-                    x * static.stride[1] + tap_x * static.dilation[1],
+                    y * static.stride[1] + tap_y * static.dilation[1] + tap_z * static.patch[0],
+                    x * static.stride[2] + tap_x * static.dilation[2],
                 )
                 ptx.load_shared(
                     p, pixels.run(0, 2), at.shared + static.weight_bytes + (y * static.patch[1] + x) * _PIXEL_BYTES
@@ -232,4 +265,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
     _Kernel(p, static, s).write()
 
 
-FAMILY = Family("stem", 1, (Conv2d,), _KNOBS, _planner, _emit)
+FAMILY = Family("stem", 1, (Conv1d, Conv2d, Conv3d), _KNOBS, _planner, _emit)

@@ -2,6 +2,8 @@
 
 Up to eight blocks form a cluster and read each other's shared memory. More, or any number before sm_90, leave their
 sums in the workspace for a second kernel. Either way they are added in a fixed order, so every run gives the same bits.
+
+A gated product's tile has the gate's sums in the first half of its columns, and those that they multiply in the second.
 """
 
 import math
@@ -10,12 +12,13 @@ from typing import Any, Literal, NamedTuple
 
 from tuner.kernels.cuda.lib import hopper, ptx
 from tuner.kernels.cuda.lib.divisor import Divisor
-from tuner.kernels.cuda.lib.epilogue import Epilogue
+from tuner.kernels.cuda.lib.epilogue import Epilogue, activate
 from tuner.kernels.cuda.lib.launch import launch
 from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Array, Expr, Program, every, minimum
-from tuner.ops.conv2d import Conv2d
-from tuner.ops.matmul import Matmul
+from tuner.ops.lib.convolution import Convolution
+from tuner.ops.lib.product import Product
+from tuner.ops.lib.transposed import TransposedConvolution
 from warmtune._runtime.device import Device
 
 MAX_CLUSTER = 8
@@ -36,19 +39,28 @@ class Output(NamedTuple):
     channels_first: bool
     """Whether a tile's rows are channels and its columns pixels."""
     split: Literal["none", "cluster", "workspace"] = "none"
+    gate: str | None = None
+    """The activation of a gated product."""
+
+    @property
+    def products(self) -> int:
+        """How many sums make one output."""
+        return 2 if self.gate else 1
 
     @property
     def sum_dtype(self) -> str:
         return ptx.sum_dtype(self.dtype)
 
 
-def describe_output(workload: Matmul | Conv2d) -> tuple[Output, dict[str, int]]:
-    channels_first = isinstance(workload, Conv2d) and workload.layout == "NCHW"
+def describe_output(workload: Product, gate: str | None) -> tuple[Output, dict[str, int]]:
+    channels_first = isinstance(workload, Convolution) and not workload.channels_last
     out = workload.outputs[0]
     plane = math.prod(out.shape[2:]) if channels_first else 1
     vector = math.gcd(plane if channels_first else workload.gemm.n, 4)
+    if channels_first and isinstance(workload, TransposedConvolution):  # a phase's pixels are a stride apart
+        vector = 1
     sizes = {"outputs": out.size, "out_channels": out.shape[1 if channels_first else -1], "plane": plane}
-    return Output(workload.out_dtype, workload.epilogue, vector, channels_first), sizes
+    return Output(workload.out_dtype, workload.epilogue, vector, channels_first, gate=gate), sizes
 
 
 def with_split(output: Output, outputs: int, split: int, device: Device) -> tuple[Output, int] | None:
@@ -58,7 +70,7 @@ def with_split(output: Output, outputs: int, split: int, device: Device) -> tupl
         return output._replace(split="cluster"), 64
     if split == 1:
         return output, 64
-    nbytes = 4 * split * outputs
+    nbytes = 4 * split * outputs * output.products
     return (output._replace(split="workspace"), nbytes) if nbytes <= _MAX_WORKSPACE_BYTES else None
 
 
@@ -74,7 +86,9 @@ class Finish:
     """
 
     def __init__(self, p: Program, output: Output, s: Any, columns: int, threads: int) -> None:
-        self._p, self._output, self._s, self._columns, self._threads = p, output, s, columns, threads
+        """`columns` is the width of the tile of sums."""
+        self._p, self._output, self._s, self._threads = p, output, s, threads
+        self._columns, self._pitch = columns // output.products, staged_pitch(columns)
         self._epilogue = Epilogue(p, output.epilogue, output.dtype)
         self.cluster = s.split_k if output.split == "cluster" else 1
         self._by_cluster = Divisor(p, self.cluster)
@@ -113,15 +127,27 @@ class Finish:
             row, column = p.divmod(run, self._columns // vector)
             exists, index, channel = locate(row, column * vector)
             with p.when(every(run < end, exists)):
-                sums = self._gather(p.let(staged + row * staged_pitch(self._columns) + column * (4 * vector)))
+                address = p.let(staged + row * self._pitch + column * (4 * vector))
+                sums = [self._gather(address + 4 * self._columns * half) for half in range(self._output.products)]
                 if self._output.split == "workspace":
-                    place = part * self._s.outputs + index
-                    ptx.store_values(p, self._partial, place, sums, vector, self._output.sum_dtype)
+                    for half, values in enumerate(sums):
+                        ptx.store_values(p, self._partial, self._place(part, half, index), values, vector, values.dtype)
                 else:
-                    self._epilogue.store(sums, vector, index, channel, along_channels=not self._output.channels_first)
+                    self._store_run(sums, index, channel)
         with p.when(clustered):  # shared memory has to outlive its readers
             hopper.arrive_cluster(p, publish=False)
             hopper.await_cluster(p)
+
+    def _place(self, part: Expr, half: int, index: Expr) -> Expr:
+        """Where a partial sum lies in the workspace."""
+        return (part * self._output.products + half) * self._s.outputs + index
+
+    def _store_run(self, sums: list[Array], index: Expr, channel: Expr) -> None:
+        p, output = self._p, self._output
+        if output.gate:
+            with p.unrolled(output.vector) as at:
+                sums[0][at] = activate(p, output.gate, sums[0][at]) * sums[1][at]
+        self._epilogue.store(sums[0], output.vector, index, channel, along_channels=not output.channels_first)
 
     def _gather(self, address: Expr) -> Array:
         p, vector = self._p, self._output.vector
@@ -145,10 +171,12 @@ class Finish:
         with launch(p, (s.outputs + span - 1) // span, _SUM_THREADS) as at:
             index = p.let(at.block * span + at.thread * output.vector, "index")
             with p.when(index < s.outputs):
-                sums = p.filled(output.sum_dtype, output.vector, "sums")
+                sums = [p.filled(output.sum_dtype, output.vector, "sums") for _ in range(output.products)]
                 with p.loop(s.split_k, rolled=False) as part:
-                    addends = ptx.load_values(p, self._partial, part * s.outputs + index, output.vector, sums.dtype)
-                    with p.unrolled(output.vector) as lane:
-                        sums[lane] = sums[lane] + addends[lane]
+                    for half, total in enumerate(sums):
+                        place = self._place(part, half, index)
+                        addends = ptx.load_values(p, self._partial, place, output.vector, total.dtype)
+                        with p.unrolled(output.vector) as lane:
+                            total[lane] = total[lane] + addends[lane]
                 _, channel = p.divmod(p.divmod(index, s.plane)[0], s.out_channels)
-                self._epilogue.store(sums, output.vector, index, channel, along_channels=not output.channels_first)
+                self._store_run(sums, index, channel)

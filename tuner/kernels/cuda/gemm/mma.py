@@ -10,9 +10,12 @@ from tuner.kernels.cuda.gemm.tile_loader import Tile
 from tuner.kernels.cuda.gemm.tiled import StaticParams, TiledPlanner, emit_tiled
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.family import Family, Knobs, Plan, Planner, oversized
+from tuner.kernels.products import PRODUCTS
 from tuner.kernels.program import Expr, Program
-from tuner.ops.conv2d import Conv2d
-from tuner.ops.matmul import Matmul
+from tuner.kernels.windows import tap_counts
+from tuner.ops.gated_matmul import GatedMatmul
+from tuner.ops.lib.convolution import Convolution
+from tuner.ops.lib.product import Product
 from warmtune._runtime.device import Device
 from warmtune._runtime.dtypes import size_in_bytes
 
@@ -40,22 +43,25 @@ def _warp_tile(rows: int, columns: int, warps: int) -> tuple[int, int] | None:
     return (rows, columns) if min(rows, columns) >= 16 and rows * columns <= 64 * 64 else None
 
 
-def _wgmma_reads_in_place(workload: Matmul | Conv2d, common: TiledPlanner) -> bool:
-    if isinstance(workload, Conv2d) and (workload.groups > 1 or workload.layout == "NCHW"):
+def _wgmma_reads_in_place(common: TiledPlanner) -> bool:
+    workload = common.product
+    if isinstance(workload, Convolution) and not (workload.groups == 1 and workload.channels_last):
+        return False
+    if isinstance(workload, Convolution) and 0 in tap_counts(workload):
         return False
     item = size_in_bytes(workload.dtype)
     return all(operand.vector * item == 16 and (operand.k_major or item == 2) for operand in common.operands)
 
 
-def _planner(workload: Matmul | Conv2d, device: Device) -> Planner | None:
+def _planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
     if device.sm < 80 or workload.arithmetic == "float32":
         return None
     common, item = TiledPlanner(workload, device), size_in_bytes(workload.dtype)
-    extents = {"tile_m": common.sizes["m"], "tile_n": common.sizes["n"], "k_bytes": item * common.sizes["k"]}
+    extents = {"tile_m": common.extents["m"], "tile_n": common.extents["n"], "k_bytes": item * common.sizes["k"]}
     useful = {
         name: {v for v in _KNOBS[name] if not oversized(v, extent, _KNOBS[name])} for name, extent in extents.items()
     }
-    if device.sm == 90 and _wgmma_reads_in_place(workload, common):
+    if device.sm == 90 and _wgmma_reads_in_place(common):
         useful["tile_m"] &= {16, 32}  # from 64 rows on, wgmma is 1.3 to 2.7 times as fast
 
     def plan(knobs: Knobs) -> Plan | None:
@@ -130,4 +136,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
     emit_tiled(p, static, s, _Multiplier)
 
 
-FAMILY = Family("mma", 1, (Matmul, Conv2d), _KNOBS, _planner, _emit)
+FAMILY = Family("mma", 1, PRODUCTS, _KNOBS, _planner, _emit)

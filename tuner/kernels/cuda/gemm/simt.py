@@ -11,9 +11,10 @@ from tuner.kernels.cuda.gemm.tile_loader import Tile
 from tuner.kernels.cuda.gemm.tiled import StaticParams, TiledPlanner, emit_tiled
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.family import Family, Knobs, Plan, Planner, oversized
+from tuner.kernels.products import PRODUCTS
 from tuner.kernels.program import Expr, Program
-from tuner.ops.conv2d import Conv2d
-from tuner.ops.matmul import Matmul
+from tuner.ops.gated_matmul import GatedMatmul
+from tuner.ops.lib.product import Product
 from warmtune._runtime.device import Device
 
 _KNOBS = {
@@ -27,7 +28,8 @@ _KNOBS = {
 }
 
 
-def _suits_tensor_cores(workload: Matmul | Conv2d, device: Device, common: TiledPlanner) -> bool:
+def _suits_tensor_cores(device: Device, common: TiledPlanner) -> bool:
+    workload = common.product
     _, m, n, k = workload.gemm
     if device.sm < 80 or workload.arithmetic == "float32" or min(n, k) < 8:
         return False
@@ -36,9 +38,9 @@ def _suits_tensor_cores(workload: Matmul | Conv2d, device: Device, common: Tiled
     return not (bytewise and max(m, n) <= 16)
 
 
-def _planner(workload: Matmul | Conv2d, device: Device) -> Planner | None:
+def _planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
     common = TiledPlanner(workload, device)
-    if _suits_tensor_cores(workload, device, common):
+    if _suits_tensor_cores(device, common):
         return None
     peak_share = device.peak_float32_tflops / peak_tflops(device, workload) if peak_tflops(device, workload) else 1.0
 
@@ -47,7 +49,7 @@ def _planner(workload: Matmul | Conv2d, device: Device) -> Planner | None:
         threads = rows[0] * rows[1] // (piece[0] * piece[1])
         if not 32 <= threads <= 256 or oversized(knobs["k_bytes"], 4 * common.sizes["k"], _KNOBS["k_bytes"]):
             return None
-        if threads > 32 and any(oversized(knobs[f"tile_{x}"], common.sizes[x], _KNOBS[f"tile_{x}"]) for x in "mn"):
+        if threads > 32 and any(oversized(knobs[f"tile_{x}"], common.extents[x], _KNOBS[f"tile_{x}"]) for x in "mn"):
             return None
         a, b = (
             Tile.of(operand, count, knobs["k_bytes"] // 4, workload.dtype, 4, operand.k_major, device.sm)
@@ -100,4 +102,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
     emit_tiled(p, static, s, _Multiplier)
 
 
-FAMILY = Family("simt", 1, (Matmul, Conv2d), _KNOBS, _planner, _emit)
+FAMILY = Family("simt", 1, PRODUCTS, _KNOBS, _planner, _emit)

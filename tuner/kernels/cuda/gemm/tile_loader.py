@@ -67,7 +67,7 @@ class TileLoader:
         self._stride, self._count = threads // tile.across, tile.loads(threads)
         lines = tile.rows if tile.operand.k_major else tile.depth
         self._active = self._line < lines if self._stride > lines else True
-        self._width = 1 if tile.operand.source == "matrix" else 3
+        self._width = addresses.width
         self._rows = p.array("int32", self._count * self._width, "row_parts")
         self._held = p.array(addresses.tensor.dtype, self._count, "held")
 

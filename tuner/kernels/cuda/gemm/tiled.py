@@ -2,6 +2,8 @@
 
 A block owns one tile of the output and one part of k. Tiles of both operands go round a ring of stages in shared
 memory, loaded `stages - 1` steps ahead of their use. At the end the ring's memory holds the sums on their way out.
+
+In a gated product, the first half of the second tile's rows comes from `gate` and the other half from `up`.
 """
 
 from collections.abc import Callable
@@ -14,9 +16,10 @@ from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.cuda.lib.divisor import Divisor, Raster
 from tuner.kernels.cuda.lib.launch import launch
 from tuner.kernels.family import Footprint, Plan, ceil_div, splits_evenly
-from tuner.kernels.program import Expr, Program, every, minimum, select
-from tuner.ops.conv2d import Conv2d
-from tuner.ops.matmul import Matmul
+from tuner.kernels.program import Expr, Program, every, maximum, minimum, select
+from tuner.kernels.windows import Phases, read_axes, read_interleavings
+from tuner.ops.gated_matmul import GatedMatmul, split_gate, weight_names
+from tuner.ops.lib.product import Product
 from warmtune._runtime.device import Device
 from warmtune._runtime.dtypes import size_in_bytes
 
@@ -61,18 +64,21 @@ class Multiplier(Protocol):
 class TiledPlanner:
     """The part of planning that `simt` and `mma` share."""
 
-    def __init__(self, workload: Matmul | Conv2d, device: Device) -> None:
-        self._workload, self._device = workload, device
-        *self.operands, sizes = describe_operands(workload)
-        self._output, output_sizes = describe_output(workload)
+    def __init__(self, workload: Product | GatedMatmul, device: Device) -> None:
+        self.product, gate = split_gate(workload)
+        self._device = device
+        *self.operands, sizes = describe_operands(self.product)
+        self._output, output_sizes = describe_output(self.product, gate)
         self.sizes = sizes | output_sizes
-        self._duplication = lowered_duplication(workload)
+        self.extents = {"m": sizes["m"], "n": sizes["n"] * self._output.products}
+        """The rows and columns of sums."""
+        self._duplication = lowered_duplication(self.product)
 
     def plan(
         self, tiles: tuple[Tile, Tile], threads: int, piece: tuple[int, int], stages: int, split: int, peak_share: float
     ) -> Plan | None:
         (a, b), sizes, device = tiles, self.sizes, self._device
-        count = sizes["batch"] * ceil_div(sizes["m"], a.rows) * ceil_div(sizes["n"], b.rows)
+        count = sizes["batch"] * ceil_div(sizes["m"], a.rows) * ceil_div(self.extents["n"], b.rows)
         all_steps = ceil_div(sizes["k"], a.depth)
         steps = ceil_div(all_steps, split)
         if not splits_evenly(all_steps, split) or (split > 1 and count * split > 6 * device.cores):
@@ -86,7 +92,7 @@ class TiledPlanner:
         output = with_split(self._output, sizes["outputs"], split, device)
         if output is None or registers > _MAX_REGISTERS + 32:
             return None
-        static = StaticParams(self._workload.dtype, tiles, output[0], stages, threads, piece)
+        static = StaticParams(self.product.dtype, tiles, output[0], stages, threads, piece)
         if static.shared_bytes > device.shared_bytes:
             return None
         depth = count * split * steps * a.depth
@@ -109,9 +115,15 @@ def emit_tiled(
     p: Program, static: StaticParams, s: Any, multiplier: Callable[[Program, StaticParams, Expr], Multiplier]
 ) -> None:
     a, b = static.tiles
-    addresses = [Addresses(p, tile.operand, s) for tile in static.tiles]
+    width, gate = b.rows // static.output.products, static.output.gate
+    pieces = [a, *[b._replace(rows=width)] * static.output.products]
+    names = [a.operand.tensor, *(weight_names(gate) if gate else [b.operand.tensor])]
+    offsets = [0, a.nbytes, a.nbytes + pieces[1].nbytes]
+    addresses = [Addresses(p, tile.operand, s, name) for tile, name in zip(pieces, names, strict=True)]
+    transposed, rank = "filters" in (a.operand.source, b.operand.source), a.operand.rank
+    phases = Phases(p, read_axes(s, rank), read_interleavings(s, rank)) if transposed else None
     finish = Finish(p, static.output, s, b.rows, static.threads)
-    rows, columns = (s.m + a.rows - 1) // a.rows, (s.n + b.rows - 1) // b.rows
+    rows, columns = (s.m + a.rows - 1) // a.rows, (s.n + width - 1) // width
     raster, by_split, by_plane = (
         Raster(p, rows, columns, minimum(rows, _BAND)),
         Divisor(p, s.split_k),
@@ -121,25 +133,32 @@ def emit_tiled(
     with launch(p, blocks, static.threads, static.shared_bytes, cluster=finish.cluster) as at:
         tile, part = by_split.divmod(at.block)
         batch, tile_row, tile_column = raster.locate(tile)
-        first_row, first_column = p.let(tile_row * a.rows, "first_row"), p.let(tile_column * b.rows, "first_column")
+        batch, phase = phases.split(batch) if phases else (batch, None)
+        first_row, first_column = p.let(tile_row * a.rows, "first_row"), p.let(tile_column * width, "first_column")
         first_k = p.let(part * s.steps * a.depth, "first_k")
-        end_k = p.let(minimum(first_k + s.steps * a.depth, s.k), "end_k")
+        end_k = p.let(minimum(first_k + s.steps * a.depth, phase.taps * s.group_channels if phase else s.k), "end_k")
+        steps = s.steps
+        if phase:
+            steps = p.let(ceil_div(maximum(end_k - first_k, 0), a.depth), "steps")
+            for each in addresses:
+                each.enter(phase)
         loaders = [
             TileLoader(p, *pair, static.dtype, at.thread, static.threads)
-            for pair in zip(static.tiles, addresses, strict=True)
+            for pair in zip(pieces, addresses, strict=True)
         ]
         loaders[0].aim(batch, first_row, s.m)
-        loaders[1].aim(batch, first_column, s.n)
+        for loader in loaders[1:]:
+            loader.aim(batch, first_column, s.n)
 
         def start(stage: Expr, step: Expr, part: int = 0, parts: int = 1) -> None:
-            for loader, offset in zip(loaders, (0, a.nbytes), strict=True):
+            for loader, offset in zip(loaders, offsets, strict=False):
                 loader.start(stage + offset, first_k + step * a.depth, end_k, part, parts)
 
         def land(stage: Expr) -> None:
             if a.asynchronous or b.asynchronous:
                 ptx.commit_copies(p)
-            loaders[0].land(stage)
-            loaders[1].land(stage + a.nbytes)
+            for loader, offset in zip(loaders, offsets, strict=False):
+                loader.land(stage + offset)
 
         def synchronise(pending: int) -> None:
             if a.asynchronous or b.asynchronous:
@@ -148,13 +167,17 @@ def emit_tiled(
 
         def locate(row: Expr, column: Expr) -> tuple[Expr, Expr, Expr]:
             row, column = p.let(first_row + row, "row"), p.let(first_column + column, "column")
+            exists, channels_first = every(row < s.m, column < s.n), static.output.channels_first
+            if phase:
+                in_phase, pixel = phase.output(*addresses[channels_first].pixel(column if channels_first else row))
+                exists, (row, column) = every(exists, in_phase), (row, pixel) if channels_first else (pixel, column)
             index, channel = batch * s.out_batch_stride + row * s.out_pitch, column
-            if static.output.channels_first:
+            if channels_first:
                 image, pixel = by_plane.divmod(column)
                 index, channel = index + image * s.out_channels * s.plane + pixel, batch * s.m + row
             else:  # the batch of a convolution is its groups, which lie side by side in a row
                 index, channel = index + column, select(s.out_pitch > s.n, batch * s.n, 0) + column
-            return every(row < s.m, column < s.n), p.let(index, "index"), channel
+            return exists, p.let(index, "index"), channel
 
         with p.loop(static.stages - 1, "step") as step:
             start(at.shared + step * static.stage_bytes, step)
@@ -165,7 +188,7 @@ def emit_tiled(
         reading, writing = p.variable(at.shared, "reading"), p.variable(last, "writing")
         synchronise(static.stages - 2)
         sums.read(at.shared, at.shared + a.nbytes, 0)
-        with p.loop(s.steps, "step") as step:
+        with p.loop(steps, "step") as step:
             # Each slice is read while the one before is multiplied, and the loads are spread among the slices.
             for index in range(sums.slices - 1):
                 sums.read(reading[0], reading[0] + a.nbytes, index + 1)

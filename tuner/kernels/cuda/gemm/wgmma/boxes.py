@@ -6,7 +6,7 @@ from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Expr, Program, every
 
-_MAX_BOX_SIDE = 256
+MAX_BOX_SIDE = 256
 
 
 class Box(NamedTuple):
@@ -24,7 +24,7 @@ def best_box(outputs: tuple[int, int, int], tile_m: int, stride: tuple[int, int]
     """The box that covers images × height × width outputs in the fewest tiles, and then with the fewest loads."""
     images, out_height, out_width = outputs
     widest, tallest = (
-        (_MAX_BOX_SIDE - extra - 1) // step + 1 for step, extra in zip(stride[::-1], halo[::-1], strict=True)
+        (MAX_BOX_SIDE - extra - 1) // step + 1 for step, extra in zip(stride[::-1], halo[::-1], strict=True)
     )
     boxes = []
     for width in range(min(out_width, tile_m, widest), 0, -1):

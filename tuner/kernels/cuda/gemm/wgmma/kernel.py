@@ -1,32 +1,36 @@
-"""Puts the `wgmma` kernel together: which tiles a block takes, and what each of its warps does with them."""
+"""Puts the `wgmma` kernel together: what each warp of a block does with the block's tiles."""
 
 from types import SimpleNamespace
 from typing import Any
 
 from tuner.kernels.cuda.gemm.finish import Finish, staged_pitch
 from tuner.kernels.cuda.gemm.wgmma.boxes import Boxes
-from tuner.kernels.cuda.gemm.wgmma.producer import Producer, Tile
+from tuner.kernels.cuda.gemm.wgmma.producer import Producer
 from tuner.kernels.cuda.gemm.wgmma.ring import Cursor, Ring
 from tuner.kernels.cuda.gemm.wgmma.static import StaticParams
 from tuner.kernels.cuda.gemm.wgmma.store import Store
+from tuner.kernels.cuda.gemm.wgmma.tiles import Progress, Schedule, Tile
 from tuner.kernels.cuda.lib import hopper, ptx
-from tuner.kernels.cuda.lib.divisor import Divisor, Raster
+from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.launch import Position, admit_next_kernel, await_previous_kernel, launch
-from tuner.kernels.program import Array, Expr, Program, const, every, minimum
+from tuner.kernels.program import Array, Expr, Program, const, every
 from tuner.kernels.tir import tirx
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 _TURN_BARRIER = 3
 _OFFSET_MASK = 0x3FFFF
 """In a cluster, the bits of a shared address above these name the block."""
-_NO_WINDOW = dict.fromkeys(
-    ("height", "out_height", "box_h", "box_n", "kernel_h", "kernel_w", "stride_h", "stride_w"), 1
-)
+_DEFAULT_SIZES = {
+    **dict.fromkeys(("height", "out_height", "box_h", "box_n", "groups"), 1),
+    **{f"{name}_{axis}": 1 for name in ("kernel", "stride", "dilation") for axis in "dhw"},
+    **dict.fromkeys(("pad_d", "pad_h", "pad_w", "halo_h", "halo_w"), 0),
+}
+"""The sizes that a plan leaves out where it has no window, no third axis or no groups."""
 
 
 def emit(p: Program, static: StaticParams, s: Any) -> None:
-    if not static.windowed:
-        s = SimpleNamespace(**vars(s), **_NO_WINDOW, halo_h=0, halo_w=0, width=s.out_width, images=s.batch)
+    sizes = {**_DEFAULT_SIZES, "width": s.out_width, "images": s.batch, **vars(s)}
+    s = SimpleNamespace(**{"slices": sizes["images"], **sizes})
     _Kernel(p, static, s).write()
 
 
@@ -34,11 +38,9 @@ class _Kernel:
     def __init__(self, p: Program, static: StaticParams, s: Any) -> None:
         self._p, self._static, self._s = p, static, s
         self._ring, self._boxes = Ring(p, static, s), Boxes(p, s)
-        self._raster = Raster(p, s.tile_rows, s.tile_columns, s.band)
+        self._schedule = Schedule(p, static, s, self._boxes)
         self._producer = Producer(p, static, s, self._ring)
-        self._by_clusters = Divisor(p, s.blocks // static.cluster_blocks)
         self._by_plane = Divisor(p, s.plane)
-        self._by_sharers = Divisor(p, static.cluster_blocks if static.slots else s.split_k)
 
     def write(self) -> None:
         p, static, s = self._p, self._static, self._s
@@ -60,7 +62,7 @@ class _Kernel:
             self._ring.place(at.shared)
             self._warp = p.let(ptx.shuffle(p, at.thread // 32, 0, "idx"), "warp")  # known to be the same in all lanes
             self._lane = p.let(at.thread % 32, "lane")
-            self._share_work(at.block)
+            self._schedule.share(at.block)
             self._set_up(out)
             if isinstance(out, Store):
                 self._run_persistent(out)
@@ -68,33 +70,6 @@ class _Kernel:
                 self._run_one_tile(at, out)
         if isinstance(out, Finish):
             out.add_partial_sums()
-
-    def _share_work(self, block: Expr) -> None:
-        """Find this block's tiles and steps.
-
-        `rank` is its place among the blocks that multicast to each other, or among those that split a tile.
-        """
-        p, static, s = self._p, self._static, self._s
-        self._first_tile, self._rank = self._by_sharers.divmod(block)
-        self._tiles, self._first_step, self._steps = 1, 0, s.steps
-        if static.slots:
-            left = s.batch * s.tile_rows * s.tile_columns - self._first_tile
-            self._tiles, _ = self._by_clusters.divmod(left + self._by_clusters.size - 1, "tiles")
-        else:
-            all_steps = (s.depth + static.depth - 1) // static.depth * s.kernel_h * s.kernel_w
-            self._first_step = p.let(self._rank * s.steps, "first_step")
-            self._steps = p.let(minimum(s.steps, all_steps - self._first_step), "steps")
-
-    def _locate(self, turn: Expr) -> Tile:
-        p, static = self._p, self._static
-        matrix, *places = self._raster.locate(self._first_tile + turn * self._by_clusters.size)
-        row, column = (
-            at * 2 + self._rank if pair == 2 else at for at, pair in zip(places, static.cluster, strict=True)
-        )
-        x, y, image = self._boxes.corner(matrix, row) if static.windowed else (row * static.tile_m, 0, matrix)
-        return Tile(
-            matrix, (p.let(x, "x"), p.let(y, "y"), p.let(image, "image")), p.let(column * static.tile_n, "column")
-        )
 
     def _set_up(self, out: Store | Finish) -> None:
         """Initialise the barriers and fetch the tensor maps. All of this can overlap the previous kernel."""
@@ -117,10 +92,10 @@ class _Kernel:
         with p.when(tirx.EQ(self._warp, 4 * self._static.warpgroups)), p.when(hopper.elect(p)):
             await_previous_kernel(p)
             admit_next_kernel(p)
-            self._producer.run(self._tiles, self._locate, self._first_step, self._steps, self._rank)
+            self._producer.run(self._schedule)
 
     def _run_persistent(self, store: Store) -> None:
-        p, static = self._p, self._static
+        p, static, schedule = self._p, self._static, self._schedule
         with p.when(self._warp >= 4 * static.warpgroups):
             if static.trades_registers:
                 hopper.set_registers(p, "dec", _PRODUCER_REGISTERS)
@@ -131,11 +106,16 @@ class _Kernel:
             team, warp = p.divmod(self._warp, 4) if static.pingpong else (0, self._warp)
             store.join(team, warp, self._lane, self._first_row(warp))
             await_previous_kernel(p)
-            with p.loop((self._tiles - team + static.teams - 1) // static.teams, "done") as done:
+            progress = Progress(p, static, self._s, schedule)
+            with p.loop((schedule.tiles - team + static.teams - 1) // static.teams, "done") as done:
                 turn = p.let(done * static.teams + team, "turn")
-                tile = self._locate(turn)
+                if static.pingpong and static.transposed:
+                    with p.when(turn > 0):
+                        progress.count(schedule.locate(turn - 1))
+                tile = schedule.locate(turn)
                 store.begin(tile)
-                store.finish(tile, self._multiply(turn, team, warp), done)
+                store.finish(tile, self._multiply(tile, turn, progress, team, warp), done)
+                progress.count(tile)
             store.drain()
         if static.cluster_blocks > 1:  # the other block's warps still arrive at this one's barriers
             hopper.arrive_cluster(p, publish=False)
@@ -143,31 +123,36 @@ class _Kernel:
 
     def _run_one_tile(self, at: Position, finish: Finish) -> None:
         p, static, s, channels_first = self._p, self._static, self._s, self._static.output.channels_first
-        tile, staged = self._locate(0), at.shared + static.ring_offset
+        tile, staged = self._schedule.locate(0), at.shared + static.ring_offset
         rows = static.tile_n if channels_first else s.box_rows
 
         def locate(row: Expr, column: Expr) -> tuple[Expr, Expr, Expr]:
             row, column = (column, row) if channels_first else (row, column)
             in_box, place = self._boxes.pixel(row) if static.windowed else (True, (row, 0, 0))
             x, y, image = (p.let(a + b) for a, b in zip(tile.corner, place, strict=True))
-            channel, pixel = p.let(tile.column + column, "channel"), (image * s.out_height + y) * s.out_width + x
+            channel = p.let(tile.column + column, "channel")
+            pixel = ((tile.matrix * s.images + image if static.volume else image) * s.out_height + y) * s.out_width + x
             exists = every(in_box, x < s.out_width, y < s.out_height, image < s.images, channel < s.n)
+            if tile.phase:
+                in_phase, pixel = tile.phase.output(image, (y, x))
+                exists = every(exists, in_phase)
+            channel, channels = tile.group * s.n + channel, s.groups * s.n
             if channels_first:
                 image, pixel = self._by_plane.divmod(pixel)
-                return exists, p.let((image * s.n + channel) * s.plane + pixel, "index"), channel
-            return exists, p.let(pixel * s.n + channel, "index"), channel
+                return exists, p.let((image * channels + channel) * s.plane + pixel, "index"), channel
+            return exists, p.let(pixel * channels + channel, "index"), channel
 
         with p.when(self._warp >= 4 * static.warpgroups):
             self._produce()
         with p.otherwise():
             await_previous_kernel(p)
             finish.prefetch(at.thread, static.team_threads, rows, locate)
-            sums = self._multiply(0, 0, self._warp)
+            sums = self._multiply(tile, 0, Progress(p, static, s, self._schedule), 0, self._warp)
             hopper.sync_threads(p, 1, static.team_threads)  # the sums take the ring's place
             self._stage(sums, staged)
         ptx.sync_warp(p)
         await_previous_kernel(p)
-        finish.store(at.thread, staged, rows, locate, self._rank)
+        finish.store(at.thread, staged, rows, locate, self._schedule.rank)
 
     def _stage(self, sums: Array, staged: Expr) -> None:
         p, static, pitch = self._p, self._static, staged_pitch(self._static.staged[1])
@@ -181,14 +166,14 @@ class _Kernel:
     def _first_row(self, warp: Expr) -> Expr:
         return warp // 4 * (64 * self._static.bands) + warp % 4 * 16
 
-    def _multiply(self, turn: Expr, team: Expr, warp: Expr) -> Array:
+    def _multiply(self, tile: Tile, turn: Expr, progress: Progress, team: Expr, warp: Expr) -> Array:
         """Compute one tile's sums. Each step's products run while the next step's are being issued."""
         p, static, ring = self._p, self._static, self._ring
         sums = p.array(ptx.fragment_dtype(static.dtype), static.sums, "sums")
-        at, previous = Cursor(ring, turn, self._first_step), p.variable(0, "previous")
+        at, previous = Cursor(ring, tile, turn, progress), p.variable(0, "previous")
         with p.when(every(static.pingpong, turn > 0)):
             hopper.sync_threads(p, _TURN_BARRIER + team, 256)
-        with p.loop(self._steps, "step") as step:
+        with p.loop(tile.steps, "step") as step:
             hopper.await_barrier(p, ring.filled(at.stage[0]), at.parity[0])
             self._issue(sums, at, warp // 4 * static.bands, const(step, "int32"))
             hopper.await_products(p, 1)
@@ -196,7 +181,7 @@ class _Kernel:
                 ring.release(previous[0], self._lane)
             previous[0] = at.stage[0]
             at.advance()
-        with p.when(every(static.pingpong, turn + 1 < self._tiles)):
+        with p.when(every(static.pingpong, turn + 1 < self._schedule.tiles)):
             hopper.sync_threads(p, _TURN_BARRIER + 1 - team, 256, "arrive")
         hopper.await_products(p, 0)
         hopper.pin(p, sums, static.sums)

@@ -1,15 +1,19 @@
 """Which `wgmma` configs fit. The ring's depth is no knob: it takes the shared memory that `resident` leaves a block."""
 
 import functools
+import math
 
 from tuner.kernels.cuda.gemm.finish import describe_output, staged_pitch, with_split
-from tuner.kernels.cuda.gemm.operands import is_pointwise, lowered_duplication, window_sizes
-from tuner.kernels.cuda.gemm.wgmma.boxes import Box, best_box
+from tuner.kernels.cuda.gemm.operands import is_pointwise, lowered_duplication
+from tuner.kernels.cuda.gemm.wgmma.boxes import MAX_BOX_SIDE, Box, best_box
 from tuner.kernels.cuda.gemm.wgmma.repack import Reading, choose_reading
 from tuner.kernels.cuda.gemm.wgmma.static import MAX_STAGES, SWIZZLE_PERIOD, StaticParams
 from tuner.kernels.family import Footprint, Knobs, Plan, Planner, ceil_div, oversized, round_up, splits_evenly
-from tuner.ops.conv2d import Conv2d
-from tuner.ops.matmul import Matmul
+from tuner.kernels.windows import axes_of, tap_counts, window_sizes
+from tuner.ops.gated_matmul import GatedMatmul, split_gate
+from tuner.ops.lib.convolution import Convolution
+from tuner.ops.lib.product import Product
+from tuner.ops.lib.transposed import TransposedConvolution
 from warmtune._runtime.device import Device
 from warmtune._runtime.dtypes import size_in_bytes
 
@@ -27,51 +31,71 @@ KNOBS = {
 _BAND = 16
 _MAX_STRIDE = 8
 _MAX_HALO = 64
+_MAX_LINE_HALO = MAX_BOX_SIDE - 64
+"""A box that is a single line wastes no products on its halo, which only has to leave room for a tile."""
+_FEWEST_GROUP_CHANNELS = 16
 _MAX_REPACKED_BYTES = 2**30
 _RESERVED_SHARED_BYTES = 1024
 _SPARE_REGISTERS = 32
 
 
-def planner(workload: Matmul | Conv2d, device: Device) -> Planner | None:
+def planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
     if device.sm != 90 or workload.arithmetic == "float32":
         return None
-    if isinstance(workload, Conv2d) and (workload.groups > 1 or max(workload.stride) > _MAX_STRIDE):
+    product, gate = split_gate(workload)
+    readings = choose_reading(product, 0), choose_reading(product, 1)
+    if sum(reading.nbytes for reading in readings) > _MAX_REPACKED_BYTES or (gate and readings[1].repack):
         return None
-    readings = choose_reading(workload, 0), choose_reading(workload, 1)
-    if sum(reading.nbytes for reading in readings) > _MAX_REPACKED_BYTES:
+    if isinstance(product, Convolution) and not _suits(product, readings[0]):
         return None
-    return _Planner(workload, device, readings).plan
+    return _Planner(product, gate, device, readings).plan
+
+
+def _suits(conv: Convolution, data: Reading) -> bool:
+    if max(axis.stride for axis in axes_of(conv)) > _MAX_STRIDE or 0 in tap_counts(conv):
+        return False
+    narrowest = min(conv.in_channels, conv.out_channels) // conv.groups
+    return conv.groups == 1 or (conv.channels_last and not data.repack and narrowest >= _FEWEST_GROUP_CHANNELS)
 
 
 class _Planner:
-    def __init__(self, workload: Matmul | Conv2d, device: Device, readings: tuple[Reading, Reading]) -> None:
+    def __init__(self, workload: Product, gate: str | None, device: Device, readings: tuple[Reading, Reading]) -> None:
         self._workload, self._device, self._readings = workload, device, readings
-        self._output, output_sizes = describe_output(workload)
-        self._conv = conv = workload if isinstance(workload, Conv2d) and not is_pointwise(workload) else None
+        self._output, output_sizes = describe_output(workload, gate)
         self._k_major = readings[0].k_major, readings[1].k_major
-        if conv and self._output.channels_first:  # a run of a tile's pixels may cross the end of its box's line
-            self._output = self._output._replace(vector=1)
         batch, m, n, k = workload.gemm
         self._sizes = output_sizes | {"batch": batch, "n": n, "depth": k, "out_width": m}
         self._sizes |= dict(readings[0].sizes + readings[1].sizes)
-        self._taps = conv.kernel[0] * conv.kernel[1] if conv else 1
-        if conv:
-            image = {"images": conv.batch, "height": conv.height, "width": conv.width, "depth": conv.in_channels}
-            self._sizes |= image | window_sizes(conv) | {"out_height": conv.out_height, "out_width": conv.out_width}
-        self._k_bytes = 64 if self._sizes["depth"] * size_in_bytes(workload.dtype) <= 64 else 128
-        self._halo = (conv.span[0] - 1, conv.span[1] - 1) if conv and conv.stride == (1, 1) else (0, 0)
         self._storable = n * size_in_bytes(workload.out_dtype) % 16 == 0 and not self._output.channels_first
+        self._conv: Convolution | None = None
+        self._tap_counts, self._halo, self._sets_of_columns = {1}, (0, 0), 1
+        if isinstance(workload, Convolution) and not (is_pointwise(workload) and workload.groups == 1):
+            self._describe_convolution(workload)
+        self._k_bytes = 64 if self._sizes["depth"] * size_in_bytes(workload.dtype) <= 64 else 128
         self._tiles_m = {v for v in KNOBS["tile_m"] if not oversized(v, m, KNOBS["tile_m"])}
-        self._tiles_n = {v for v in KNOBS["tile_n"] if not oversized(v, n, KNOBS["tile_n"])}
+        self._tiles_n = {v for v in KNOBS["tile_n"] if not oversized(v, n * self._output.products, KNOBS["tile_n"])}
         if workload.dtype == "int8":  # TVM's instruction table ends at 224 columns for integers
             self._tiles_n.discard(256)
         self._box = functools.cache(self._find_box)
 
+    def _describe_convolution(self, conv: Convolution) -> None:
+        self._conv, self._axes, self._sets_of_columns = conv, axes_of(conv, 3), conv.gemm.batch
+        deep, down, across = self._axes
+        stacks = {"batch": conv.batch, "images": deep.outputs} if conv.rank == 3 else {"batch": 1, "images": conv.batch}
+        self._sizes |= stacks | window_sizes(conv, max(2, conv.rank)) | {"depth": conv.in_channels // conv.groups}
+        self._sizes |= {"groups": conv.groups} if conv.groups > 1 else {}
+        self._tap_counts = {taps // deep.kernel for taps in tap_counts(conv)}
+        fits = across.halo <= _MAX_LINE_HALO if conv.rank == 1 else max(down.halo, across.halo) <= _MAX_HALO
+        if fits and down.stride == across.stride == 1:
+            self._halo = down.halo, across.halo
+        if isinstance(conv, TransposedConvolution):  # one tensor map serves all phases only if they have one size
+            self._storable &= not any(out % stride for out, stride in zip(conv.out_size, conv.stride, strict=True))
+
     def _find_box(self, tile_m: int, halo: bool) -> Box:
-        if conv := self._conv:
-            return best_box(
-                (conv.batch, conv.out_height, conv.out_width), tile_m, conv.stride, self._halo if halo else (0, 0)
-            )
+        if self._conv:
+            _, down, across = self._axes
+            outputs = self._sizes["images"], down.outputs, across.outputs
+            return best_box(outputs, tile_m, (down.stride, across.stride), self._halo if halo else (0, 0))
         m = self._workload.gemm.m
         rows = min(m, tile_m)
         return Box(ceil_div(m, tile_m), rows if self._k_major[0] else tile_m, rows, 1, 1, rows)
@@ -84,9 +108,19 @@ class _Planner:
             return None
         if knobs["tile_m"] not in self._tiles_m or knobs["tile_n"] not in self._tiles_n:
             return None
-        if knobs["halo"] and not 0 < max(self._halo) <= _MAX_HALO:
+        if knobs["halo"] and not any(self._halo):
             return None
-        output = with_split(self._output, self._sizes["outputs"], split, self._device)
+        if store and knobs["tile_n"] // self._output.products % 16:
+            return None
+        conv, box = self._conv, self._box(knobs["tile_m"], bool(knobs["halo"]))
+        if conv and (box.images - 1) * self._axes[0].stride >= MAX_BOX_SIDE:
+            return None
+        output = with_split(
+            self._output._replace(vector=self._vector(box, bool(knobs["halo"]))),
+            self._sizes["outputs"],
+            split,
+            self._device,
+        )
         if output is None:
             return None
         static = StaticParams(
@@ -106,31 +140,42 @@ class _Planner:
             resident=knobs["resident"],
             shared_bytes=(self._device.shared_bytes + _RESERVED_SHARED_BYTES) // knobs["resident"]
             - _RESERVED_SHARED_BYTES,
+            volume=conv is not None and conv.rank == 3,
+            grouped="groups" in self._sizes,
+            transposed=isinstance(conv, TransposedConvolution),
         )
-        chunks = static.tile_n // static.chunk_n
+        chunks = static.out_n // static.chunk_n
         if store == 1 and (chunks <= 2 or "residual" in static.output.epilogue):  # a residual arrives in the slots
             return None
         return self._fit(static._replace(slots=chunks) if store == 2 else static, split, output[1])
+
+    def _vector(self, box: Box, halo: bool) -> int:
+        """With channels first, a run of a tile's pixels must not cross the end of a line of its box."""
+        if not (self._conv and self._output.channels_first):
+            return self._output.vector
+        line = box.width + self._halo[1] * (halo and box.images > 1)
+        return math.gcd(self._output.vector, box.width, line) if self._conv.rank == 1 else 1
 
     def _fit(self, static: StaticParams, split: int, workspace_bytes: int) -> Plan | None:
         if static.bands > (3 if static.pingpong else 2) or static.sums + _SPARE_REGISTERS > _registers(static):
             return None
         box, sizes, places = self._box(static.tile_m, static.halo), self._sizes, self._device.cores * static.resident
-        grid = box.tiles, ceil_div(sizes["n"], static.tile_n)
+        grid = box.tiles, ceil_div(sizes["n"], static.out_n)
         tile_rows, tile_columns = ceil_div(grid[0], static.cluster[0]), ceil_div(grid[1], static.cluster[1])
-        tiles = sizes["batch"] * tile_rows * tile_columns * static.cluster_blocks
+        tiles = sizes["batch"] * tile_rows * tile_columns * self._sets_of_columns * static.cluster_blocks
         if static.cluster_blocks > 1 and (2 * tiles < self._device.cores or not _pairs_up(static, grid)):
             return None
         if static.pingpong and tiles <= self._device.cores:
             return None
         if not static.slots and (split > 1 or self._storable) and tiles * split > places:
             return None
-        reuse = self._taps if static.halo else 1
-        all_loads = ceil_div(sizes["depth"], static.depth) * self._taps // reuse
-        if not splits_evenly(all_loads, split):
+        chunks = ceil_div(sizes["depth"], static.depth) * sizes.get("kernel_d", 1)
+        if not all(splits_evenly(chunks if static.halo else chunks * taps, split) for taps in self._tap_counts):
             return None
-        steps = ceil_div(all_loads, split) * reuse
-        ring = self._ring(static, box, reuse, steps * ceil_div(tiles, places - 1))
+        taps = max(self._tap_counts)
+        reuse, least_reuse = (taps, min(self._tap_counts)) if static.halo else (1, 1)
+        steps = ceil_div(chunks * taps // reuse, split) * reuse
+        ring = self._ring(static, box, least_reuse, steps * ceil_div(tiles, places - 1))
         if ring is None:
             return None
         a_bytes = box.loaded * static.k_bytes
@@ -152,7 +197,7 @@ class _Planner:
             "blocks": min(tiles, places - places % static.cluster_blocks) if static.slots else tiles * split,
             "tile_rows": tile_rows,
             "tile_columns": tile_columns,
-            "band": 1 if tile_columns * static.cluster[1] <= 8 else min(tile_rows, _BAND // static.cluster[0]),
+            "band": self._band(static, tile_rows, tile_columns, places),
             "split_k": split,
             "steps": steps,
             "box_w": box.width,
@@ -163,6 +208,12 @@ class _Planner:
             halo = self._halo if static.halo else (0, 0)
             schedule |= {"box_h": box.height, "box_n": box.images, "halo_h": halo[0], "halo_w": halo[1]}
         return self._with_repacks(Plan(static, sizes | schedule | ring, footprint, workspace_bytes))
+
+    def _band(self, static: StaticParams, rows: int, columns: int, places: int) -> int:
+        """How many rows of tiles are finished in one column before the next column starts."""
+        if len(self._tap_counts) > 1:  # a round of tiles from one phase gives every block the same work
+            return min(rows, max(1, places // static.cluster_blocks))
+        return 1 if columns * static.cluster[1] <= 8 else min(rows, _BAND // static.cluster[0])
 
     def _with_repacks(self, plan: Plan) -> Plan:
         for name, (_, repack, nbytes, _) in zip("ab", self._readings, strict=True):

@@ -1,21 +1,21 @@
 """The one thread that keeps the copy engine filling the ring."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from tuner.kernels.cuda.gemm.wgmma.repack import readable
 from tuner.kernels.cuda.gemm.wgmma.ring import Cursor, Ring
 from tuner.kernels.cuda.gemm.wgmma.static import StaticParams
+from tuner.kernels.cuda.gemm.wgmma.tiles import Progress, Schedule, Tile
 from tuner.kernels.cuda.lib import hopper
-from tuner.kernels.program import Expr, Program, select
+from tuner.kernels.cuda.lib.divisor import Divisor
+from tuner.kernels.family import ceil_div
+from tuner.kernels.program import Array, Expr, Program, select
 from tuner.kernels.tir import tirx
+from tuner.ops.gated_matmul import weight_names
 
-
-class Tile(NamedTuple):
-    matrix: Expr
-    corner: tuple[Expr, Expr, Expr]
-    """The x, y and image of its first output."""
-    column: Expr
+Load = tuple[hopper.TensorMap, int, tuple[Expr, ...]]
+"""A box of a tensor: the tensor, the box's offset in the stage, and its corner."""
 
 
 class Producer:
@@ -23,67 +23,94 @@ class Producer:
 
     def __init__(self, p: Program, static: StaticParams, s: Any, ring: Ring) -> None:
         self._p, self._static, self._s, self._ring = p, static, s, ring
-        taps, tf32 = s.kernel_h * s.kernel_w, static.dtype == "float32"
-        a, b = (readable(p, name, repack, s) for name, repack in zip("ab", static.repacks, strict=True))
+        self._tf32 = static.dtype == "float32"
+        a = readable(p, "a", static.repacks[0], s)
+        weights = [readable(p, name, static.repacks[1], s) for name in weight_names(static.output.gate)]
         a_depth, b_depth = (s.padded_depth if repack else s.depth for repack in static.repacks)
-        if static.k_major[0]:
-            shape = (a_depth, s.width, s.height, s.images)
-            box = (
-                static.depth,
-                (s.box_w - 1) * s.stride_w + 1 + s.halo_w,
-                (s.box_h - 1) * s.stride_h + 1 + s.halo_h,
-                s.box_n,
-            )
-        else:
-            shape, box = (s.width, s.depth, 1, s.images), (64, static.depth, 1, 1)
-        self._a = hopper.TensorMap(p, a, shape, box, (1, s.stride_w, s.stride_h, 1), tf32=tf32)
-        if static.k_major[1]:
-            shape, box = (b_depth, taps, s.n, s.batch), (static.depth, 1, static.tile_n, 1)
-        else:
-            shape, box = (s.n, 1, s.depth, s.batch), (static.panel_n, 1, static.depth, 1)
-        self._b = hopper.TensorMap(p, b, shape, box, tf32=tf32)
+        self._a, self._b = self._map_data(a, a_depth), [self._map_weights(b, b_depth) for b in weights]
+        if static.volume:
+            self._by_chunks = Divisor(p, ceil_div(s.depth, static.depth))
+
+    def _map_data(self, a: Array, depth: Expr) -> hopper.TensorMap:
+        p, static, s, steps = self._p, self._static, self._s, (1, self._s.stride_w, self._s.stride_h)
+        if not static.k_major[0]:
+            return hopper.TensorMap(p, a, (s.width, s.depth, 1, s.images), (64, static.depth, 1, 1), (*steps, 1))
+        box = (static.depth, (s.box_w - 1) * s.stride_w + 1 + s.halo_w, (s.box_h - 1) * s.stride_h + 1 + s.halo_h)
+        if not static.five_axes:
+            shape = (depth, s.width, s.height, s.images)
+            return hopper.TensorMap(p, a, shape, (*box, s.box_n), (*steps, 1), tf32=self._tf32)
+        pixel, image = depth * s.groups, s.width * s.height
+        return hopper.TensorMap(
+            p,
+            a,
+            (depth, s.width, s.height, s.slices, s.batch * s.slices * image * s.groups),
+            (*box, (s.box_n - 1) * s.stride_d + 1, 1),
+            (*steps, s.stride_d, 1),
+            strides=(pixel, pixel * s.width, pixel * image, depth),
+            tf32=self._tf32,
+        )
+
+    def _map_weights(self, b: Array, depth: Expr) -> hopper.TensorMap:
+        p, static, s, repack = self._p, self._static, self._s, self._static.repacks[1]
+        taps = s.filter_h * s.filter_w if static.transposed else s.kernel_d * s.kernel_h * s.kernel_w
+        matrices = s.groups if static.five_axes else s.batch
+        if not static.k_major[1]:
+            return hopper.TensorMap(p, b, (s.n, taps, s.depth, matrices), (static.panel_n, 1, static.depth, 1))
+        strides = (depth * s.n, depth, depth * s.n * taps) if repack and repack.taps_outermost else None
+        box = (static.depth, 1, static.out_n, 1)
+        return hopper.TensorMap(p, b, (depth, taps, s.n, matrices), box, strides=strides, tf32=self._tf32)
 
     def warm(self) -> None:
-        self._a.warm()
-        self._b.warm()
+        for tensor in (self._a, *self._b):
+            tensor.warm()
 
-    def _a_boxes(self, tile: Tile, at: Cursor) -> Iterator[tuple[int, tuple[Expr, ...]]]:
-        """Each box of one step, with its offset in the stage."""
-        static, s, (x, y, image), k = self._static, self._s, tile.corner, at.chunk[0] * self._static.depth
+    def _a_loads(self, tile: Tile, at: Cursor, tap_z: Expr, k: Expr) -> Iterator[Load]:
+        static, s, (x, y, image), (down, across) = self._static, self._s, tile.corner, tile.axes
         if not static.k_major[0]:
-            yield from ((row * static.k_bytes, (x + row, k, 0, image)) for row in range(0, static.tile_m, 64))
-        elif static.windowed:
-            x = x * s.stride_w - s.pad_w + at.tap_x[0] * s.dilation_w
-            yield 0, (k, x, y * s.stride_h - s.pad_h + at.tap_y[0] * s.dilation_h, image)
+            yield from ((self._a, row * static.k_bytes, (x + row, k, 0, image)) for row in range(0, static.tile_m, 64))
+            return
+        if static.windowed:
+            x = x * across.stride - across.pad + at.tap_x[0] * across.dilation
+            y = y * down.stride - down.pad + at.tap_y[0] * down.dilation
+        if static.five_axes:
+            start = tile.matrix * (s.slices * s.height * s.width * s.groups) + tile.group
+            yield self._a, 0, (k, x, y, image * s.stride_d - s.pad_d + tap_z * s.dilation_d, start)
         else:
-            yield 0, (k, x, y, image)
+            yield self._a, 0, (k, x, y, image)
 
-    def _b_boxes(self, tile: Tile, at: Cursor) -> Iterator[tuple[int, tuple[Expr, ...]]]:
-        static, k = self._static, at.chunk[0] * self._static.depth
+    def _b_loads(self, tile: Tile, at: Cursor, tap_z: Expr, k: Expr) -> Iterator[Load]:
+        static, s = self._static, self._s
+        matrix, tap = tile.group if static.five_axes else tile.matrix, 0
+        if tile.phase:
+            tap = tile.phase.filter_tap((at.tap_y[0], at.tap_x[0]))
+        elif static.windowed:
+            tap = (tap_z * s.kernel_h + at.tap_y[0]) * s.kernel_w + at.tap_x[0]
         if static.k_major[1]:
-            yield (
-                0,
-                (k, at.tap_y[0] * self._s.kernel_w + at.tap_x[0] if static.windowed else 0, tile.column, tile.matrix),
-            )
+            for half, b in enumerate(self._b):
+                yield b, half * static.out_n * static.k_bytes, (k, tap, tile.column, matrix)
         else:
             for column in range(0, static.tile_n, static.panel_n):
-                yield column * static.k_bytes, (tile.column + column, 0, k, tile.matrix)
+                yield self._b[0], column * static.k_bytes, (tile.column + column, tap, k, matrix)
 
-    def run(self, tiles: Expr, locate: Callable[[Expr], Tile], first_step: Expr, steps: Expr, rank: Expr) -> None:
+    def run(self, schedule: Schedule) -> None:
         p, static, ring = self._p, self._static, self._ring
-        with p.loop(tiles, "turn") as turn:
-            tile, at = locate(turn), Cursor(ring, turn, first_step)
-            with p.loop(steps, "step") as step:
+        progress = Progress(p, static, self._s, schedule)
+        with p.loop(schedule.tiles, "turn") as turn:
+            tile = schedule.locate(turn)
+            at = Cursor(ring, tile, turn, progress)
+            with p.loop(tile.steps, "step") as step:
                 needs_a = at.tap_x[0] + at.tap_y[0] == 0 if static.halo else True
+                tap_z, chunk = self._by_chunks.divmod(at.chunk[0]) if static.volume else (0, at.chunk[0])
                 barrier = p.let(ring.filled(at.stage[0]), "barrier")
                 hopper.await_barrier(p, ring.emptied(at.stage[0]), 1 - at.parity[0])
                 hopper.expect_bytes(p, barrier, static.b_bytes + select(needs_a, self._s.a_bytes, 0))
-                for tensor, boxes, offset, needed, blocks in (
-                    (self._a, self._a_boxes, ring.a_offset(at.a_stage[0]), needs_a, static.cluster[1]),
-                    (self._b, self._b_boxes, ring.b_offset(at.stage[0]), True, static.cluster[0]),
+                for loads, offset, needed, blocks in (
+                    (self._a_loads, ring.a_offset(at.a_stage[0]), needs_a, static.cluster[1]),
+                    (self._b_loads, ring.b_offset(at.stage[0]), True, static.cluster[0]),
                 ):
                     # Blocks that share an operand take turns to load it for both.
-                    with p.when(needed), p.when(blocks == 1 or tirx.EQ(step % 2, rank)):
-                        for place, corner in boxes(tile, at):
+                    with p.when(needed), p.when(blocks == 1 or tirx.EQ(step % 2, schedule.rank)):
+                        for tensor, place, corner in loads(tile, at, tap_z, chunk * static.depth):
                             tensor.load(ring.shared + offset + place, corner, barrier, blocks)
                 at.advance()
+            progress.count(tile)

@@ -13,7 +13,9 @@ from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.launch import launch
 from tuner.kernels.family import round_up
 from tuner.kernels.program import Array, Expr, Program, cast, every
-from tuner.ops.conv2d import Conv2d
+from tuner.ops.lib.convolution import Convolution
+from tuner.ops.lib.product import Product
+from tuner.ops.lib.transposed import TransposedConvolution
 from tuner.ops.matmul import Matmul
 from warmtune._runtime.dtypes import size_in_bytes
 
@@ -27,6 +29,8 @@ _TURNS = _SIDE // _LINES
 class Repack(NamedTuple):
     transposes: bool
     prepared: bool
+    taps_outermost: bool
+    """The rows of the copy are in the order of tap and then output channel, as in transposed channels-last weights."""
 
 
 class Reading(NamedTuple):
@@ -38,23 +42,28 @@ class Reading(NamedTuple):
     sizes: tuple[tuple[str, int], ...] = ()
 
 
-def choose_reading(workload: Matmul | Conv2d, side: int) -> Reading:
-    name, shape, dtype = "ab"[side], workload.shapes[side], workload.dtype
+def choose_reading(workload: Product, side: int) -> Reading:
+    name, shape, item = "ab"[side], workload.shapes[side], size_in_bytes(workload.dtype)
     if isinstance(workload, Matmul):
         k_major = workload.transpose_b if side else not workload.transpose_a
         matrices, rows, depth = workload.batch, workload.n if side else workload.m, workload.k
+        run = rows
+    elif isinstance(workload, TransposedConvolution) and side:
+        matrices, rows, depth = workload.groups, math.prod(shape[1:]), shape[0] // workload.groups
+        k_major, run = False, shape[-1] if workload.channels_last else 1
     else:
-        matrices, depth = shape[0], workload.in_channels
+        assert isinstance(workload, Convolution)
+        matrices, depth = shape[0], workload.in_channels // workload.groups
         rows = math.prod(shape[1:]) // depth
-        k_major = workload.layout == "NHWC" or rows == 1
-    item = size_in_bytes(dtype)
-    if (depth if k_major else rows) * item % 16 == 0 and (k_major or (item == 2 and isinstance(workload, Matmul))):
+        k_major, run = workload.channels_last or rows == 1, 1
+    if depth * item % 16 == 0 if k_major else item == 2 and run % 8 == 0:
         return Reading(k_major)
     if k_major:
         matrices, rows = 1, matrices * rows
     padded = round_up(depth, 16 // item)
     sizes = ((f"{name}_matrices", matrices), (f"{name}_rows", rows), ("padded_depth", padded))
-    repack = Repack(not k_major, side == 1 and workload.constant_weights)
+    taps_outermost = side == 1 and isinstance(workload, TransposedConvolution) and workload.channels_last
+    repack = Repack(not k_major, side == 1 and workload.constant_weights, taps_outermost)
     return Reading(True, repack, round_up(matrices * rows * padded * item, 256), sizes)
 
 

@@ -6,6 +6,7 @@ Each stage has a barrier that opens when its bytes have landed, and one that ope
 from typing import Any
 
 from tuner.kernels.cuda.gemm.wgmma.static import MAX_STAGES, StaticParams
+from tuner.kernels.cuda.gemm.wgmma.tiles import Progress, Tile
 from tuner.kernels.cuda.lib import hopper
 from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.program import Expr, Program, select
@@ -57,17 +58,25 @@ class Ring:
 class Cursor:
     """A place in the ring, and the filter tap and slice of channels that belong there."""
 
-    def __init__(self, ring: Ring, tiles_done: Expr, first_step: Expr) -> None:
+    def __init__(self, ring: Ring, tile: Tile, turn: Expr, progress: Progress) -> None:
         p, s = ring.p, ring.s
         self._ring, self._p, self._s = ring, p, s
-        laps, stage = ring.by_stages.divmod(tiles_done * s.steps)
+        self._kernel_h, self._kernel_w = (axis.kernel for axis in tile.axes)
+        laps, stage = ring.by_stages.divmod(progress.steps(turn))
         self.stage, self.parity = p.variable(stage, "stage"), p.variable(laps % 2, "parity")
         self.a_stage = self.stage
         if ring.static.halo:
-            loads, _ = ring.by_taps.divmod(tiles_done * s.steps)
+            if (loads := progress.loads(turn)) is None:
+                loads, _ = ring.by_taps.divmod(progress.steps(turn))
             self.a_stage = p.variable(ring.by_a_stages.divmod(loads)[1], "a_stage")
-        chunk, tap = ring.by_taps.divmod(first_step)
-        y, x = ring.by_kernel_w.divmod(tap)
+        if tile.phase is None:
+            chunk, tap = ring.by_taps.divmod(tile.first_step)
+            y, x = ring.by_kernel_w.divmod(tap)
+        elif ring.static.slots:
+            chunk = y = x = 0
+        else:
+            chunk, tap = p.divmod(tile.first_step, tile.phase.taps)
+            y, x = p.divmod(tap, self._kernel_w)
         self.chunk, self.tap_y, self.tap_x = p.variable(chunk, "chunk"), p.variable(y, "tap_y"), p.variable(x, "tap_x")
 
     def advance(self) -> None:
@@ -78,10 +87,10 @@ class Cursor:
         if not self._ring.static.windowed:
             self.chunk[0] = self.chunk[0] + 1
             return
-        line_done = p.let(self.tap_x[0] + 1 == s.kernel_w, "line_done")
+        line_done = p.let(self.tap_x[0] + 1 == self._kernel_w, "line_done")
         self.tap_x[0] = select(line_done, 0, self.tap_x[0] + 1)
         self.tap_y[0] = select(line_done, self.tap_y[0] + 1, self.tap_y[0])
-        window_done = p.let(self.tap_y[0] == s.kernel_h, "window_done")
+        window_done = p.let(self.tap_y[0] == self._kernel_h, "window_done")
         self.tap_y[0] = select(window_done, 0, self.tap_y[0])
         self.chunk[0] = select(window_done, self.chunk[0] + 1, self.chunk[0])
         if self._ring.static.halo:

@@ -31,6 +31,20 @@ class StaticParams(NamedTuple):
     """How many chunks of an output tile can wait in shared memory for the copy engine; 0 if threads store the tile."""
     resident: int
     shared_bytes: int
+    volume: bool
+    """The convolution has three axes."""
+    grouped: bool
+    transposed: bool
+
+    @property
+    def five_axes(self) -> bool:
+        """Whether images have a fifth axis, which steps by one group's channels. It picks a volume, group and phase."""
+        return self.volume or self.grouped or self.transposed
+
+    @property
+    def out_n(self) -> int:
+        """The columns of output that a tile gives."""
+        return self.tile_n // self.output.products
 
     @property
     def depth(self) -> int:
@@ -75,7 +89,7 @@ class StaticParams(NamedTuple):
     @property
     def chunk_n(self) -> int:
         """The copy engine stores a tile in chunks this wide."""
-        return math.gcd(self.tile_n, 128 // size_in_bytes(self.output.dtype))
+        return math.gcd(self.out_n, 128 // size_in_bytes(self.output.dtype))
 
     @property
     def chunk_bytes(self) -> int:

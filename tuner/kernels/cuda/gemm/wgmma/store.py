@@ -6,11 +6,11 @@ The bias is fetched, and the residual copied into the slots, while the tile is s
 from typing import Any
 
 from tuner.kernels.cuda.gemm.wgmma.boxes import Boxes
-from tuner.kernels.cuda.gemm.wgmma.producer import Tile
 from tuner.kernels.cuda.gemm.wgmma.ring import Ring
 from tuner.kernels.cuda.gemm.wgmma.static import BARRIER_BYTES, StaticParams
+from tuner.kernels.cuda.gemm.wgmma.tiles import Tile
 from tuner.kernels.cuda.lib import hopper, ptx
-from tuner.kernels.cuda.lib.epilogue import Epilogue
+from tuner.kernels.cuda.lib.epilogue import Epilogue, activate
 from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Array, Expr, Program, cast, minimum, select
 from tuner.kernels.tir import tirx
@@ -27,10 +27,20 @@ class Store:
         self._p, self._static, self._s, self._ring, self._boxes = p, static, s, ring, boxes
         self._epilogue = Epilogue(p, static.output.epilogue, static.output.dtype)
         self._item = size_in_bytes(static.output.dtype)
-        shape, box = (s.n, s.out_width, s.out_height, s.images), (static.chunk_n, s.box_w, s.box_h, s.box_n)
         tensors = self._epilogue.tensors
-        self._maps = {name: hopper.TensorMap(p, tensors[name], shape, box) for name in tensors if name != "bias"}
+        self._maps = {name: self._map(tensors[name]) for name in tensors if name != "bias"}
         self._bias = tensors.get("bias")
+
+    def _map(self, tensor: Array) -> hopper.TensorMap:
+        """A phase's pixels are a stride apart, and the fifth axis leads to the first of them."""
+        p, static, s = self._p, self._static, self._s
+        shape, box = (s.n, s.out_width, s.out_height, s.images), (static.chunk_n, s.box_w, s.box_h, s.box_n)
+        if not static.five_axes:
+            return hopper.TensorMap(p, tensor, shape, box)
+        across = s.out_channels * (s.spacing_w if static.transposed else 1)
+        down = across * s.out_width * (s.spacing_h if static.transposed else 1)
+        strides = (across, down, down * s.out_height, s.n)
+        return hopper.TensorMap(p, tensor, (*shape, s.outputs // s.n), (*box, 1), strides=strides)
 
     def warm(self) -> None:
         for tensor_map in self._maps.values():
@@ -65,14 +75,19 @@ class Store:
         return (start + place) ^ (start // 128 % (row_bytes // 16) * 16)
 
     def _corner(self, tile: Tile, chunk: Expr) -> tuple[Expr, ...]:
-        return (tile.column + chunk * self._static.chunk_n, *tile.corner)
+        corner, s = (tile.column + chunk * self._static.chunk_n, *tile.corner), self._s
+        if not self._static.five_axes:
+            return corner
+        pixel = tile.phase.output(0, (0, 0))[1] if tile.phase else tile.matrix * s.images * s.out_height * s.out_width
+        return (*corner, pixel * s.groups + tile.group)
 
     def begin(self, tile: Tile) -> None:
         p, static, s = self._p, self._static, self._s
         if self._bias:
             self._held = p.array(self._bias.dtype, ceil_div(static.tile_n, static.team_threads), "held_bias")
             with p.unrolled(ceil_div(static.tile_n, static.team_threads)) as at:
-                self._held[at] = self._bias[minimum(tile.column + at * static.team_threads + self._thread, s.n - 1)]
+                column = minimum(tile.column + at * static.team_threads + self._thread, s.n - 1)
+                self._held[at] = self._bias[tile.group * s.n + column]
         if "residual" in self._maps:
             with p.when(self._leads):
                 barrier = self._ring.residual_landed(self._team)
@@ -93,7 +108,7 @@ class Store:
         self._free_slots(0)
         if "residual" in self._maps:
             hopper.await_barrier(p, self._ring.residual_landed(self._team), tiles_done % 2)
-        with p.unrolled(static.tile_n // static.chunk_n) as chunk:
+        with p.unrolled(static.out_n // static.chunk_n) as chunk:
             with p.when(chunk >= static.slots):
                 self._free_slots(static.slots - 1)
             slot = p.let(self._slots + chunk % static.slots * static.chunk_bytes, "slot")
@@ -140,7 +155,10 @@ class Store:
                     ptx.load_shared(p, residual.run(2 * pair, 2), address(pair))
                 with p.unrolled(2) as side:
                     at = 2 * pair + side
-                    total = cast(sums[band * (static.tile_n // 2) + part * 8 + at], values.dtype)
+                    place = band * (static.tile_n // 2) + part * 8 + at
+                    total = cast(sums[place], values.dtype)
+                    if static.output.gate:
+                        total = activate(p, static.output.gate, total) * sums[place + static.out_n // 2]
                     values[at] = self._epilogue.apply(
                         total, {"bias": bias[pair // 2 * 2 + side], "residual": residual[at]}
                     )
