@@ -23,8 +23,8 @@ def test_the_request_gives_a_winner_that_the_python_example_runs(tmp_path):
             assert finished(client, job["id"])["status"] == "succeeded"
         settings = environment({"home": tmp_path, "server": server.url})
         settings["PYTHONPATH"] = str(ROOT)
-        first_in_manual = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[0]
-        for example in (script, first_in_manual):
+        pages = ((ROOT / "docs" / name).read_text() for name in ("python.md", "formulas.md"))
+        for example in (script, *(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0] for page in pages)):
             command = [sys.executable, "-c", example]
             done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True)
             assert done.returncode == 0, done.stderr

@@ -82,9 +82,12 @@ class _Writer:
     def _right_side(self, left: list[str]) -> str:
         rng, others = self._rng, [name for name in self._extents if name not in left]
         if not others or rng.random() < 0.2:
-            return self._expression(left, rng.randint(0, 3))
+            value = self._expression(left, rng.randint(0, 3))
+            if len(left) > 1 and rng.random() < 0.3:
+                value += f" + {self._input(left[::-1], None)}[{', '.join(left[::-1])}]"
+            return value
         scope = [name for name in self._extents if name in left or name in others[: rng.randint(1, 3)]]
-        if len(left) > 1 and rng.random() < 0.4:
+        if len(left) > 1 and rng.random() < 0.5:
             operands = (self._read([name for name in scope if name != lacking], whole=True) for lacking in left[-2:])
             term = rng.choice(("{} * {}", "abs({} - {})")).format(*operands)
         else:
