@@ -168,6 +168,25 @@ savings = sa.Table(
     _required("basis", _Json),  # the ids of the jobs that it is compared with
 )
 
+# What the totals need of each job that was pruned, and of its saving. Its id keeps an import from adding it again.
+pruned_jobs = sa.Table(
+    "pruned_jobs",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    _link("workload_pk", "workloads"),
+    _link("device_pk", "devices"),
+    _required("strategy", sa.Text),
+    _required("status", sa.Text),
+    _required("trials", sa.Integer),
+    _required("seeded", sa.Boolean),
+    _required("seconds", sa.Double),
+    _required("finished_at", sa.Double),
+    sa.Column("kind", sa.Text),
+    sa.Column("saved_s", sa.Double),
+    sa.Column("with_history_s", sa.Double),
+    sa.Column("without_history_s", sa.Double),
+)
+
 schedules = sa.Table(
     "schedules",
     metadata,
@@ -184,6 +203,8 @@ schedules = sa.Table(
     _required("standing", sa.Text),
     _required("imported", sa.Boolean, default=False),
     sa.Column("rebuild_error", sa.Text),
+    _required("pinned", sa.Boolean, server_default=sa.false()),  # it is served, whichever one is current
+    sa.Column("pruning", sa.Text, index=True),  # "dropped" once its library is pruned; "wanted" once that is asked for
     _required("created_at", sa.Double),
     sa.Index(None, "workload_pk", "device_pk"),
     sa.Index(
@@ -193,6 +214,14 @@ schedules = sa.Table(
         unique=True,
         sqlite_where=sa.text("standing = 'current'"),
         postgresql_where=sa.text("standing = 'current'"),
+    ),
+    sa.Index(
+        "ix_schedules_pinned",
+        "workload_pk",
+        "device_pk",
+        unique=True,
+        sqlite_where=sa.text("pinned"),
+        postgresql_where=sa.text("pinned"),
     ),
 )
 
@@ -212,7 +241,19 @@ idempotency_keys = sa.Table(
     sa.Column("owner", sa.Text, primary_key=True),
     sa.Column("key", sa.Text, primary_key=True),
     _required("digest", sa.Text),
-    _required("job_id", sa.Text),
+    _required("job_id", sa.Text, index=True),
+)
+
+# Workloads that were looked up and had no winner. They are named in full, so that they add no row to `workloads`.
+wanted = sa.Table(
+    "wanted",
+    metadata,
+    sa.Column("digest", sa.Text, primary_key=True),  # of the device's id and the workload's key
+    _required("key", sa.Text),
+    _required("op", sa.Text),
+    _required("device", sa.Text),
+    _required("lookups", sa.BigInteger),
+    _required("last_lookup_at", sa.Double),
 )
 
 # The tokens that share a job or a model. An owner is a token's id, or "" for a caller without a token.

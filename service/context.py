@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from history_db.database import Database, StoreError, cause
 from history_db.migrate import migrate
 from history_db.search.nearest import NearestIndex
+from service.jobs.misses import MissCounter
 from service.jobs.queue import Queue
 from service.problems import ProblemError
 from service.settings import Settings, prepare_home
@@ -21,6 +22,7 @@ class Service:
     settings: Settings
     database: Database
     queue: Queue
+    misses: MissCounter
     index: NearestIndex = field(default_factory=NearestIndex)
     stopping: threading.Event = field(default_factory=threading.Event)
     """It is set when the process is shutting down. Event streams then end cleanly, and no new search begins."""
@@ -40,7 +42,7 @@ def open_service(settings: Settings) -> Service:
         database = Database(store_url(settings))
         try:
             migrate(database)
-            return Service(settings, database, Queue(database))
+            return Service(settings, database, Queue(database), MissCounter(database))
         except sa.exc.DBAPIError as error:
             raise StoreError(f"cannot use the database {database.name}: {cause(error)}") from None
     except StoreError as error:

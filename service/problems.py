@@ -6,6 +6,7 @@ from typing import Any
 MAX_ERRORS = 20
 _PATTERNS = {
     "device": "should be auto, cuda, cpu, or an id from /v1/devices",
+    "schedule": "should be a schedule's id",
     "cursor": "should be the `next` of the page before",
 }
 
@@ -56,7 +57,9 @@ def _describe(error: Mapping[str, Any]) -> tuple[str, str]:
     if len(location) > 1 and location[0] in ("body", "query", "path", "header"):
         del location[0]
     # pydantic names the member of the union that it tried, which is not a field.
-    tags = [i for i, part in enumerate(location[:-1]) if part in OPS and (i == 0 or location[i - 1] == "workload")]
+    starts = {0, *(i + 1 for i, part in enumerate(location) if part == "workload")}
+    starts |= {2} if location[:1] == ["workloads"] else set()
+    tags = [i for i, part in enumerate(location[:-1]) if part in OPS and i in starts]
     location = [part for i, part in enumerate(location) if i not in tags]
     field = FIELDS.get(location[-2]) if len(location) > 1 else None
     if field and field.kind == "sizes" and isinstance(location[-1], int):

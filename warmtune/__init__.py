@@ -12,7 +12,7 @@ from warmtune._client import Client
 from warmtune._errors import JobError, NotTunedError, RefusedError, UnavailableError, WarmtuneError
 from warmtune._kernel import Kernel, load
 from warmtune._models import Model
-from warmtune._records import Job, Match, Schedule
+from warmtune._records import Job, Match, Schedule, Wanted
 from warmtune._relax import register_library, relax_pass, relax_workloads
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "RefusedError",
     "Schedule",
     "UnavailableError",
+    "Wanted",
     "WarmtuneError",
     "load",
     "register_library",

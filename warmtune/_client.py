@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import quote
@@ -11,7 +11,7 @@ from urllib.parse import quote
 from warmtune._cache import Cache, default_folder
 from warmtune._errors import JobError, NotTunedError, RefusedError, UnavailableError
 from warmtune._kernel import Kernel, open_kernel
-from warmtune._records import Job, Match, Schedule, job_from, schedule_from
+from warmtune._records import Job, Match, Schedule, Wanted, job_from, schedule_from
 
 if TYPE_CHECKING:
     from warmtune._workload import Workload
@@ -65,22 +65,39 @@ class Client:
     ) -> Job:
         """Ask for the workload to be tuned on one of the service's devices. A retried request still makes one job."""
         wanted = _workload(workload)
-        limits = {"max_trials": max_trials, "max_seconds": max_seconds}
-        body = {
-            "workload": wanted.fields,
-            "device": device,
-            "strategy": strategy,
-            "budget": {name: limit for name, limit in limits.items() if limit is not None},
+        body: dict[str, Any] = {"workload": wanted.fields, "device": device, "strategy": strategy}
+        body |= {
+            "budget": _given(max_trials=max_trials, max_seconds=max_seconds),
             "history": history,
             "force": force,
             "seed": seed,
         }
-        headers = {"Idempotency-Key": secrets.token_hex(16)}
-        return job_from(self._post("/v1/jobs", wanted, json=body, headers=headers))
+        return job_from(self._post("/v1/jobs", [wanted], json=body, headers=_new_idempotency_key()))
+
+    def submit_many(
+        self,
+        workloads: Iterable[Mapping[str, Any]],
+        *,
+        device: str = "auto",
+        strategy: Literal["xgboost", "genetic"] = "xgboost",
+        max_trials: int | None = None,
+        max_seconds: float | None = None,
+        history: bool = True,
+        force: bool = False,
+        seed: int = 0,
+    ) -> list[Job]:
+        """Submit each workload as `submit` does, in one request for up to 1,000, and give their jobs in order."""
+        options: dict[str, Any] = {
+            "device": device,
+            "strategy": strategy,
+            "budget": _given(max_trials=max_trials, max_seconds=max_seconds),
+        }
+        options |= {"history": history, "force": force, "seed": seed}
+        return [job_from(answer) for answer in self._post_batches("/v1/jobs/batch", _workloads(workloads), options)]
 
     def job(self, job: Job | str) -> Job:
         """Fetch the current state of a job, given as a `Job` or by its id."""
-        return job_from(self._transport.send("GET", _path(job)).json())
+        return job_from(self._transport.send("GET", _path("job", job)).json())
 
     def wait(self, job: Job | str, *, timeout_s: float | None = None) -> Job:
         """Wait until the job has succeeded or been cancelled, and give it. After a `TimeoutError` the job goes on."""
@@ -97,27 +114,48 @@ class Client:
 
     def cancel(self, job: Job | str) -> Job:
         """Ask the job to stop and keep its best so far. Use `wait` to learn when it has stopped."""
-        return job_from(self._transport.send("POST", f"{_path(job)}/cancel").json())
+        return job_from(self._transport.send("POST", f"{_path('job', job)}/cancel").json())
 
     def lookup(self, workload: Mapping[str, Any], *, device: str = "auto") -> Match | None:
         """Find the workload's winner on one of the service's devices, or else the nearest winner, or else None."""
         wanted = _workload(workload)
-        question = f"lookup {device} {wanted.key}"
-        known = self._cache.schedule(question)
-        try:
-            match = self._ask(wanted, device, brief=known is not None)
-        except UnavailableError:
-            if known is None:
-                raise
-            return Match(exact=True, distance=0.0, schedule=known, cached=True)
-        self._cache.remember(question, match.schedule if match and match.exact else None)
-        return match
+        return self._look_up([wanted], device, lambda brief: [self._ask(wanted, {"device": device}, brief=brief)])[0]
 
-    def kernel(self, workload: Mapping[str, Any], *, device: str = "auto") -> Kernel:
-        """Load the winner for exactly this workload. Here `auto`, `cpu`, `cuda` and `cuda:N` mean local devices."""
+    def lookup_many(self, workloads: Iterable[Mapping[str, Any]], *, device: str = "auto") -> list[Match | None]:
+        """Look up each workload as `lookup` does, in one request for up to 1,000, and give the answers in order."""
+        wanted = _workloads(workloads)
+
+        def ask(brief: bool) -> list[Match | None]:
+            answers = self._post_batches("/v1/schedules/lookups", wanted, {"device": device}, brief=brief)
+            return [answer and _match(each, answer) for each, answer in zip(wanted, answers, strict=True)]
+
+        return self._look_up(wanted, device, ask)
+
+    def wanted(self, *, device: str | None = None, limit: int = 100) -> list[Wanted]:
+        """List the workloads that were looked up and have no winner, most asked first."""
+        answer = self._transport.send("GET", "/v1/wanted", params=_given(device=device, limit=limit)).json()
+        return [Wanted(workload=e["workload"], device=e["device"], lookups=e["lookups"]) for e in answer["items"]]
+
+    def pin(self, schedule: Schedule | str) -> Schedule:
+        """Have the service serve this schedule, whatever later searches find. It needs an admin's token."""
+        return schedule_from(self._transport.send("POST", f"{_path('schedule', schedule)}/pin").json())
+
+    def unpin(self, schedule: Schedule | str) -> Schedule:
+        """Undo `pin`, so that the service serves the best that has been found."""
+        return schedule_from(self._transport.send("POST", f"{_path('schedule', schedule)}/unpin").json())
+
+    def kernel(
+        self, workload: Mapping[str, Any], *, device: str = "auto", schedule: Schedule | str | None = None
+    ) -> Kernel:
+        """Load the winner for exactly this workload. Here `auto`, `cpu`, `cuda` and `cuda:N` mean local devices.
+
+        With `schedule`, which is a `Schedule` or its id, load that one, whatever has won since.
+        """
         from warmtune import _host
 
         wanted = _workload(workload)
+        if schedule is not None:
+            return self._named_kernel(wanted, _id("schedule", schedule))
         try:
             device = _host.device_id(device)
         except NotTunedError:
@@ -128,42 +166,90 @@ class Client:
         known = self._cache.schedule(question)
         kept = self._cache.library(known) if known else None
         try:
-            schedule = self._winner(wanted, device, brief=kept is not None)
-            _host.able_to_run(schedule)
-            library = self._cache.library(schedule) or self._download(schedule)
+            winner = self._winner(wanted, device, brief=kept is not None)
+            _host.able_to_run(winner)
+            library = self._cache.library(winner) or self._download(winner)
         except UnavailableError:
             if known is None or kept is None:
                 raise
-            schedule, library = known, kept
-        kernel = open_kernel(schedule, library)
+            winner, library = known, kept
+        kernel = open_kernel(winner, library)
+        self._cache.remember(question, winner)
+        return kernel
+
+    def _named_kernel(self, workload: "Workload", schedule_id: str) -> Kernel:
+        """Load one schedule. It never changes, so the service is not asked about one that is in the cache."""
+        from warmtune import _host
+
+        question = f"schedule {schedule_id} {workload.key}"
+        schedule = self._cache.schedule(question)
+        if schedule is None or self._cache.library(schedule) is None:
+            if (match := self._ask(workload, {"schedule": schedule_id}, brief=False)) is None:
+                raise NotTunedError(f"{self._transport.server} has no schedule {schedule_id}")
+            schedule = match.schedule
+        _host.able_to_run(schedule)
+        kernel = open_kernel(schedule, self._cache.library(schedule) or self._download(schedule))
         self._cache.remember(question, schedule)
         return kernel
 
-    def _post(self, path: str, workload: "Workload", *, brief: bool = False, **options: Any) -> Any:
-        """Send a request about a workload. If the service is down, one that seems invalid is refused at once."""
+    def _look_up(
+        self, workloads: Sequence["Workload"], device: str, ask: Callable[[bool], list[Match | None]]
+    ) -> list[Match | None]:
+        """Ask the service, and keep its exact answers. If it is down, the cache answers, provided that it has all."""
+        questions = [f"lookup {device} {workload.key}" for workload in workloads]
+        known = [schedule for schedule in map(self._cache.schedule, questions) if schedule is not None]
+        all_known = len(known) == len(questions)
         try:
-            return self._transport.send("POST", path, brief=brief, once=workload.fault is not None, **options).json()
+            matches = ask(all_known)
         except UnavailableError:
-            if not brief:  # a brief request has a cached answer, so the service has accepted this workload before
-                workload.refuse_if_invalid()
+            if not all_known:
+                raise
+            return [Match(exact=True, distance=0.0, schedule=each, cached=True) for each in known]
+        for question, match in zip(questions, matches, strict=True):
+            self._cache.remember(question, match.schedule if match and match.exact else None)
+        return matches
+
+    def _post(self, path: str, workloads: Sequence["Workload"], *, brief: bool = False, **options: Any) -> Any:
+        """Send a request about workloads. If the service is down, one that seems invalid is refused at once."""
+        doubtful = next((workload for workload in workloads if workload.fault is not None), None)
+        try:
+            return self._transport.send("POST", path, brief=brief, once=doubtful is not None, **options).json()
+        except UnavailableError:
+            # A brief request has a cached answer, so the service has accepted its workloads before.
+            if doubtful is not None and not brief:
+                doubtful.refuse_if_invalid()
             raise
 
-    def _ask(self, workload: "Workload", device: str, *, brief: bool) -> Match | None:
-        body = {"workload": workload.fields, "device": device}
+    def _post_batches(
+        self, path: str, workloads: Sequence["Workload"], options: Mapping[str, Any], *, brief: bool = False
+    ) -> list[Any]:
+        """Send the workloads in as few requests as the service's limits allow, and give the items of all answers."""
+        from warmtune._http import in_batches
+
+        answers: list[Any] = []
+        for batch in in_batches(workload.fields for workload in workloads):
+            body, sent = {"workloads": batch, **options}, workloads[len(answers) :][: len(batch)]
+            try:
+                answers += self._post(path, sent, json=body, headers=_new_idempotency_key(), brief=brief)["items"]
+            except RefusedError as refusal:
+                if not answers:
+                    raise
+                raise RefusedError(f"counting from workload {len(answers)}: {refusal}", refusal.status) from None
+        return answers
+
+    def _ask(self, workload: "Workload", choice: Mapping[str, str], *, brief: bool) -> Match | None:
+        body = {"workload": workload.fields, **choice}
         try:
-            answer = self._post("/v1/schedules/lookup", workload, json=body, brief=brief)
+            return _match(workload, self._post("/v1/schedules/lookup", [workload], json=body, brief=brief))
         except RefusedError as refusal:
             if refusal.status != 404:
                 raise
             return None
-        schedule = schedule_from(answer["schedule"])
-        exact = answer["match"] == "exact" and workload.released in (None, _workload(schedule.workload).released)
-        return Match(exact=exact, distance=answer["distance"], schedule=schedule, cached=False)
 
     def _winner(self, workload: "Workload", device: str, *, brief: bool) -> Schedule:
         missing = f"{workload.label} has not been tuned on {device}"
         try:
-            match = self._ask(workload, device, brief=brief)
+            match = self._ask(workload, {"device": device}, brief=brief)
         except RefusedError as refusal:
             # A device that the service does not know has no winners, which is no fault of the workload.
             if refusal.status != 422 or any(field.startswith("workload") for field in refusal._fields):
@@ -178,7 +264,7 @@ class Client:
 
     def _download(self, schedule: Schedule) -> Path:
         try:
-            response = self._transport.send("GET", f"/v1/schedules/{quote(schedule.id, safe='')}/library")
+            response = self._transport.send("GET", f"{_path('schedule', schedule)}/library")
         except RefusedError as refusal:
             if refusal.status != 409:
                 raise
@@ -192,8 +278,32 @@ def _workload(fields: Mapping[str, Any]) -> "Workload":
     return Workload(fields)
 
 
-def _path(job: Job | str) -> str:
-    job_id = job if isinstance(job, str) else job.id
-    if not job_id.strip("."):
-        raise ValueError(f"{job_id!r} is not a job's id")
-    return f"/v1/jobs/{quote(job_id, safe='')}"
+def _workloads(listed: Iterable[Mapping[str, Any]]) -> list["Workload"]:
+    if isinstance(listed, Mapping | str):
+        raise TypeError(f"expected a list of workloads, not one {type(listed).__name__}")
+    return [_workload(fields) for fields in listed]
+
+
+def _match(workload: "Workload", answer: Mapping[str, Any]) -> Match:
+    schedule = schedule_from(answer["schedule"])
+    exact = answer["match"] == "exact" and workload.released in (None, _workload(schedule.workload).released)
+    return Match(exact=exact, distance=answer["distance"], schedule=schedule, cached=False)
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _new_idempotency_key() -> dict[str, str]:
+    return {"Idempotency-Key": secrets.token_hex(16)}
+
+
+def _id(noun: str, subject: Job | Schedule | str) -> str:
+    subject_id = subject if isinstance(subject, str) else subject.id
+    if not subject_id.strip("."):
+        raise ValueError(f"{subject_id!r} is not a {noun}'s id")
+    return subject_id
+
+
+def _path(noun: str, subject: Job | Schedule | str) -> str:
+    return f"/v1/{noun}s/{quote(_id(noun, subject), safe='')}"

@@ -2,16 +2,19 @@
 
 import contextlib
 import ipaddress
+import json
 import random
 import time
 import urllib.request
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import httpx
 import tenacity
 
 _PROBLEM = "application/problem+json"
+_BATCH_ITEMS = 1000
+_BATCH_BYTES = 400_000
 
 
 class BadAddressError(ValueError):
@@ -145,6 +148,21 @@ class Endpoint:
                 raise RequestError(status, detail, errors=errors, from_service=True, retry_after_s=retry_after_s)
         detail = f"{self.server} answered {status}{self._through}, and not as warmtune does"
         raise RequestError(status, detail, retry_after_s=retry_after_s)
+
+
+def in_batches(workloads: Iterable[Any]) -> Iterator[list[Any]]:
+    """Split workloads, given as JSON values, into lists that each fit the service's limits on one request."""
+    batch: list[Any] = []
+    size = 0
+    for workload in workloads:
+        length = len(json.dumps(workload))
+        if batch and (len(batch) == _BATCH_ITEMS or size + length > _BATCH_BYTES):
+            yield batch
+            batch, size = [], 0
+        batch.append(workload)
+        size += length
+    if batch:
+        yield batch
 
 
 def proxy_for(url: httpx.URL) -> Proxy | None:

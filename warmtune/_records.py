@@ -50,6 +50,15 @@ class Match:
     """Whether the service was down, so that this is its last answer, from the cache."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """A workload that was looked up on a device, and has no winner there."""
+
+    workload: Mapping[str, Any]
+    device: str
+    lookups: int
+
+
 def job_from(answer: Mapping[str, Any]) -> Job:
     """Read a job from the service's JSON."""
     best = answer["best"] or {"schedule_id": None, "latency_us": None}

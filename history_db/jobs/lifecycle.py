@@ -45,7 +45,7 @@ def change(connection: sa.Connection, job: JobRow, **columns: object) -> JobRow:
 def covering(
     connection: sa.Connection, workload_pk: int, device_pk: int, budget: Budget, families: Mapping[str, int]
 ) -> tuple[JobRow, int] | None:
-    """Return a past search that makes a new one needless, and the key of the current winner.
+    """Return a past search that makes a new one needless, and the key of the schedule that is served.
 
     It succeeded with both limits at least as large, and could use each of these families in this version or later.
     """
@@ -56,7 +56,7 @@ def covering(
     job = next((search for search in searches if _could_use(search, families)), None)
     if job is None:
         return None
-    winner = sa.select(tables.schedules.c.pk).filter_by(**here).where(schedules.IS_CURRENT, schedules.HAS_LIBRARY)
+    winner = sa.select(tables.schedules.c.pk).filter_by(**here).where(schedules.IS_SERVED, schedules.HAS_LIBRARY)
     schedule_pk = connection.scalar(winner)
     return None if schedule_pk is None else (job, schedule_pk)
 

@@ -14,7 +14,7 @@ from history_db.database import Now, Row, new_id, storable
 from history_db.jobs import jobs as job_store
 from history_db.jobs import requesters
 from history_db.jobs.jobs import OPEN, Job, JobStatus
-from history_db.tables import devices, jobs, layers, model_jobs, models
+from history_db.tables import devices, jobs, layers, model_jobs, models, schedules
 from history_db.tables import workloads as workload_table
 from tuner.ops import Workload, WorkloadField
 from tuner.records import Budget
@@ -31,7 +31,7 @@ class Layer(BaseModel):
     count: int
     job: Job | None = Field(description="The latest job, or null while it waits its turn.")
     job_ids: list[str] = Field(description="Every job that the model has started for it, in order.")
-    schedule_id: str | None = Field(description="The winner so far.")
+    schedule_id: str | None = Field(description="The winner so far, or the schedule that is pinned.")
     latency_us: float | None
 
 
@@ -135,10 +135,17 @@ def get(connection: sa.Connection, model_id: str) -> Model | None:
     by_workload: dict[Workload, list[Job]] = defaultdict(list)
     for job in started:
         by_workload[job.workload].append(job)
-    listed = sa.select(workload_table.c.key, layers.c.count).join(layers).where(layers.c.model_pk == row.pk)
+    is_pin = (
+        schedules.c.workload_pk == layers.c.workload_pk,
+        schedules.c.device_pk == row.device_pk,
+        schedules.c.pinned,
+    )
+    listed = sa.select(workload_table.c.key, layers.c.count, schedules.c.id, schedules.c.latency_us)
+    listed = listed.select_from(layers.join(workload_table).outerjoin(schedules, sa.and_(*is_pin)))
+    in_order = listed.where(layers.c.model_pk == row.pk).order_by(layers.c.position)
     found = [
-        _layer(workloads.decode(key), count, by_workload[workloads.decode(key)])
-        for key, count in connection.execute(listed.order_by(layers.c.position))
+        _layer(workloads.decode(key), count, by_workload[workloads.decode(key)], pin_id, pin_us)
+        for key, count, pin_id, pin_us in connection.execute(in_order)
     ]
     times = [layer.count * layer.latency_us for layer in found if layer.latency_us is not None]
     return Model(
@@ -166,7 +173,7 @@ def _summary(row: Row) -> dict[str, Any]:
     return row._asdict() | {"status": status, "budget": Budget(row.max_trials, row.max_seconds)}
 
 
-def _layer(workload: Workload, count: int, started: list[Job]) -> Layer:
+def _layer(workload: Workload, count: int, started: list[Job], pin_id: str | None, pin_us: float | None) -> Layer:
     best = next((job.best for job in reversed(started) if job.best), None)
     return Layer(
         workload=workload,
@@ -174,8 +181,8 @@ def _layer(workload: Workload, count: int, started: list[Job]) -> Layer:
         count=count,
         job=started[-1] if started else None,
         job_ids=[job.id for job in started],
-        schedule_id=best.schedule_id if best else None,
-        latency_us=best.latency_us if best else None,
+        schedule_id=pin_id or (best.schedule_id if best else None),
+        latency_us=pin_us or (best.latency_us if best else None),
     )
 
 

@@ -1,5 +1,6 @@
 """Results that other tuners logged. They give latencies to compare with and configs to try, but are never served."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,6 +47,11 @@ _OF_WORKLOAD = (
     .order_by(outside_records.c.latency_us)
     .limit(16)
 )
+_LOGGED_KEYS = (
+    sa.select(workload_table.c.key)
+    .join(outside_records)
+    .where(workload_table.c.key.in_(sa.bindparam("keys", expanding=True)))
+)
 
 
 def add(connection: sa.Connection, logged: Logged) -> bool:
@@ -61,6 +67,11 @@ def add(connection: sa.Connection, logged: Logged) -> bool:
     faster = outside_records.c.latency_us > logged.latency_us
     changed = added.on_conflict_do_update(index_elements=list(names), set_=results, where=faster)
     return connection.scalar(changed.returning(outside_records.c.pk)) is not None
+
+
+def logged_among(connection: sa.Connection, keys: Collection[str]) -> set[str]:
+    """Return those of the workloads' keys that another tuner has logged."""
+    return set(connection.scalars(_LOGGED_KEYS, {"keys": list(keys)})) if keys else set()
 
 
 def figures(connection: sa.Connection, workload: Workload) -> list[OutsideFigure]:

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Collection
 from datetime import datetime
 from typing import Any, Literal
 
@@ -42,24 +43,41 @@ class Schedule(BaseModel):
         "or an imported winner, which did not beat the winner. `waiting`: an imported winner that seems faster, "
         "or the best of a job that was cancelled with no worker, until a worker has rebuilt it."
     )
+    pinned: bool = Field(description="An admin chose it, so it stays `current` whatever later searches find.")
     job_id: str | None
     imported: bool
-    has_library: bool = Field(description="False for an imported or waiting schedule, until a worker builds it.")
+    has_library: bool = Field(description="False if it is imported, waiting or pruned, until a worker builds it.")
     rebuild_error: str | None
     created_at: datetime
 
 
 HAS_LIBRARY = sa.exists().where(libraries.c.schedule_pk == schedules.c.pk)
 IS_CURRENT = schedules.c.standing == sa.literal_column("'current'")  # a literal, or the partial index is not used
-_SELECT = sa.select(
-    schedules, workloads.c.key, workloads.c.label, devices.c.id.label("device"), devices.c.toolchain
-).select_from(schedules.join(workloads).join(devices))
+"""The schedule that searches have to beat. It is the one served, unless another is pinned."""
+_RIVAL = schedules.alias("rival")
+_SAME_PLACE = (_RIVAL.c.workload_pk == schedules.c.workload_pk, _RIVAL.c.device_pk == schedules.c.device_pk)
+_IS_OVERRULED = sa.and_(IS_CURRENT, sa.exists().where(*_SAME_PLACE, _RIVAL.c.pinned).correlate(schedules))
+_STANDING = sa.case((schedules.c.pinned, "current"), (_IS_OVERRULED, "replaced"), else_=schedules.c.standing)
+"""The standing that users see. A pin leaves the stored one alone, so that unpinning serves the best found since."""
+IS_SERVED = _STANDING == "current"
+
 _ALIGNMENT = sa.select(libraries.c.alignment).where(libraries.c.schedule_pk == schedules.c.pk).scalar_subquery()
-_SELECT = _SELECT.add_columns(_ALIGNMENT.label("alignment"))  # NULL where there is no library
-_CURRENT = _SELECT.where(IS_CURRENT, schedules.c.device_pk == sa.bindparam("device_pk"))
+_SELECT = sa.select(
+    *(column for column in schedules.c if column.name != "standing"),
+    _STANDING.label("standing"),
+    _ALIGNMENT.label("alignment"),  # NULL where there is no library
+    workloads.c.key,
+    workloads.c.label,
+    devices.c.id.label("device"),
+    devices.c.toolchain,
+).select_from(schedules.join(workloads).join(devices))
+_ON_DEVICE = _SELECT.where(schedules.c.device_pk == sa.bindparam("device_pk"))
+_IN_PLACE = _ON_DEVICE.where(schedules.c.workload_pk == sa.bindparam("workload_pk"))
+_CURRENT_BY_PK, _SERVED_BY_PK = _IN_PLACE.where(IS_CURRENT), _IN_PLACE.where(IS_SERVED)
+_NAMED = workloads.alias("named")
+_NAMED_PKS = sa.select(_NAMED.c.pk).where(_NAMED.c.key.in_(sa.bindparam("keys", expanding=True)))
 _IS_LOGGED = sa.exists().where(outside_records.c.workload_pk == workloads.c.pk).label("is_logged")
-_CURRENT_BY_KEY = _CURRENT.add_columns(_IS_LOGGED).where(workloads.c.key == sa.bindparam("key"))
-_CURRENT_BY_PK = _CURRENT.where(schedules.c.workload_pk == sa.bindparam("workload_pk"))
+_SERVED_BY_KEYS = _ON_DEVICE.add_columns(_IS_LOGGED).where(IS_SERVED, schedules.c.workload_pk.in_(_NAMED_PKS))
 
 
 def _schedule(row: Row) -> Schedule:
@@ -78,14 +96,17 @@ def get(connection: sa.Connection, schedule_id: str) -> Schedule | None:
     return _schedule(row) if row else None
 
 
-def exact(connection: sa.Connection, workload: Workload, device_pk: int) -> tuple[Schedule, bool] | None:
-    """Return the current schedule, and whether another tuner has logged the workload. Usually that saves a query."""
-    row = connection.execute(_CURRENT_BY_KEY, {"key": workload.key, "device_pk": device_pk}).first()
-    return (_schedule(row), row.is_logged) if row else None
+def exact(connection: sa.Connection, keys: Collection[str], device_pk: int) -> dict[str, tuple[Schedule, bool]]:
+    """Return, by workload key, the schedule that is served, and whether another tuner has logged the workload.
+
+    The second usually saves a query.
+    """
+    rows = connection.execute(_SERVED_BY_KEYS, {"keys": list(keys), "device_pk": device_pk})
+    return {row.key: (_schedule(row), row.is_logged) for row in rows}
 
 
-def current(connection: sa.Connection, workload_pk: int, device_pk: int) -> Schedule | None:
-    row = _current_row(connection, workload_pk, device_pk)
+def served(connection: sa.Connection, workload_pk: int, device_pk: int) -> Schedule | None:
+    row = connection.execute(_SERVED_BY_PK, {"workload_pk": workload_pk, "device_pk": device_pk}).first()
     return _schedule(row) if row else None
 
 
@@ -102,6 +123,7 @@ def page(
     op: str | None = None,
     dtype: str | None = None,
     standing: Standing | None = "current",
+    pinned: bool | None = None,
     search: str = "",
     workload: Workload | None = None,
 ) -> pages.Page[Schedule]:
@@ -111,7 +133,8 @@ def page(
         (workloads.c.op, op),
         (workloads.c.dtype, dtype),
         (workloads.c.key, workload.key if workload else None),
-        (schedules.c.standing, standing),
+        (_STANDING, standing),
+        (schedules.c.pinned, pinned),
     )
     query = query.where(*label_search.conditions(search))
     rows, following = pages.fetch(connection, query, schedules.c.pk, limit, cursor)

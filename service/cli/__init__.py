@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from service.cli import history, lookup, model, serve, token, tune
+from service.cli import controls, history, lookup, model, serve, token, tune
 from service.problems import ProblemError
 
 app = typer.Typer(
@@ -23,6 +23,9 @@ app.command()(serve.worker)
 app.command()(tune.tune)
 app.command()(lookup.lookup)
 app.command()(model.model)
+app.command()(controls.wanted)
+app.command()(controls.pin)
+app.command()(controls.unpin)
 app.command()(history.export)
 app.command("import")(history.import_)
 app.add_typer(token.app, name="token")

@@ -50,10 +50,11 @@ class Batch:
     def run(self, workloads: Sequence[Workload]) -> int:
         """Tune the workloads and return the exit status. Ctrl-C cancels the open jobs, which keep their best so far."""
         try:
-            JobRequest(workload=workloads[0], **self._options)
+            if workloads:
+                JobRequest(workload=workloads[0], **self._options)
         except ValidationError as error:
             raise invalid(error.errors()) from None
-        self._progress.update(self._bar, total=len(workloads))
+        self._progress.update(self._bar, total=len(workloads) + len(self._open))
         with self._progress:
             try:
                 waiting = deque(workloads)
@@ -65,6 +66,11 @@ class Batch:
                 self._cancel()
                 return INTERRUPTED
         return self._status
+
+    def follow(self, jobs: Sequence[Job]) -> int:
+        """Report jobs that the service has queued already, as `run` does, and return the exit status."""
+        self._open += jobs
+        return self.run([])
 
     def _submit(self, workload: Workload) -> bool:
         """Submit one workload. Return False if the queue or the token's quota has no room for it yet."""

@@ -82,6 +82,7 @@ class LocalConnection(Connection):
         super().__init__(Endpoint("http://localhost", None, _POLICY, transport))
         self.service = service
         self._stack = stack
+        stack.callback(service.misses.flush)
         self._devices: list[LocalDevice] = []
         self._supervisor: Supervisor | None = None
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from service.cli.options import Device, File, Json, Server, Token
-from service.problems import ProblemError
 
 if TYPE_CHECKING:
     from service.cli.connection import Connection
@@ -19,25 +18,23 @@ def lookup(
     from service.cli.connection import connect
     from service.reader import read_workloads
 
-    workloads, missed = read_workloads(file), False
+    workloads = read_workloads(file)
+    listed = [workload.model_dump(mode="json") for workload in workloads]
     with connect(server, token) as connection:
-        empty = not connection.call("GET", "/v1/devices", params={"limit": 1})["items"]
-        for workload in workloads:
-            fields = workload.model_dump(mode="json")
-            found = None if empty else _find(connection, {"workload": fields, "device": device})
-            missed = missed or found is None
-            answer = {"workload": fields} | (found or {"match": None, "schedule": None})
-            print(json.dumps(answer) if as_json else f"{workload.label}: {_describe(answer)}")
-    raise typer.Exit(int(missed))
+        matches = _find(connection, listed, device)
+    for workload, fields, match in zip(workloads, listed, matches, strict=True):
+        answer = {"workload": fields} | (match or {"match": None, "schedule": None})
+        print(json.dumps(answer) if as_json else f"{workload.label}: {_describe(answer)}")
+    raise typer.Exit(int(None in matches))
 
 
-def _find(connection: "Connection", request: dict[str, Any]) -> dict[str, Any] | None:
-    try:
-        return dict(connection.call("POST", "/v1/schedules/lookup", json=request))
-    except ProblemError as problem:
-        if problem.status != 404:
-            raise
-        return None
+def _find(connection: "Connection", workloads: list[dict[str, Any]], device: str) -> list[Any]:
+    from warmtune._http import in_batches
+
+    if not connection.call("GET", "/v1/devices", params={"limit": 1})["items"]:
+        return [None] * len(workloads)
+    bodies = ({"workloads": batch, "device": device} for batch in in_batches(workloads))
+    return [match for body in bodies for match in connection.call("POST", "/v1/schedules/lookups", json=body)["items"]]
 
 
 def _describe(answer: dict[str, Any]) -> str:
@@ -45,6 +42,7 @@ def _describe(answer: dict[str, Any]) -> str:
     if schedule is None:
         return "nothing like it has been tuned"
     found = f"{schedule['latency_us']:,.2f} µs on {schedule['device']}, schedule {schedule['id']}"
+    found += " (pinned)" if schedule["pinned"] else ""
     if answer["match"] == "exact":
         logged = (f"; {o['tuner']} logged {o['latency_us']:,.2f} µs on {o['device']}" for o in answer["outside"])
         return found + "".join(logged)

@@ -22,6 +22,9 @@ def model(
     ] = None,
     dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="Convert to float16 or bfloat16.")] = None,
     inputs: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Check on these samples.")] = None,
+    schedules: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Tune nothing: use the schedules of this earlier build.")
+    ] = None,
     max_seconds: Annotated[float, typer.Option(help="For tuning the whole model.")] = 120.0,
     max_trials: Annotated[int | None, typer.Option(help="For the whole model.  [default: 512 a workload]")] = None,
     device: Device = "auto",
@@ -59,7 +62,7 @@ def model(
                 typer.echo(f"not tuned: {count} × {label}", err=True)
             return
         budget = {"max_seconds": max_seconds, "max_trials": max_trials}
-        build(BuildOptions(file, shapes, half, out, budget, device, check, inputs, as_json), server, token)
+        build(BuildOptions(file, shapes, half, out, budget, device, check, inputs, as_json, schedules), server, token)
     except ModelError as error:
         raise ProblemError(400, str(error)) from None
 

@@ -15,6 +15,7 @@ from rich.console import Console
 from service.cli.batch import INTERRUPTED
 from service.cli.connection import Connection, connect
 from service.cli.model_report import measure, print_report
+from service.cli.model_schedules import fetch_kernel, recorded_kernels, recorded_schedules
 from service.jobs.requests import ModelBudget
 from service.problems import ProblemError, invalid
 from service.worker.supervisor import choose_devices
@@ -45,6 +46,7 @@ class BuildOptions(NamedTuple):
     check: bool
     samples: Path | None
     as_json: bool
+    schedules: Path | None = None
 
 
 def build(options: BuildOptions, server: str | None, token: str | None) -> None:
@@ -63,7 +65,10 @@ def build(options: BuildOptions, server: str | None, token: str | None) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         tuned, kernels = None, {}
-        if network.workloads:
+        if options.schedules is not None:
+            recorded = recorded_schedules(options.schedules, network.workloads, local.device)
+            kernels = recorded_kernels(options.schedules, recorded, Path(scratch), server, token)
+        elif network.workloads:
             with connect(server, token) as connection:
                 tuned = tune(
                     connection, network, connection.offer(local.device.id), options.budget, quiet=options.as_json
@@ -136,9 +141,6 @@ def fetch_kernels(connection: Connection, model: Any, folder: Path) -> dict[Work
     kernels = {}
     for position, layer in enumerate(model["layers"]):
         if layer["schedule_id"] is not None:
-            route, library = f"/v1/schedules/{layer['schedule_id']}", folder / f"{position}.so"
-            library.write_bytes(connection.send("GET", f"{route}/library").content)
-            schedule = connection.call("GET", route)
-            kernel = Kernel(library, schedule["workspace_bytes"], schedule["packed_bytes"])
+            kernel = fetch_kernel(connection, layer["schedule_id"], folder / f"{position}.so")
             kernels[parse_workload(layer["workload"])] = kernel
     return kernels

@@ -12,3 +12,7 @@ Server = Annotated[
 ]
 Token = Annotated[str | None, typer.Option("--token", envvar="WARMTUNE_TOKEN", help="The token for that service.")]
 Device = Annotated[str, typer.Option("--device", help="auto, cuda, cpu, or a device's id.")]
+DeviceFilter = Annotated[
+    str | None, typer.Option("--device", help="Only auto, cuda, cpu, or a device's id.", show_default=False)
+]
+OpFilter = Annotated[str | None, typer.Option("--op", help="Only this operator.", show_default=False)]

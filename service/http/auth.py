@@ -18,8 +18,9 @@ from service.problems import ProblemError
 
 COOKIE = "warmtune_token"
 SIGN_IN = "/signin"
-_READING_POSTS = ("/v1/schedules/lookup", "/signout")
+_READING_POSTS = ("/v1/schedules/lookup", "/v1/schedules/lookups", "/signout")
 _ADMIN_PATHS = ("/v1/tokens", "/v1/import")
+_ADMIN_ACTIONS = ("/pin", "/unpin")
 _OTHER_SITES = ("cross-site", "same-site")
 
 
@@ -120,6 +121,6 @@ def _hostname(url: str) -> str:
 
 def _scope_needed(request: Request) -> tokens.Scope:
     path = route_path(request.scope)
-    if path.startswith(_ADMIN_PATHS):
+    if path.startswith(_ADMIN_PATHS) or path.rstrip().endswith(_ADMIN_ACTIONS):  # A route also matches before a "\n".
         return "admin"
     return "read" if request.method in ("GET", "HEAD") or path in _READING_POSTS else "submit"

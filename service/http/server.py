@@ -45,6 +45,7 @@ def serve(service: Service, host: str, port: int, devices: Sequence[LocalDevice]
             service.stopping.set()
             server.should_exit = True
             thread.join(5)
+            service.misses.flush()
 
 
 def _listen(host: str, port: int) -> socket.socket:

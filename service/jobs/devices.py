@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 
 from history_db import devices
+from history_db.database import Database
 from history_db.devices import StoredDevice
 from service.problems import bad_field
 
@@ -30,6 +31,13 @@ def resolve(connection: sa.Connection, choice: str, *, imported_too: bool = Fals
     if len(fitting) > 1:
         raise bad_field("device", f"{choice} could mean several models of device; name one of: {_ids(fitting)}")
     return fitting[0]
+
+
+def resolve_filter(database: Database, choice: str | None) -> str | None:
+    """Return a device filter as the store's queries take it, where `auto` has become the id that a lookup uses."""
+    if choice is None or choice.lower() != "auto":
+        return choice and choice.lower()
+    return database.glance(lambda connection: resolve(connection, choice, imported_too=True)).device.id
 
 
 def _ids(entries: list[StoredDevice]) -> str:

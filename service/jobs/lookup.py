@@ -1,18 +1,23 @@
 """Finds the stored schedule for a workload, or else that of the nearest workload."""
 
+import functools
+from collections.abc import Sequence
 from typing import Literal
 
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
+from history_db.devices import StoredDevice
 from history_db.search import outside
 from history_db.search.outside import OutsideFigure
 from history_db.winners import schedules
 from history_db.winners.schedules import Schedule
 from service.context import Service
 from service.jobs.devices import resolve
-from service.jobs.requests import LookupRequest
-from service.problems import ProblemError
+from service.jobs.requests import LookupRequest, LookupsRequest
+from service.problems import ProblemError, bad_field, not_found
+from tuner.devices.limits import refusal
+from tuner.ops import Workload
 
 
 class Match(BaseModel):
@@ -22,21 +27,64 @@ class Match(BaseModel):
     outside: list[OutsideFigure] = Field(description="What other tuners logged for the workload that was asked for.")
 
 
+class Matches(BaseModel):
+    items: list[Match | None] = Field(description="For each workload in order: its match, or null if there is none.")
+
+
 def lookup(service: Service, request: LookupRequest) -> Match:
-    return service.database.glance(lambda connection: _match(service, connection, request))
+    if (schedule_id := request.schedule) is not None:
+        return service.database.glance(lambda connection: _named(connection, request.workload, schedule_id))
+    target, (match,) = _look_up(service, [request.workload], request.device)
+    if match is None:
+        raise ProblemError(404, f"nothing like {request.workload.label} has been tuned for {target.device.id}")
+    return match
 
 
-def _match(service: Service, connection: sa.Connection, request: LookupRequest) -> Match:
-    target = resolve(connection, request.device, imported_too=True)
-    if found := schedules.exact(connection, request.workload, target.pk):
-        winner, is_logged = found
-        logged = outside.figures(connection, request.workload) if is_logged else []
-        return Match(match="exact", distance=0.0, schedule=winner, outside=logged)
-    # A client of the first release parses the neighbour's workload, so it must get one of the operators that it knows.
-    old_client = request.workload.in_first_release
-    # More than one is asked for, since a workload whose only schedule is waiting has no winner yet.
-    for near in service.index.nearest(connection, request.workload, target.device, 8, first_release_only=old_client):
-        if schedule := schedules.current(connection, near.workload_pk, near.device_pk):
-            logged = outside.figures(connection, request.workload)
-            return Match(match="nearest", distance=near.distance, schedule=schedule, outside=logged)
-    raise ProblemError(404, f"nothing like {request.workload.label} has been tuned for {target.device.id}")
+def lookup_many(service: Service, request: LookupsRequest) -> Matches:
+    return Matches(items=_look_up(service, request.workloads, request.device)[1])
+
+
+def _look_up(service: Service, workloads: Sequence[Workload], device: str) -> tuple[StoredDevice, list[Match | None]]:
+    """Return the device that was meant and each workload's match, and count those that have no winner as wanted."""
+
+    def read(connection: sa.Connection) -> tuple[StoredDevice, list[Match | None]]:
+        target = resolve(connection, device, imported_too=True)
+        return target, _matches(service, connection, workloads, target)
+
+    target, matches = service.database.glance(read)
+    for workload, match in zip(workloads, matches, strict=True):
+        if (match is None or match.match != "exact") and refusal(target.device, workload) is None:
+            service.misses.count(workload, target.device.id)
+    return target, matches
+
+
+def _matches(
+    service: Service, connection: sa.Connection, workloads: Sequence[Workload], target: StoredDevice
+) -> list[Match | None]:
+    winners = schedules.exact(connection, {workload.key for workload in workloads}, target.pk)
+    logged = outside.logged_among(connection, {workload.key for workload in workloads} - winners.keys())
+    logged |= {key for key, (_, is_logged) in winners.items() if is_logged}
+    served = functools.cache(functools.partial(schedules.served, connection))  # Many workloads share a neighbour.
+
+    def match(workload: Workload) -> Match | None:
+        figures = outside.figures(connection, workload) if workload.key in logged else []
+        if workload.key in winners:
+            return Match(match="exact", distance=0.0, schedule=winners[workload.key][0], outside=figures)
+        # A client of the first release parses the neighbour's workload, so it must get an operator that it knows.
+        old_client = workload.in_first_release
+        # More than one is asked for, since a workload whose only schedule is waiting has no winner yet.
+        for near in service.index.nearest(connection, workload, target.device, 8, first_release_only=old_client):
+            if schedule := served(near.workload_pk, near.device_pk):
+                return Match(match="nearest", distance=near.distance, schedule=schedule, outside=figures)
+        return None
+
+    return [match(workload) for workload in workloads]
+
+
+def _named(connection: sa.Connection, workload: Workload, schedule_id: str) -> Match:
+    schedule = schedules.get(connection, schedule_id)
+    if schedule is None:
+        raise not_found("schedule", schedule_id)
+    if schedule.workload != workload:
+        raise bad_field("schedule", f"{schedule_id} is for {schedule.label}, not for {workload.label}")
+    return Match(match="exact", distance=0.0, schedule=schedule, outside=outside.figures(connection, workload))

@@ -1,13 +1,15 @@
 """The bodies of requests, and their limits. Requests are data, and nothing in them is ever run."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
 from history_db.workloads import BoundedWorkload
+from tuner.ops import OPERATORS
 from tuner.ops.lib.fields import Number
 from tuner.records import Budget, StrategyName
 
+MAX_BATCH = 1000
 MAX_FIELDS = 100
 MAX_LAYERS = 1000
 MAX_PRIORITY = 100
@@ -18,6 +20,11 @@ NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
 DeviceChoice = Annotated[
     str, Field(max_length=200, pattern=NAME_PATTERN, description="`auto`, `cuda`, `cpu`, or an id from `/v1/devices`.")
 ]
+Priority = Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher goes first."), Number]
+if TYPE_CHECKING:
+    Op = str
+else:
+    Op = Literal[*OPERATORS]
 
 
 class Request(BaseModel):
@@ -42,21 +49,56 @@ class BudgetRequest(Request):
     max_seconds: Annotated[float, Field(gt=0, le=MAX_SECONDS, allow_inf_nan=False), Number] = Budget.max_seconds
 
 
-class LookupRequest(Request):
+class WorkloadRequest(Request):
     workload: BoundedWorkload = Field(examples=[{"op": "matmul", "m": 512, "n": 3072, "k": 768, "dtype": "float16"}])
     device: DeviceChoice = "auto"
 
 
-class JobRequest(LookupRequest):
+class LookupRequest(WorkloadRequest):
+    schedule: str | None = Field(
+        default=None,
+        pattern=r"^[A-Za-z0-9_-]{1,64}$",
+        description="Give this schedule of the workload, whatever has won since.",
+    )
+
+
+class LookupsRequest(Request):
+    workloads: list[BoundedWorkload] = Field(max_length=MAX_BATCH, fail_fast=True)
+    device: DeviceChoice = "auto"
+
+
+class SearchOptions(Request):
     strategy: StrategyName = "xgboost"
     history: StrictBool = Field(default=True, description="False searches from nothing, as a control.")
     budget: BudgetRequest = BudgetRequest()
     seed: Annotated[int, Field(ge=0, le=2**53), Number] = 0
     force: StrictBool = Field(default=False, description="Search even if the store has the answer.")
     compare: StrictBool = Field(default=False, description="Afterwards run a control, to measure the time saved.")
-    priority: Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY), Number] = Field(
-        default=0, description="Higher goes first."
-    )
+    priority: Priority = 0
+
+
+class JobRequest(SearchOptions, WorkloadRequest):
+    pass
+
+
+class JobsRequest(SearchOptions, LookupsRequest):
+    def each(self) -> list[JobRequest]:
+        """Return a request for each workload."""
+        shared = {name: value for name, value in self if name != "workloads"}
+        return [JobRequest.model_construct(workload=workload, **shared) for workload in self.workloads]
+
+
+class Selection(Request):
+    """The filters of a request that acts on many stored workloads."""
+
+    device: DeviceChoice | None = Field(default=None, description="As in a list's filter. The default is all devices.")
+    op: Op | None = None
+
+
+class TuneWantedRequest(Selection):
+    limit: Annotated[int, Field(ge=1, le=MAX_BATCH), Number] = Field(default=100, description="The most jobs to add.")
+    budget: BudgetRequest = BudgetRequest()
+    priority: Priority = 0
 
 
 class LayerRequest(Request):

@@ -1,6 +1,7 @@
 """Accepts a request. It joins an equal open job, is answered from the store, or is queued as a new job."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,7 +16,7 @@ from history_db.tokens import Token, owner_name
 from service.context import Service
 from service.jobs import transitions
 from service.jobs.devices import resolve
-from service.jobs.requests import JobRequest
+from service.jobs.requests import JobRequest, JobsRequest
 from service.problems import ProblemError, bad_field
 from tuner.devices.limits import refusal
 from tuner.kernels import family_versions
@@ -38,6 +39,33 @@ def submit(service: Service, request: JobRequest, token: Token | None = None, ke
             if key is not None:
                 idempotency.remember(connection, owner, key, _digest(request), job_id)
         return jobs.several(connection, [job_id])[0].as_withdrawn(requesters.withdrawn_at(connection, job_id, token))
+
+
+def submit_many(service: Service, request: JobsRequest, token: Token | None, key: str | None) -> list[Job]:
+    """Accept a request for each workload. If one of them does not fit the device, none is accepted.
+
+    Each has its own transaction, so that other writers go on meanwhile. After a 429 the earlier jobs stay, and the same
+    `key` gives them again.
+    """
+    target = service.database.glance(lambda connection: resolve(connection, request.device))
+    for position, workload in enumerate(request.workloads):
+        if reason := refusal(target.device, workload):
+            raise bad_field(f"workloads.{position}", reason)
+    # A header cannot hold a line break, so these keys never equal one that was sent.
+    return [submit(service, each, token, key and f"{key}\n{position}") for position, each in enumerate(request.each())]
+
+
+def submit_while_room(service: Service, requests: Iterable[JobRequest], token: Token | None) -> list[Job]:
+    """Accept requests until the queue or the token's quota is full. It is a 429 only if not even the first has room."""
+    accepted: list[Job] = []
+    for request in requests:
+        try:
+            accepted.append(submit(service, request, token))
+        except ProblemError as problem:
+            if problem.status != 429 or not accepted:
+                raise
+            break
+    return accepted
 
 
 def _admit(service: Service, connection: sa.Connection, request: JobRequest, token: Token | None) -> JobRow:

@@ -13,7 +13,7 @@ import warmtune
 from benchmarks.harness.processes import wait_for
 from tests.client.served import Served, store_kernel
 from tests.fixtures import GPU, Scripted, Store, matmul
-from warmtune import _cache, _transport
+from warmtune import _cache, _http, _transport
 from warmtune._runtime.detect import local_devices
 
 HERE = local_devices()[-1].device
@@ -171,3 +171,40 @@ def test_the_package_shows_only_its_promised_names_and_its_errors_share_a_base()
     assert sorted(name for name in vars(warmtune) if not name.startswith("_")) == sorted(warmtune.__all__)
     for error in (warmtune.JobError, warmtune.NotTunedError, warmtune.RefusedError, warmtune.UnavailableError):
         assert issubclass(error, warmtune.WarmtuneError)
+
+
+def test_many_workloads_are_submitted_and_looked_up_in_few_requests(store, served, client, monkeypatch):
+    monkeypatch.setattr(_http, "_BATCH_ITEMS", 2)
+    workloads = [matmul(m=m) for m in (1, 2, 3)]
+    served.losing = 1
+    jobs = client.submit_many(iter(workloads), max_trials=7)
+    assert [job.workload["m"] for job in jobs] == [1, 2, 3]
+    assert served.paths == ["/v1/jobs/batch"] * 3
+    for job in jobs[:2]:
+        store.run(vars(job), Scripted([(1.0, 12.5)]))
+
+    matches = client.lookup_many([*workloads, {"op": "softmax", "rows": 4, "cols": 8}])
+
+    assert [match and match.exact for match in matches] == [True, True, False, None]
+    assert sorted(entry.workload["op"] for entry in client.wanted()) == ["matmul", "softmax"]
+    with pytest.raises(warmtune.RefusedError, match=r"counting from workload 2: workloads\.1\.m"):
+        client.lookup_many([*workloads, matmul(m=0)])
+    served.stop()
+    assert client.lookup_many(workloads[:2]) == [replace(match, cached=True) for match in matches[:2]]
+    assert client.lookup_many([]) == client.submit_many([]) == []
+
+
+def test_a_kernel_is_pinned_or_loaded_by_its_id_whatever_has_won_since(store, served, client, tmp_path):
+    store_kernel(store, HERE, matmul(), tmp_path)
+    first = client.lookup(matmul()).schedule
+    store.tune(matmul(), [(1.0, 1.0)], force=True)
+
+    assert (client.kernel(matmul(), schedule=first.id)(ONES, ONES) == 64).all()
+    assert client.pin(first) == client.kernel(matmul(), device="cpu").schedule == first
+    assert client.unpin(first.id) != client.lookup(matmul()).schedule
+    with pytest.raises(warmtune.RefusedError, match="not for matmul 1×64×64"):
+        client.kernel(matmul(m=1), schedule=first)
+    with pytest.raises(warmtune.NotTunedError, match="no schedule unknown"):
+        client.kernel(matmul(), schedule="unknown")
+    served.stop()
+    assert client.kernel(matmul(), schedule=first.id).schedule == first

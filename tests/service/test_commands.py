@@ -185,3 +185,19 @@ def test_ctrl_c_cancels_and_keeps_the_best_so_far(sqlite_settings, file):
     assert_one_line((process.returncode, output, error), 130, "interrupted")
     assert [job["status"] for job in store.get("/v1/jobs")["items"]] == ["cancelled"] * 2
     assert store.lookup(matmul()).json()["schedule"]["id"] in output
+
+
+def test_wanted_workloads_are_tuned_and_a_winner_is_pinned(warmtune, file, sqlite_settings):
+    Store(sqlite_settings).add_worker(local_devices()[-1].device, timeout_s=0)
+    assert warmtune("wanted")[:2] == (0, "nothing is wanted\n")
+    assert warmtune("lookup", file)[0] == 1
+    assert warmtune("wanted")[1].count("1 × matmul") == 2
+
+    status, output, _ = warmtune("wanted", "--tune", "--device", "cpu", "--limit", 1, "--max-trials", 2, "--json")
+
+    (job,) = lines(output)
+    assert (status, job["status"], len(lines(warmtune("wanted", "--json")[1]))) == (0, "succeeded", 1)
+    assert warmtune("pin", job["best"]["schedule_id"])[1].endswith("is pinned\n")
+    assert "(pinned)" in warmtune("lookup", file)[1]
+    assert warmtune("unpin", job["best"]["schedule_id"])[1].endswith("is not pinned\n")
+    assert warmtune("pin", "unknown") == (1, "", "warmtune: there is no schedule 'unknown'\n")

@@ -9,8 +9,12 @@ from pathlib import Path
 import pytest
 
 from service.cli.model_report import summary
+from service.cli.model_schedules import recorded_schedules
+from service.problems import ProblemError
+from tests.fixtures import GPU
 from tests.tuner.models.small_models import cnn, transformer
 from tuner.ops import parse_workload
+from warmtune._runtime.bundle import read_manifest
 
 
 def warmtune(home, *arguments):
@@ -41,6 +45,17 @@ def test_a_cnn_is_tuned_compiled_and_checked_and_a_second_run_searches_nothing(t
     assert max(report["errors"].values()) < 1e-5
     assert report["tuned_time_share"] == pytest.approx(sum(row["share"] for row in report["layers"] if row["tuned"]))
     assert "is slower: it takes 2.00× as long" in summary(report | {"latency_us": 2 * report["onnx_runtime_us"]})[2]
+
+    earlier = read_manifest(tmp_path / "out")
+    (tmp_path / "out" / earlier.schedules[0].library).write_bytes(b"damaged")  # This one must come from the store.
+    again = warmtune(tmp_path, *arguments, "--schedules", tmp_path / "out", "--json")
+    assert (again.returncode, json.loads(again.stdout)["id"]) == (0, None), again.stderr
+    assert read_manifest(tmp_path / "out").schedules == earlier.schedules
+    other = parse_workload({"op": "matmul", "m": 1, "n": 2, "k": 3})
+    with pytest.raises(ProblemError, match="records no schedule for matmul 1×2×3"):
+        recorded_schedules(tmp_path / "out", [other], earlier.device)
+    with pytest.raises(ProblemError, match="was built for"):
+        recorded_schedules(tmp_path / "out", [], GPU)
 
 
 def test_a_transformer_block_is_tuned_compiled_and_checked(tmp_path):

@@ -2,7 +2,7 @@
 
 from dataclasses import astuple
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, PlainSerializer, ValidationError
 
@@ -26,6 +26,17 @@ class ModelError(ValueError):
     """A model cannot be read, compiled or loaded. The message names the cause."""
 
 
+class LinkedSchedule(BaseModel):
+    """A schedule that a model was built with."""
+
+    id: str
+    workload: dict[str, Any]
+    library: str
+    """The name of its library's file in the folder."""
+    workspace_bytes: int
+    packed_bytes: int
+
+
 class Manifest(BaseModel):
     """The content of `model.json`."""
 
@@ -38,6 +49,8 @@ class Manifest(BaseModel):
     program: str
     kernels: dict[str, str]
     """The file name of each tuned library, and the label of its workload."""
+    schedules: list[LinkedSchedule] | None = None
+    """It is None in a folder from the first release."""
     tuned_flops: int
     untuned_flops: int
     """Both counts of FLOPs cover only matmuls and convolutions."""

@@ -3,19 +3,26 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Request, Response
+from pydantic import BaseModel
 
 from history_db.jobs import jobs, requesters, trials
 from history_db.jobs.jobs import Job, JobStatus
 from history_db.jobs.trials import StoredTrial
 from history_db.pages import Page
-from service.http.api.parameters import MAX_PAGE, Caller, Cursor, DeviceFilter, Limit, Op, TheService, plain_id
+from service.http.api.parameters import MAX_PAGE, Caller, Cursor, DeviceFilter, Limit, TheService, plain_id
 from service.http.prefix import prefixed
 from service.jobs import submit, transitions
-from service.jobs.requests import JobRequest
+from service.jobs.requests import JobRequest, JobsRequest, Op
 from service.problems import not_found
 from tuner.records import Origin, Status, StrategyName
 
+IdempotencyKey = Annotated[str | None, Header(alias="Idempotency-Key", pattern=r"^[ -~]{1,255}$")]
+
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+
+class Jobs(BaseModel):
+    items: list[Job]
 
 
 @router.post("", status_code=202)
@@ -25,12 +32,18 @@ def submit_job(
     service: TheService,
     token: Caller,
     response: Response,
-    idempotency_key: Annotated[str | None, Header(alias="Idempotency-Key", pattern=r"^[ -~]{1,255}$")] = None,
+    idempotency_key: IdempotencyKey = None,
 ) -> Job:
     """Tune a workload. An equal request that is queued or running is joined, and a repeat succeeds at once."""
     job = submit.submit(service, body, token, idempotency_key)
     response.headers["Location"] = prefixed(request, f"/v1/jobs/{job.id}")
     return job
+
+
+@router.post("/batch", status_code=202)
+def submit_jobs(body: JobsRequest, service: TheService, token: Caller, idempotency_key: IdempotencyKey = None) -> Jobs:
+    """Tune several workloads with the same options, and give their jobs in the same order."""
+    return Jobs(items=submit.submit_many(service, body, token, idempotency_key))
 
 
 @router.get("")

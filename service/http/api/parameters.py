@@ -2,17 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated
 
 from fastapi import Depends, Query, Request
 from fastapi.dependencies.models import Dependant
 
 from history_db.tokens import Token
 from service.context import Service
-from service.jobs.devices import resolve
+from service.jobs.devices import resolve_filter
 from service.jobs.requests import NAME_PATTERN
 from service.problems import bad_field, not_found
-from service.workload_fields import OPS
 
 MAX_PAGE = 1000
 
@@ -31,10 +30,6 @@ Caller = Annotated[Token | None, Depends(_token)]
 """The token that the request was sent with. It is None where the service has no tokens."""
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$", description="The `next` of the page before.")]
-if TYPE_CHECKING:
-    Op = str
-else:
-    Op = Literal[*OPS]
 
 
 def device_filter(
@@ -44,9 +39,7 @@ def device_filter(
         Query(max_length=200, pattern=NAME_PATTERN, description="`auto`, `cuda`, `cpu`, or an id from `/v1/devices`."),
     ] = None,
 ) -> str | None:
-    if device is None or device.lower() != "auto":
-        return device and device.lower()
-    return service.database.glance(lambda connection: resolve(connection, device, imported_too=True)).device.id
+    return resolve_filter(service.database, device)
 
 
 DeviceFilter = Annotated[str | None, Depends(device_filter)]

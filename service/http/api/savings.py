@@ -5,7 +5,8 @@ from datetime import datetime
 from fastapi import APIRouter
 
 from history_db.savings.savings_report import GroupBy, Savings, report
-from service.http.api.parameters import DeviceFilter, Op, TheService
+from service.http.api.parameters import DeviceFilter, TheService
+from service.jobs.requests import Op
 from tuner.records import StrategyName
 
 router = APIRouter(prefix="/v1", tags=["savings"])

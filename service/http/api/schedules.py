@@ -1,4 +1,4 @@
-"""The routes that look up, list and download stored winners."""
+"""The routes that look up, list, pin and download stored winners."""
 
 from typing import Annotated, Literal
 
@@ -6,12 +6,12 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 
 from history_db.pages import Page
-from history_db.winners import schedules
+from history_db.winners import pins, schedules
 from history_db.winners.schedules import Schedule, Standing
 from service.context import Service
-from service.http.api.parameters import Cursor, DeviceFilter, Limit, Op, TheService, plain_id
-from service.jobs.lookup import Match, lookup
-from service.jobs.requests import LookupRequest
+from service.http.api.parameters import Cursor, DeviceFilter, Limit, TheService, plain_id
+from service.jobs.lookup import Match, Matches, lookup, lookup_many
+from service.jobs.requests import LookupRequest, LookupsRequest, Op
 from service.problems import ProblemError, not_found
 
 router = APIRouter(prefix="/v1/schedules", tags=["schedules"])
@@ -28,6 +28,12 @@ def look_up_schedule(request: LookupRequest, service: TheService) -> Response:
     return Response(lookup(service, request).model_dump_json(), media_type="application/json")
 
 
+@router.post("/lookups", response_model=Matches)
+def look_up_schedules(request: LookupsRequest, service: TheService) -> Response:
+    """Look up several workloads on one device."""
+    return Response(lookup_many(service, request).model_dump_json(), media_type="application/json")
+
+
 @router.get("")
 def list_schedules(
     service: TheService,
@@ -38,12 +44,13 @@ def list_schedules(
     dtype: Literal["float32", "float16", "bfloat16", "int8"] | None = None,
     standing: Literal[Standing, "any"] = "current",
     search: Annotated[str, Query(max_length=200, pattern=r"^[^\x00]*$", description="Words of the label.")] = "",
+    pinned: bool | None = None,
 ) -> Page[Schedule]:
     """List the schedules, newest first."""
     wanted = None if standing == "any" else standing
     with service.database.read() as connection:
         return schedules.page(
-            connection, limit, cursor, device=device, op=op, dtype=dtype, standing=wanted, search=search
+            connection, limit, cursor, device=device, op=op, dtype=dtype, standing=wanted, pinned=pinned, search=search
         )
 
 
@@ -54,6 +61,24 @@ def get_schedule(id: str, service: TheService) -> Schedule:
     if schedule is None:
         raise not_found("schedule", id)
     return schedule
+
+
+@router.post("/{id}/pin")
+def pin_schedule(id: str, service: TheService) -> Schedule:
+    """Serve this schedule, whatever later searches or imports find. The answer is 409 while it has no library."""
+    with service.database.write() as connection:
+        pinned = pins.pin(connection, plain_id("schedule", id))
+    if not pinned:
+        raise _unbuilt(service, id, "library")
+    return get_schedule(id, service)
+
+
+@router.post("/{id}/unpin")
+def unpin_schedule(id: str, service: TheService) -> Schedule:
+    """Serve the best that has been found again. A schedule that is not pinned is left as it is."""
+    with service.database.write() as connection:
+        pins.unpin(connection, plain_id("schedule", id))
+    return get_schedule(id, service)
 
 
 @router.get("/{id}/source", response_class=PlainTextResponse)
@@ -71,10 +96,15 @@ def get_library(id: str, service: TheService) -> Response:
 def _part(service: Service, schedule_id: str, name: Literal["source", "library"]) -> bytes:
     with service.database.read() as connection:
         content = schedules.part(connection, plain_id("schedule", schedule_id), name)
-    if content is not None:
-        return content
+    if content is None:
+        raise _unbuilt(service, schedule_id, name)
+    return content
+
+
+def _unbuilt(service: Service, schedule_id: str, name: str) -> ProblemError:
+    """Return the problem that says why a schedule has no source or library."""
     schedule = get_schedule(schedule_id, service)
     why = f"no worker with {schedule.device} under {schedule.toolchain} has rebuilt and checked it yet"
     if schedule.rebuild_error:
         why = f"it could not be rebuilt: {schedule.rebuild_error}"
-    raise ProblemError(409, f"this schedule {'was imported, and ' * schedule.imported}has no {name}: {why}")
+    return ProblemError(409, f"this schedule {'was imported, and ' * schedule.imported}has no {name}: {why}")

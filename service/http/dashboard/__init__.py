@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter
 
-from service.http.dashboard import assets, form, jobs, models, savings, schedules, signin, workers
+from service.http.dashboard import assets, form, jobs, models, savings, schedules, signin, wanted, workers
 
 router = APIRouter(include_in_schema=False)
-for _part in (savings, form, jobs, schedules, models, workers, signin, assets):  # /jobs/new before /jobs/{id}
+for _part in (savings, form, jobs, schedules, wanted, models, workers, signin, assets):  # /jobs/new before /jobs/{id}
     router.include_router(_part.router)

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field, model_validator
 
 from history_db import devices
 from service.context import Service
-from service.http.api.parameters import Op, device_filter
-from service.jobs.requests import NAME_PATTERN
+from service.http.api.parameters import device_filter
+from service.jobs.requests import NAME_PATTERN, Op
 from tuner.records import StrategyName
 from warmtune._runtime.device import Device
 

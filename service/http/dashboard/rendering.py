@@ -38,8 +38,9 @@ def render(request: Request, template: str, status: int = 200, /, **values: Any)
             activity["workers"] = len(workers.alive(connection))
     token = getattr(request.state, "token", None)
     values |= {"section": route_path(request.scope).split("/")[1], "activity": activity, "token": token}
+    values |= {f"may_{scope}": token is None or token.allows(scope) for scope in ("submit", "admin")}
     # plotly adds empty <style> elements, and fills them through the CSSOM, which the policy leaves alone.
-    return _page(request, template, status, "", may_submit=token is None or token.allows("submit"), **values)
+    return _page(request, template, status, "", **values)
 
 
 def render_problem(request: Request, problem: ProblemError) -> Response:
@@ -76,11 +77,11 @@ def _templates() -> "jinja2.Environment":
         lstrip_blocks=True,
     )
     environment.filters |= formats.FILTERS
-    environment.globals |= {"assets": assets(), "link": _link}
+    environment.globals |= {"assets": assets(), "link": link}
     return environment
 
 
-def _link(path: str, *kept: dict[str, Any], **changed: Any) -> str:
+def link(path: str, *kept: dict[str, Any], **changed: Any) -> str:
     """Return the path with a query string, which leaves out the values that are None or empty."""
     merged = {name: value for query in (*kept, changed) for name, value in query.items()}
     query = urlencode({name: value for name, value in merged.items() if value not in (None, "")})

@@ -15,11 +15,12 @@ from history_db.search import outside
 from history_db.winners import schedules
 from history_db.winners.schedules import Schedule, Standing
 from service.http.api.parameters import MAX_PAGE, Caller, TheService
-from service.http.api.schedules import get_schedule
+from service.http.api.schedules import get_schedule, pin_schedule, unpin_schedule
 from service.http.dashboard import snippets, spreadsheet
 from service.http.dashboard.parameters import OPS, ROWS, ListFilters, devices_by_id
 from service.http.dashboard.rendering import PageRoute, render
 from service.http.dashboard.roofline import Speed, speed
+from service.http.prefix import see_other
 from service.workload_fields import FIELDS
 from warmtune._runtime.device import Device
 
@@ -106,6 +107,16 @@ def schedule_page(id: str, request: Request, service: TheService, token: Caller)
         client_program=snippets.client_program(schedule, server, with_token=token is not None),
         tvm_program=snippets.tvm_program(schedule, devices[schedule.device]),
     )
+
+
+@router.post("/schedules/{id}/pin")
+def pin_form(id: str, request: Request, service: TheService) -> Response:
+    return see_other(request, f"/schedules/{pin_schedule(id, service).id}")
+
+
+@router.post("/schedules/{id}/unpin")
+def unpin_form(id: str, request: Request, service: TheService) -> Response:
+    return see_other(request, f"/schedules/{unpin_schedule(id, service).id}")
 
 
 def _speed(schedule: Schedule, devices: dict[str, Device]) -> Speed | None:

@@ -22,6 +22,7 @@ def client_program(schedule: Schedule, server: str, *, with_token: bool) -> str:
     inputs, outputs = schedule.workload.inputs, schedule.workload.outputs
     results = "; ".join(f"{each.shape} {each.dtype}" for each in outputs)
     fields = schedule.workload.model_dump(exclude_defaults=True)
+    choice = f'device="{schedule.device}"' if schedule.standing == "current" else f'schedule="{schedule.id}"'
     lines = [
         *(["import ml_dtypes  # gives NumPy bfloat16"] if any(each.dtype == "bfloat16" for each in inputs) else []),
         "import numpy as np",
@@ -32,7 +33,7 @@ def client_program(schedule: Schedule, server: str, *, with_token: bool) -> str:
         "}",
         *(["# Set the environment variable WARMTUNE_TOKEN to your token."] if with_token else []),
         f"client = warmtune.Client({json.dumps(server)})",
-        f'kernel = client.kernel(workload, device="{schedule.device}")',
+        f"kernel = client.kernel(workload, {choice})",
         *(f'{_variable(each)} = np.ones({each.shape}, "{each.dtype}")' for each in inputs),
         f"{_names(outputs)} = kernel({_names(inputs)})  # {results}",
     ]

@@ -223,3 +223,30 @@ def test_a_phone_shows_what_gives_a_row_its_meaning(site, page, complaints):
     see(page, "#workload-error", "its tensors need")
     assert 0 <= page.locator("#workload-error").bounding_box()["y"] < 600
     forgive(complaints, "status of 422")
+
+
+def test_wanted_workloads_are_tuned_by_the_button_and_leave_the_list(site, page):
+    for m in (1, 2, 2):
+        site.store.lookup(matmul(m=m))
+    page.goto(f"{site.url}/wanted")
+    assert page.locator("td.name").all_inner_texts() == ["matmul 2×64×64 NN float32", "matmul 1×64×64 NN float32"]
+
+    page.get_by_role("button", name="Tune them all").click()
+
+    see(page, "td a", "submitted")
+    for job in site.store.get("/v1/jobs")["items"]:
+        site.store.run(job, Scripted(WARM))
+    page.reload()
+    see(page, ".empty", "Nothing is wanted")
+
+
+def test_an_earlier_winner_is_pinned_and_unpinned(site, page):
+    earlier, later = (site.store.tune(matmul(), [(1.0, us)], force=True)["best"]["schedule_id"] for us in (20.0, 10.0))
+    page.goto(f"{site.url}/schedules/{earlier}")
+    see(page, "#with-client", f'schedule="{earlier}"')
+    page.get_by_role("button", name="Pin, and serve this instead").click()
+    see(page, "#pinned")
+    assert site.store.lookup(matmul()).json()["schedule"]["id"] == earlier
+    page.get_by_role("button", name="Unpin").click()
+    see(page, ".facts", "replaced")
+    assert site.store.lookup(matmul()).json()["schedule"]["id"] == later

@@ -18,7 +18,7 @@ from tuner.models.network import Network, product_flops, without_repeats
 from tuner.models.passes.graph import Expr, array_of, dtype_of, is_constant, rewrite, shape_of
 from tuner.models.passes.sharing import remove_markers
 from tuner.ops import Workload
-from warmtune._runtime.bundle import MANIFEST, WEIGHTS, Manifest, check_destination
+from warmtune._runtime.bundle import MANIFEST, WEIGHTS, LinkedSchedule, Manifest, check_destination
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.registry import digest
 from warmtune._runtime.signature import Tensor
@@ -58,6 +58,7 @@ def compile_network(network: Network, kernels: Mapping[Workload, Kernel], local:
             weights=weights,
             program=keep(Path(scratch, "program.so")),
             kernels={keep(kernels[workload].library): workload.label for workload in used.values()},
+            schedules=_linked_schedules(kernels),
             tuned_flops=product_flops(network.module) - untuned_flops,
             untuned_flops=untuned_flops,
         )
@@ -66,6 +67,20 @@ def compile_network(network: Network, kernels: Mapping[Workload, Kernel], local:
             out.rename(Path(scratch, "old"))
         folder.rename(out)
     return manifest
+
+
+def _linked_schedules(kernels: Mapping[Workload, Kernel]) -> list[LinkedSchedule]:
+    return [
+        LinkedSchedule(
+            id=kernel.schedule_id,
+            workload=workload.model_dump(mode="json"),
+            library=f"{digest(kernel.library)}.so",
+            workspace_bytes=kernel.workspace_bytes,
+            packed_bytes=kernel.packed_bytes,
+        )
+        for workload, kernel in kernels.items()
+        if kernel.schedule_id is not None
+    ]
 
 
 def _lift_weights(module: Any, file: BinaryIO) -> tuple[Any, list[Tensor]]:

@@ -19,6 +19,7 @@ class Kernel(NamedTuple):
     library: Path
     workspace_bytes: int
     packed_bytes: int
+    schedule_id: str | None = None
 
 
 def link(module: Any, find: Callable[[Workload], Kernel | None], local: LocalDevice) -> tuple[Any, dict[str, Workload]]:
