@@ -34,13 +34,18 @@ class Conv3d(Convolution):
     )
 
     @property
+    def slice_by_slice(self) -> Conv2d:
+        """The convolution along the height and the width alone, with an image for each slice of the output."""
+        window = self.kernel[1:], self.stride[1:], (*self.padding[1:3], *self.padding[4:]), self.dilation[1:]
+        return Conv2d.like(self, self.batch * self.out_size[0], self.size[1:], *window)
+
+    @property
     def lowered(self) -> Conv2d | None:
         """Video networks often filter only across space, or only across time. Either is a 2-D convolution."""
         kernel, stride, padding, gap = self.kernel, self.stride, self.padding, self.dilation
         idle = [kernel[axis] == stride[axis] == 1 and not self.total_padding[axis] for axis in range(3)]
         if idle[0] and (self.channels_last or self.depth == 1):
-            window = kernel[1:], stride[1:], (*padding[1:3], *padding[4:]), gap[1:]
-            return Conv2d.like(self, self.batch * self.depth, self.size[1:], *window)
+            return self.slice_by_slice
         if idle[1] and idle[2]:
             sides = (padding[0], 0, padding[3], 0)
             size = (self.depth, self.height * self.width)

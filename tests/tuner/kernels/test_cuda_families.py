@@ -25,6 +25,8 @@ ON_TURING = [
     "formula_map",
     "formula_reduce",
     "formula_transpose",
+    "gemv",
+    "lines",
     "rowwise",
     "simt",
 ]

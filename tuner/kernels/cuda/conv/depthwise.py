@@ -1,7 +1,8 @@
-"""Depthwise convolution in NHWC, from global memory straight to registers.
+"""Depthwise convolution with channels last, from global memory straight to registers.
 
 A thread owns a vector of channels and a small tile of outputs, and keeps those channels' filters in registers. It walks
-down the input rows of its tile, a few loads ahead, and adds each row to every output that it touches.
+down the input rows of its tile, a few loads ahead, and adds each row to every output that it touches. In three
+dimensions a tile lies in one slice of the output, and each of its input rows is read from every slice under the filter.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from tuner.kernels.cuda.lib.vectors import Pointer, Vectors, fetch_bias, store_r
 from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div, oversized, round_up
 from tuner.kernels.program import Array, Expr, Program, every, minimum, select, within
 from tuner.ops.conv2d import Conv2d
+from tuner.ops.conv3d import Conv3d
 from warmtune._runtime.device import Device
 from warmtune._runtime.dtypes import size_in_bytes
 
@@ -46,10 +48,16 @@ class StaticParams(NamedTuple):
     """How many input rows are being loaded at a time."""
     staged: int
     """How many threads' filters pass through shared memory; 0 if each thread reads its own."""
+    deep: tuple[int, int, int] | None
+    """The kernel, stride and dilation along the depth of a 3-D convolution."""
+
+    @property
+    def slices(self) -> int:
+        return self.deep[0] if self.deep else 1
 
     @property
     def taps(self) -> int:
-        return self.kernel[0] * self.kernel[1]
+        return self.slices * self.kernel[0] * self.kernel[1]
 
     @property
     def vector_bytes(self) -> int:
@@ -72,15 +80,20 @@ class StaticParams(NamedTuple):
         return 16 + widened * self.vector + self.stages * columns * words_in(self.vector, self.dtype)
 
 
-def _planner(conv: Conv2d, device: Device) -> Planner | None:
-    if conv.layout != "NHWC" or not 1 < conv.groups == conv.in_channels:
+def _planner(whole: Conv2d | Conv3d, device: Device) -> Planner | None:
+    if not whole.channels_last or not 1 < whole.groups == whole.in_channels:
         return None
-    item, taps = size_in_bytes(conv.dtype), conv.gemm.k
+    if isinstance(whole, Conv3d):
+        conv, deep = whole.slice_by_slice, (whole.kernel[0], whole.stride[0], whole.dilation[0])
+        depth_sizes = {"slices": whole.depth, "out_slices": whole.out_size[0], "pad_front": whole.padding[0]}
+    else:
+        conv, deep, depth_sizes = whole, None, {}
+    item, taps = size_in_bytes(conv.dtype), whole.gemm.k
     widest = widest_vector(conv.groups, conv.dtype) if conv.gemm.n == 1 else 1
     vectors = [v for v in _KNOBS["vector"] if v <= widest and (v == 1 or v * item >= 4) and v * taps <= 170]
     vectors = [v for v in vectors if v * item >= 4] or vectors
     extents = {"thread_h": conv.out_height, "thread_w": conv.out_width}
-    sizes = image_sizes(conv) | {"multiplier": conv.gemm.n}
+    sizes = image_sizes(conv) | {"multiplier": conv.gemm.n} | depth_sizes
 
     def plan(knobs: Knobs) -> Plan | None:
         vector, tile = knobs["vector"], (knobs["thread_h"], knobs["thread_w"])
@@ -90,7 +103,9 @@ def _planner(conv: Conv2d, device: Device) -> Planner | None:
             return None
         window = conv.kernel, conv.stride, conv.dilation
         staged = knobs["shared_weights"] * min(_THREADS, round_up(conv.out_channels // vector, _THREADS // 2))
-        static = StaticParams(conv.dtype, conv.out_dtype, conv.epilogue, *window, vector, tile, knobs["stages"], staged)
+        static = StaticParams(
+            conv.dtype, conv.out_dtype, conv.epilogue, *window, vector, tile, knobs["stages"], staged, deep
+        )
         if static.registers > _MAX_REGISTERS or static.shared_bytes > device.shared_bytes // 2:
             return None
         if staged and (taps < _FEWEST_STAGED_TAPS or static.vector_bytes < 4 or device.sm < 80):
@@ -102,13 +117,13 @@ def _planner(conv: Conv2d, device: Device) -> Planner | None:
             return None
         if blocks < device.cores // 2 and outputs > _MIDDLING_TILE:
             return None
-        pixels = len(static.reach(0)) * len(static.reach(1))
+        pixels = static.slices * len(static.reach(0)) * len(static.reach(1))
         footprint = Footprint(
             blocks=blocks,
             threads=_THREADS,
             registers=static.registers,
             shared_bytes=static.shared_bytes,
-            steps=len(static.reach(0)),
+            steps=static.slices * len(static.reach(0)),
             flops=2.0 * tiles * tile[0] * tile[1] * conv.out_channels * taps,
             loaded_bytes=tiles * conv.out_channels * (pixels + taps) * item,
             peak_share=device.peak_float32_tflops / (peak_tflops(device, conv) or 1),
@@ -119,13 +134,13 @@ def _planner(conv: Conv2d, device: Device) -> Planner | None:
     return plan if vectors else None
 
 
-def _add_row(p: Program, static: StaticParams, sums: Array, pixels: Array, weights: Array, tap_y: int) -> None:
+def _add_row(p: Program, static: StaticParams, sums: Array, pixels: Array, weights: Array, filter_row: int) -> None:
     """Add one input row, under one row of the filter, to a row of sums."""
-    (kernel_h, kernel_w), places = static.kernel, {column: at for at, column in enumerate(static.reach(1))}
+    kernel_w, places = static.kernel[1], {column: at for at, column in enumerate(static.reach(1))}
 
     def add(x: Expr, tap_x: Expr, place: Expr) -> None:
         with p.unrolled(static.vector) as lane:
-            weight = weights[(lane * kernel_h + tap_y) * kernel_w + tap_x]
+            weight = weights[(lane * (static.taps // kernel_w) + filter_row) * kernel_w + tap_x]
             sums[x * static.vector + lane] = (
                 sums[x * static.vector + lane] + pixels[place * static.vector + lane] * weight
             )
@@ -169,7 +184,9 @@ def _fetch_filters(
 def _emit(p: Program, static: StaticParams, s: Any) -> None:
     data, filters, epilogue = p.tensor("a"), p.tensor("b"), Epilogue(p, static.epilogue, static.out_dtype)
     inputs, outputs = Images.inputs("NHWC", s), Images.outputs("NHWC", s)
-    vector, (tile_h, tile_w), rows, columns = static.vector, static.tile, static.reach(0), static.reach(1)
+    vector, (tile_h, tile_w), columns = static.vector, static.tile, static.reach(1)
+    rows = [(row, tap_z) for row in static.reach(0) for tap_z in range(static.slices)]
+    by_slices = Divisor(p, s.out_slices if static.deep else 1)
     places, by_multiplier = Divisor(p, s.out_channels // vector), Divisor(p, s.multiplier if vector == 1 else 1)
     across, down = Divisor(p, ceil_div(s.out_width, tile_w)), Divisor(p, ceil_div(s.out_height, tile_h))
     count = p.let(s.images * down.size * across.size * places.size, "count")
@@ -183,13 +200,20 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
         image, tile_y = down.divmod(tile)
         channel, out_y, out_x = p.let(place * vector, "channel"), tile_y * tile_h, tile_x * tile_w
         top, left = p.let(out_y * static.stride[0] - s.pad_top), p.let(out_x * static.stride[1] - s.pad_left)
-        source = Pointer(p, data, inputs.index(image, by_multiplier.divmod(channel)[0], top, left))
+        source_image, fronts = image, [True]
+        if static.deep:
+            volume, out_z = by_slices.divmod(p.opaque(image))
+            front = p.let(out_z * static.deep[1] - s.pad_front, "front")
+            source_image = volume * s.slices + front
+            fronts = [within(front + tap_z * static.deep[2], s.slices) for tap_z in range(static.slices)]
+        source = Pointer(p, data, inputs.index(source_image, by_multiplier.divmod(channel)[0], top, left))
         target = p.let(outputs.index(image, channel, out_y, out_x), "target")
         inside = [p.let(within(left + column, s.width), "inside") for column in columns]
 
-        def fetch(row: int) -> Vectors:
+        def fetch(row: int, tap_z: int) -> Vectors:
             pixels = Vectors(p, static.dtype, vector, len(columns), "pixels")
-            exists, start = p.let(within(top + row, s.height), "exists"), source + row * inputs.row_step
+            exists = p.let(every(fronts[tap_z], within(top + row, s.height)), "exists")
+            start = source + (row + (tap_z * static.deep[2] * s.height if static.deep else 0)) * inputs.row_step
             for slot, column in enumerate(columns):
                 pixels.load(slot, start + column * inputs.pixel_step, every(exists, inside[slot]))
             return pixels
@@ -202,19 +226,19 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
 
         await_previous_kernel(p)
         admit_next_kernel(p)
-        flying = [fetch(row) for row in rows[: static.stages]]
+        flying = [fetch(*row) for row in rows[: static.stages]]
         bias = fetch_bias(p, epilogue, channel, vector)
         weights = _fetch_filters(p, static, filters, at, place, places).widened()
         sums = [p.filled(ptx.sum_dtype(static.dtype), tile_w * vector, "sums") for _ in range(tile_h)]
-        for turn, row in enumerate(rows):
+        for turn, (row, tap_z) in enumerate(rows):
             pixels = flying.pop(0).widened()
             for y in range(tile_h):
                 tap_y, between = divmod(row - y * static.stride[0], static.dilation[0])
                 if 0 <= tap_y < static.kernel[0] and not between:
-                    _add_row(p, static, sums[y], pixels, weights, tap_y)
-                    if tap_y == static.kernel[0] - 1:
+                    _add_row(p, static, sums[y], pixels, weights, tap_z * static.kernel[0] + tap_y)
+                    if (tap_z, tap_y) == (static.slices - 1, static.kernel[0] - 1):
                         store(y, sums[y])
-            flying += map(fetch, rows[turn + static.stages : turn + static.stages + 1])
+            flying += [fetch(*ahead) for ahead in rows[turn + static.stages : turn + static.stages + 1]]
 
 
-FAMILY = Family("depthwise", 1, (Conv2d,), _KNOBS, _planner, _emit)
+FAMILY = Family("depthwise", 1, (Conv2d, Conv3d), _KNOBS, _planner, _emit)

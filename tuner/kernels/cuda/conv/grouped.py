@@ -1,7 +1,8 @@
 """Grouped convolution with few channels in a group, in NHWC and half types, on tensor cores.
 
 A block loads a tile of the image with its halo once, for a slab of channels, and every filter tap reads it from shared
-memory. A warp keeps the filters of 16 output channels in registers, as a block-diagonal matrix for each tap.
+memory. A warp keeps the filters of 16 output channels in registers, as a block-diagonal matrix for each tap. Where the
+tile is several times as wide as a small image, the block takes that many images, so the filters are loaded less often.
 """
 
 from typing import Any, NamedTuple
@@ -34,6 +35,8 @@ class StaticParams(NamedTuple):
     slab: int
     threads: int
     shared_bytes: int
+    images: int = 1
+    """How many whole images a block takes, if more than one."""
 
     @property
     def pitch(self) -> int:
@@ -67,6 +70,7 @@ def _planner(conv: Conv2d, device: Device) -> Planner | None:
     if channels % 16 or 4 * bare.taps * bare.steps > _MAX_WEIGHT_REGISTERS:
         return None
     extents = {"tile_h": conv.out_height, "tile_w": conv.out_width}
+    covering = next((side for side in _KNOBS["tile_w"] if side >= conv.out_width), conv.out_width)
 
     def plan(knobs: Knobs) -> Plan | None:
         slab, warps = knobs["tile_n"], knobs["warps"]
@@ -74,23 +78,26 @@ def _planner(conv: Conv2d, device: Device) -> Planner | None:
             return None
         if 16 * warps > 2 * slab:  # each warp that shares channels with another loads their filters again
             return None
-        if any(oversized(knobs[name], extent, _KNOBS[name]) for name, extent in extents.items()):
+        images = max(1, knobs["tile_w"] // covering)
+        if oversized(knobs["tile_h"], conv.out_height, _KNOBS["tile_h"]):
+            return None
+        if images > 1 and (images > conv.batch or knobs["tile_h"] < conv.out_height):
             return None
         sizes = {name: balanced(extent, knobs[name]) for name, extent in extents.items()}
-        static, (tile_h, tile_w) = bare._replace(slab=slab, threads=32 * warps), sizes.values()
+        static, (tile_h, tile_w) = bare._replace(slab=slab, threads=32 * warps, images=images), sizes.values()
         halo = static.halo(0, tile_h) * static.halo(1, tile_w)
-        static = static._replace(shared_bytes=round_up(halo * static.pitch, _SHARED_GRANULE))
+        static = static._replace(shared_bytes=round_up(images * halo * static.pitch, _SHARED_GRANULE))
         if static.shared_bytes > device.shared_bytes // 2:
             return None
         tiles = conv.batch * ceil_div(conv.out_height, tile_h) * ceil_div(conv.out_width, tile_w)
         footprint = Footprint(
-            blocks=tiles * channels // slab,
+            blocks=ceil_div(tiles, images) * channels // slab,
             threads=static.threads,
             registers=static.registers,
             shared_bytes=static.shared_bytes,
-            steps=ceil_div(tile_h * tile_w * slab, 256 * warps),
+            steps=images * ceil_div(tile_h * tile_w * slab, 256 * warps),
             flops=2.0 * tiles * round_up(tile_h * tile_w, 16) * channels * static.taps * 16 * static.steps,
-            loaded_bytes=2 * tiles * channels * (halo + static.taps * depth),
+            loaded_bytes=2 * tiles * channels * (halo + static.taps * depth / images),
             peak_share=ptx.mma_peak_share(device.sm),
             duplication=max(1, tiles * halo / (conv.batch * conv.height * conv.width)),
         )
@@ -138,17 +145,23 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
     )
     halo_width, tile_width = Divisor(p, static.halo(1, s.tile_w)), Divisor(p, s.tile_w)
     pixels, sharers = s.tile_h * s.tile_w, static.threads // (2 * static.slab)
+    halo_bytes = static.halo(0, s.tile_h) * halo_width.size * static.pitch
     resident = max(1, min(1024, 65536 // static.registers) // static.threads)
-    with launch(p, grid.count * slabs.size, static.threads, static.shared_bytes, resident=resident) as at:
+    with launch(
+        p, ceil_div(grid.count, static.images) * slabs.size, static.threads, static.shared_bytes, resident=resident
+    ) as at:
         tile, slab = slabs.divmod(at.block)
-        image, out_y, out_x = grid.locate(tile)
+        image, out_y, out_x = grid.locate(tile * static.images)
         corner = (
             image,
             slab * static.slab,
             p.let(out_y * static.stride[0] - s.pad_top),
             p.let(out_x * static.stride[1] - s.pad_left),
         )
-        _load_halo(p, static, data, s, at, halo_width, corner)
+        images = p.let(minimum(static.images, s.images - image), "images") if static.images > 1 else 1
+        with p.loop(images, "image") as nth:
+            moved = at._replace(shared=at.shared + nth * halo_bytes)
+            _load_halo(p, static, data, s, moved, halo_width, (image + nth, *corner[1:]))
         warp, lane = p.divmod(at.thread, 32)
         turn_of_warp, part = p.divmod(warp, static.slab // 16)
         first = p.let(slab * static.slab + part * 16, "first")
@@ -158,11 +171,15 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
         height, width = p.let(minimum(s.tile_h, s.out_height - out_y)), p.let(s.out_width - out_x)
         ptx.await_copies(p, 0)
         ptx.sync_block(p)
-        with p.loop((ceil_div(pixels, 16) - turn_of_warp + sharers - 1) // sharers, "turn") as turn:
+        turns = (ceil_div(pixels, 16) - turn_of_warp + sharers - 1) // sharers
+        with p.loop(images, "image") as nth, p.loop(turns, "turn") as turn:
             start = p.let((turn * sharers + turn_of_warp) * 16, "start")
             y, x = tile_width.divmod(minimum(start + lane % 16, pixels - 1))
             window = p.let(
-                channels + (y * static.stride[0] * halo_width.size + x * static.stride[1]) * static.pitch, "window"
+                channels
+                + nth * halo_bytes
+                + (y * static.stride[0] * halo_width.size + x * static.stride[1]) * static.pitch,
+                "window",
             )
             sums = p.filled("float32", 8, "sums")
             with (
@@ -179,7 +196,7 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
             with p.unrolled(2) as lower:
                 y, x = tile_width.divmod(start + lower * 8 + lane // 4)
                 run = [*sums.run(lower * 2, 2), *sums.run(4 + lower * 2, 2)]
-                index = target + y * outputs.row_step + x * outputs.pixel_step
+                index = target + (nth * s.out_height + y) * outputs.row_step + x * outputs.pixel_step
                 store_run(p, epilogue, run, index, 0, bias, every(y < height, x < width))
 
 
