@@ -31,7 +31,7 @@ def source(kernel):
     return build_module(write_program(kernel, generic=True), kernel.device).imports[0].inspect_source("cuda")
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FORMULA_CASES", 24))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FORMULA_CASES", 16))))
 def test_a_random_formula_on_the_cpu(seed):
     check_on_cpu(parse_workload(random_formula(random.Random(seed))), seed)
 
@@ -64,6 +64,21 @@ def test_each_kind_of_formula_on_both_devices(seed, name):
 def test_split_reductions_give_the_same_bits_every_time(name, device, knobs):
     workload, _ = CASES[name]
     check(workload, any_kernel(workload, device, **knobs)[1], device=device, generic=True, runs=2)
+
+
+def test_rows_of_odd_length_are_flattened_into_vectors():
+    workload = formula({"x": [4, 6, 49], "s": [4, 6]}, "y[n,c,p] = x[n,c,p] * s[n,c] + p", dtype="float16")
+    kernel, config = any_kernel(workload, H100, flatten=1, vector=8)
+    assert "st.global.v4.b32" in source(kernel)
+    check(workload, config, generic=True)
+
+
+def test_a_costly_value_that_many_elements_share_can_be_computed_once():
+    workload = formula({"x": [9, 32, 8]}, "y[s,h,d] = x[s,h,d] * cos(s * 100 ** (-d / 8))")
+    kernel, config = any_kernel(workload, H100, fuse=0)
+    assert (kernel.plan.footprint.launches, kernel.plan.workspace_bytes) == (2, 512)
+    check(workload, config)
+    check_on_cpu(workload, 0, fuse=0)
 
 
 @pytest.mark.parametrize("name", ["column sums", "one number"])

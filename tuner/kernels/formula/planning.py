@@ -1,13 +1,16 @@
 """What the formula families' planners share: a thread's tile, and one plan from those of several nests."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tuner.kernels.family import Footprint, Plan, ceil_div
 from tuner.kernels.formula.evaluator import WORKSPACE_UNIT
-from tuner.ops.formula.kinds import crosswise_loads
-from tuner.ops.formula.nests import Nest, outer_stores
+from tuner.kernels.program import Program
+from tuner.ops.formula.equations import Equations
+from tuner.ops.formula.kinds import cost, crosswise_loads, heaviest
+from tuner.ops.formula.nests import Nest, nests, outer_stores
 from tuner.ops.lib.notation.nodes import is_reduction, walk
 
 MOST_UNROLLED = 2048
@@ -18,6 +21,28 @@ _LARGEST_WINDOW = 32
 
 Tile = Mapping[str, int]
 """How many neighbours along some axes a thread takes at once. Each divides its axis."""
+
+
+class Layout(NamedTuple):
+    """A formula's nests, and those to which a family's knobs go."""
+
+    nests: tuple[Nest, ...]
+    main: Nest
+    """The heaviest of the sort, maps or reductions, in which most of the formula's work lies."""
+    tuned: tuple[Nest, ...]
+    """Those with the same loops as the main one."""
+
+
+@functools.lru_cache(maxsize=256)
+def layout(equations: Equations, fuse: bool) -> Layout | None:
+    """None without `fuse`, if the nests are then the same as with it."""
+    every, reduces = nests(equations, fuse), bool(heaviest(equations).code.inner)
+    if not fuse and [nest.code for nest in every] == [nest.code for nest in nests(equations, True)]:
+        return None
+    if (main := max((nest for nest in every if bool(nest.code.inner) == reduces), key=cost, default=None)) is None:
+        return None
+    alike = (nest for nest in every if (nest.code.inner, nest.extents) == (main.code.inner, main.extents))
+    return Layout(every, main, tuple(alike))
 
 
 class Step(NamedTuple):
@@ -54,6 +79,12 @@ class StepSizes:
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self.all, f"{name}_{self._number}")
+
+
+def emit(p: Program, schedules: Sequence[Any], sizes: Any) -> None:
+    """Write the steps of a `whole_plan`."""
+    for number, schedule in enumerate(schedules):
+        schedule.emit(p, StepSizes(sizes, number))
 
 
 def window_tile(nest: Nest, taken: Tile) -> dict[str, int]:

@@ -21,7 +21,17 @@ from typing import NamedTuple
 from tuner.ops.formula.equations import Equations
 from tuner.ops.formula.ranges import Ranges
 from tuner.ops.formula.stages import Stage, Store, bounds_checks, filled, stage
-from tuner.ops.lib.notation.nodes import COMPARISONS, Node, index, is_reduction, rewrite, walk
+from tuner.ops.lib.notation.nodes import (
+    COMPARISONS,
+    Node,
+    apply,
+    index,
+    is_reduction,
+    number,
+    rewrite,
+    substitute,
+    walk,
+)
 from warmtune._runtime.dtypes import size_in_bytes
 
 PART = "part"
@@ -125,8 +135,8 @@ def passes(code: Code) -> list[Pass]:
     reductions = list(filter(is_reduction, level))
     stores = [store for store in code.stores if store not in outer_stores(code)]
     return [
-        Pass(*(tuple(node for node in group if level[node] == number) for group in (reductions, stores)))
-        for number in range(1 + max((level[node] for node in reductions + stores), default=-1))
+        Pass(*(tuple(node for node in group if level[node] == trip) for group in (reductions, stores)))
+        for trip in range(1 + max((level[node] for node in reductions + stores), default=-1))
     ]
 
 
@@ -193,6 +203,17 @@ def split(nest: Nest, parts: int) -> tuple[Nest, Nest]:
     return _Builder(first).nest(), _Builder(second).nest()
 
 
+@functools.lru_cache(maxsize=256)
+def flattened(nest: Nest) -> Nest | None:
+    """A map with its fastest axes merged until whole vectors fit them, or None if that gains nothing.
+
+    Rows of odd length then move as vectors. The price is a division wherever one of those axes is used alone.
+    """
+    found = _Builder(nest.source).nest(flatten=True)
+    before, after = (math.gcd(each.count(each.accesses[0].axes[:1]), _WIDEST_ACCESS) for each in (nest, found))
+    return found if after > before else None
+
+
 def _unrounded(value: Node) -> str:
     return "float32" if value.kind == "float" else "int64"
 
@@ -213,8 +234,10 @@ class _Builder:
         self._sizes: dict[object, tuple[str, int]] = {}
         self._names: dict[str, str] = {}
 
-    def nest(self) -> Nest:
+    def nest(self, *, flatten: bool = False) -> Nest:
         root = self._merged(Node("all", "int", map(self._store, self._source.stage.stores)))
+        if flatten:
+            root = self._flattened(root)
         views = [node for node in walk([root]) if node.op in ("read", "place")]
         views.sort(key=lambda view: (not self._inner and view.op == "read", -self._nbytes(view)))
         order = [*(name for view in views for name in self._order(view)), *self._inner, *self._outer]
@@ -266,11 +289,27 @@ class _Builder:
                 continue
             merged = rewrite(root, functools.partial(self._with_pair_merged, pair))
             if not set(pair) & set(walk([merged])):
-                self._extents[" ".join(names)] = math.prod(self._extents[name] for name in names)
-                loops[loops.index(names[0])] = " ".join(names)
-                loops.remove(names[1])
+                self._merge_loops(loops, *names)
                 return self._merged(merged)
         return root
+
+    def _flattened(self, root: Node) -> Node:
+        place = max((store.args[0] for store in root.args), key=self._nbytes)
+        (_, dtype), shape, _ = place.detail
+        is_plain = len(shape) > 1 and all(subscript.op == "index" for subscript in place.args)
+        if not is_plain or size_in_bytes(dtype, shape[-1]) % _WIDEST_ACCESS == 0:
+            return root
+        slow, fast = place.args[-2:]
+        merged = rewrite(root, functools.partial(self._with_pair_merged, (slow, fast)))
+        both, length = index(self._merge_loops(self._outer, slow.detail, fast.detail)), number(shape[-1])
+        apart = {slow.detail: apply("floordiv", both, length), fast.detail: apply("mod", both, length)}
+        return self._flattened(substitute(merged, apart))
+
+    def _merge_loops(self, loops: list[str], slow: str, fast: str) -> str:
+        self._extents[both := f"{slow} {fast}"] = self._extents[slow] * self._extents[fast]
+        loops[loops.index(slow)] = both
+        loops.remove(fast)
+        return both
 
     def _with_pair_merged(self, pair: tuple[Node, Node], node: Node) -> Node:
         if node.op not in ("read", "place") or pair not in itertools.pairwise(node.args):

@@ -11,10 +11,23 @@ from typing import NamedTuple
 
 from tuner.ops.formula.equations import Definition, Equations
 from tuner.ops.formula.ranges import Ranges
-from tuner.ops.lib.notation.nodes import Node, apply, index, is_reduction, number, reads, rewrite, substitute, walk
+from tuner.ops.lib.notation.nodes import (
+    FLOAT_FUNCTIONS,
+    Node,
+    apply,
+    index,
+    is_reduction,
+    number,
+    reads,
+    replace,
+    rewrite,
+    substitute,
+    walk,
+)
 
 _MOST_INLINED_NODES = 600
 _MOST_INLINED_DEPTH = 96
+_LEAST_SHARING = 16
 
 
 class Store(NamedTuple):
@@ -57,7 +70,7 @@ def filled(value: Node, checks: Sequence[Node], fill: float) -> Node:
     return apply("where", functools.reduce(functools.partial(apply, "minimum"), checks), value, number(fill))
 
 
-class Inlined:
+class _Inlined:
     """The formula with each reduction as a definition of its own, and other definitions put where they are read.
 
     A definition that would make its reader too large stays a tensor, so a chain of stencils does not grow without end.
@@ -104,18 +117,46 @@ class Inlined:
 
 @functools.lru_cache(maxsize=256)
 def inlined(equations: Equations) -> Mapping[str, Definition]:
-    return Inlined(equations).definitions
+    return _Inlined(equations).definitions
+
+
+def _with_broadcasts_apart(equations: Equations) -> dict[str, Definition]:
+    """The inlined definitions, in which each costly part that many elements share is a tensor of its own."""
+    definitions: dict[str, Definition] = {}
+    for tensor, (indices, value) in inlined(equations).items():
+        loops = (*indices, *(value.detail if is_reduction(value) else ()))
+        parts = {}
+        for part in _costly_broadcasts(equations, value, equations.count(loops)):
+            own = definitions.setdefault(repr(part), Definition(tuple(i for i in loops if i in part.indices), part))
+            parts[part] = Node("read", part.kind, map(index, own.indices), repr(part))
+        definitions[tensor] = Definition(indices, replace(value, parts))
+    return definitions
+
+
+def _costly_broadcasts(equations: Equations, value: Node, elements: int) -> list[Node]:
+    def is_shared(node: Node) -> bool:
+        return not is_reduction(node) and _LEAST_SHARING * equations.count(node.indices) <= elements
+
+    def is_costly(node: Node) -> bool:
+        return node.op in (*FLOAT_FUNCTIONS, "div", "pow") and bool(node.indices or reads(node))
+
+    return [node for node in walk([value], is_shared) if is_shared(node) and any(map(is_costly, walk([node])))]
 
 
 @functools.lru_cache(maxsize=256)
 def stage(equations: Equations, fuse: bool) -> Staging:
-    """With `fuse`, a reduction shares a stage with those that use it along its own axes, so that a row is read once."""
-    definitions, outputs = inlined(equations), {tensor.name for tensor in equations.outputs}
+    """With `fuse`, there are as few stages as can be, so that a row is read once for all its reductions.
+
+    Without it, reductions that depend on each other are apart, so that each can be split. So are costly values that
+    many elements share, so that each is computed once.
+    """
+    definitions = inlined(equations) if fuse else _with_broadcasts_apart(equations)
+    outputs = [tensor.name for tensor in equations.outputs]
     kept: set[str] = set()
     while True:
         targets = [(name, False) for name in outputs] + [(name, True) for name in kept]
         targets.sort(key=lambda target: (list(definitions).index(target[0]), target[1]))
-        alone = [_Fusion(equations, kept, fuse).stage(*target) for target in targets]
+        alone = [_Fusion(definitions, equations.extents, kept, fuse).stage(*target) for target in targets]
         if (loaded := {tensor for each in alone for tensor in _loaded(each) if tensor in definitions}) <= kept:
             break
         kept |= loaded
@@ -132,8 +173,10 @@ def stage(equations: Equations, fuse: bool) -> Staging:
 class _Fusion:
     """Makes the stage that stores one tensor. It computes the reductions that fit its loops, and loads the others."""
 
-    def __init__(self, equations: Equations, kept: set[str], fuse: bool) -> None:
-        self._definitions, self._extents = inlined(equations), equations.extents
+    def __init__(
+        self, definitions: Mapping[str, Definition], extents: Mapping[str, int], kept: set[str], fuse: bool
+    ) -> None:
+        self._definitions, self._extents = definitions, extents
         self._kept, self._fuse = kept, fuse
         self._indices: tuple[str, ...] = ()
         self._outer: tuple[str, ...] = ()

@@ -115,18 +115,19 @@ class Tiles:
         self._divisors = {axis: Divisor(p, sizes[axis]) for axis in self._counted[1:]}
         self.count = p.let(math.prod(sizes[axis] for axis in self._counted), "tiles")
 
-    def points(self, number: Expr, multiple: Expr = None) -> tuple[list[Point], Expr]:
-        """The points of a tile, and whether it exists. Past the end they are the last tile's, so loads stay safe.
+    def divides(self, size: int) -> bool:
+        """Whether the tiles are known to fill whole groups of this size."""
+        return size == 1 or (isinstance(self.count, int) and self.count % size == 0)
 
-        `multiple` says that the numbers which threads ask for run up to the next multiple of it, at most.
+    def points(self, number: Expr, *, exists: bool) -> tuple[list[Point], Expr]:
+        """The points of a tile, and whether it exists, which the caller may know already.
+
+        Past the end the points are the last tile's, so that loads stay inside their tensors.
         """
-        p, number = self._p, self._p.let(number, "tile")
-        is_even = isinstance(self.count, int) and isinstance(multiple, int) and self.count % multiple == 0
-        exists = True if is_even else p.let(number < self.count, "exists")
-        rest, numbers = (
-            number if is_even else p.let(minimum(number, self.count - 1), "tile"),
-            dict.fromkeys(self._axes, 0),
-        )
+        p, rest, inside = self._p, self._p.let(number, "tile"), True
+        if not exists:
+            rest, inside = p.let(minimum(rest, self.count - 1), "tile"), p.let(rest < self.count, "exists")
+        numbers = dict.fromkeys(self._axes, 0)
         for axis in reversed(self._counted):
             rest, numbers[axis] = self._divisors[axis].divmod(rest, axis) if axis in self._divisors else (0, rest)
-        return tile_points({axis: self._algebra.variable(each) for axis, each in numbers.items()}, self._tile), exists
+        return tile_points({axis: self._algebra.variable(each) for axis, each in numbers.items()}, self._tile), inside

@@ -1,13 +1,11 @@
 """The family for formulas whose work is mostly reductions: along rows, across them, or over windows."""
 
-import functools
-
 from tuner.kernels.cuda.formula import plans
+from tuner.kernels.cuda.formula.tiling import Tiling, knob_tiling, tiling
 from tuner.kernels.family import Family, Knobs, Plan, Planner, ceil_div
-from tuner.kernels.formula.planning import Step
+from tuner.kernels.formula import planning
 from tuner.ops.formula import Formula
-from tuner.ops.formula.kinds import cost, heaviest
-from tuner.ops.formula.nests import Nest, nests
+from tuner.ops.formula.kinds import heaviest
 from warmtune._runtime.device import Device
 
 _KNOBS = {
@@ -26,50 +24,36 @@ def _planner(formula: Formula, device: Device) -> Planner | None:
     if formula.lowered or not heaviest(formula.equations).code.inner:
         return None
 
-    @functools.cache
-    def tiled(fuse: int, vector: int, across: int) -> plans.Tiling | None:
-        every = nests(formula.equations, bool(fuse))
-        if not fuse and [nest.code for nest in every] == [nest.code for nest in nests(formula.equations, True)]:
-            return None
-        return plans.knob_tiling(max((nest for nest in every if nest.code.inner), key=cost), vector, across)
-
     def plan(knobs: Knobs) -> Plan | None:
-        vector, across = knobs["vector"], knobs["thread_m"]
-        if (main := tiled(knobs["fuse"], vector, across)) is None:
+        shape = threads, row_threads, _ = knobs["threads"], knobs["row_threads"], knobs["split_k"]
+        if row_threads > threads or (layout := planning.layout(formula.equations, bool(knobs["fuse"]))) is None:
             return None
-        shape = threads, row_threads, parts = knobs["threads"], knobs["row_threads"], knobs["split_k"]
-        if row_threads > threads or not _is_sensible(main, device, threads, row_threads, parts):
+        tile = knobs["vector"], knobs["thread_m"]
+        if (fitted := knob_tiling(layout.main, *tile)) is None or not _is_sensible(fitted, device, *shape):
             return None
-        if (steps := plans.reduction_steps(main, device, *shape)) is None:
-            return None
-
-        def tuned(nest: Nest) -> list[Step] | None:
-            if nest is main.nest or (nest.code.inner, nest.extents) != (main.nest.code.inner, main.nest.extents):
-                return steps if nest is main.nest else None
-            return plans.reduction_steps(plans.tiling(nest, vector, across), device, *shape)
-
-        return plans.plan_around(nests(formula.equations, bool(knobs["fuse"])), device, tuned)
+        steps = {nest: plans.reduction_steps(tiling(nest, *tile), device, *shape) for nest in layout.tuned}
+        return plans.plan_around(layout.nests, device, steps.get) if steps[layout.main] else None
 
     return plan
 
 
-def _is_sensible(fitted: plans.Tiling, device: Device, threads: int, row_threads: int, parts: int) -> bool:
-    """Whether a team is worth timing. One thread to a row in the smallest block passes if nothing else does."""
-    rows, sharers, full = threads // row_threads, row_threads * parts, _FULL_DEVICE * device.cores
+def _is_sensible(fitted: Tiling, device: Device, threads: int, row_threads: int, parts: int) -> bool:
+    """Whether a team is worth timing. Some team in the smallest block always is."""
+    rows, sharers = threads // row_threads, row_threads * parts
     if sharers >= 2 * fitted.length or (rows >= 2 * fitted.rows and threads > _KNOBS["threads"][0]):
         return False
-    if fitted.runs_along_rows and (
-        (rows > 1 and threads > 256) or (row_threads < 8 and fitted.length > 16 * row_threads)
-    ):
-        return False
-    if not fitted.runs_along_rows and (rows < min(2, fitted.rows) or (threads > 256 and row_threads == 1)):
+    if fitted.runs_along_rows:
+        is_scattered, needs_large_block = row_threads < 8 and fitted.length > 16 * row_threads, rows == 1
+    else:
+        is_scattered, needs_large_block = rows < min(2, fitted.rows), row_threads > 1
+    if is_scattered or (threads > 256 and not needs_large_block):
         return False
     if parts == 1:
         return True
-    # A row is split to fill the device, or so that it fits the registers.
+    # A row is split so that it fits the registers, or to fill the device.
     share = ceil_div(fitted.length, sharers)
-    holds = fitted.nest.passes > 1 and parts <= plans.LARGEST_CLUSTER and share * fitted.elements >= 12
-    return threads >= 128 and share > 1 and (holds or fitted.rows * sharers <= 2 * full)
+    is_held = fitted.nest.passes > 1 and parts <= plans.LARGEST_CLUSTER and share * fitted.elements >= 12
+    return threads >= 128 and share > 1 and (is_held or fitted.rows * sharers <= 2 * _FULL_DEVICE * device.cores)
 
 
-FAMILY = Family("formula_reduce", 1, (Formula,), _KNOBS, _planner, plans.emit)
+FAMILY = Family("formula_reduce", 1, (Formula,), _KNOBS, _planner, planning.emit)

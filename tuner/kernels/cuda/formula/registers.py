@@ -32,6 +32,8 @@ class RegisterSchedule(NamedTuple):
     team: Team
     slots: int
     """The tiles that a thread holds at a time."""
+    full_slots: int
+    """How many of those exist for every thread, at any size that this schedule serves."""
     streams: bool
     in_parts: bool
     """Whether several blocks take a row, and each stores its own partial results."""
@@ -51,7 +53,7 @@ def _emit_map(p: Program, schedule: RegisterSchedule, sizes: StepSizes) -> None:
     in_block = schedule.slots * threads
     with launch(p, ceil_div(tiles.count, in_block), threads, resident=schedule.resident) as at:
         first = p.let(at.block * in_block + at.thread, "first")
-        slots = [tiles.points(first + slot * threads, in_block) for slot in range(schedule.slots)]
+        slots = [tiles.points(first + slot * threads, exists=tiles.divides(in_block)) for slot in range(schedule.slots)]
         evaluator.compute(schedule.code.stores, [point for points, _ in slots for point in points])
         for points, exists in slots:
             for store in schedule.code.stores:
@@ -80,7 +82,8 @@ class _Reduction:
         ) as at:
             band, part = divisor.divmod(at.block)[:: -1 if schedule.in_parts else 1]
             self._exchange = Exchange(p, evaluator.arithmetic, team, at)
-            points, self._row_exists = self._outer.points(band * team.rows + self._exchange.row, team.rows)
+            row = band * team.rows + self._exchange.row
+            points, self._row_exists = self._outer.points(row, exists=self._outer.divides(team.rows))
             self._rows = crossed([Point({PART: evaluator.algebra.variable(part)})], points)
             self._first = p.let(part * team.row_threads + self._exchange.member, "first")
             self._held = [] if schedule.streams else self._slots(0)
@@ -102,10 +105,9 @@ class _Reduction:
         slots = []
         for slot in range(schedule.slots):
             last = (self._steps - 1) * schedule.slots + slot
-            is_full = is_known and (last + 1) * sharers <= count
-            slots.append(
-                self._inner.points(self._first + (step * schedule.slots + slot) * sharers, 1 if is_full else None)
-            )
+            is_full = slot < schedule.full_slots or (is_known and (last + 1) * sharers <= count)
+            number = self._first + (step * schedule.slots + slot) * sharers
+            slots.append(self._inner.points(number, exists=is_full))
         return slots
 
     @contextmanager

@@ -92,14 +92,15 @@ class _Writer:
             rest, row = patches["m"].divmod(rest)
             self._at: Position = at
             self._first = {"m": p.let(row * schedule.m.vectors), "n": p.let(column * schedule.n.vectors)}
-            self._common = self._others.points(rest, 1)[0]
+            self._common = self._others.points(rest, exists=True)[0]
             starts = itertools.accumulate(map(schedule.staged_bytes, schedule.staged), initial=0)
             self._starts = {staged: at.shared + start for staged, start in zip(schedule.staged, starts, strict=False)}
             (self._contract if schedule.k.axes else self._transpose)()
 
     def _vector(self, name: str, number: Expr) -> tuple[list[Point], Expr]:
         """The points of one vector of the block's patch, and whether it exists."""
-        return self._tiles[name].points(self._first[name] + number, self._groups[name].vectors)
+        tiles = self._tiles[name]
+        return tiles.points(self._first[name] + number, exists=tiles.divides(self._groups[name].vectors))
 
     def _shared_out(self, fast: int, slow: int) -> list[tuple[Expr, Expr, Expr]]:
         """This thread's cells of a grid: each one's column and row, and whether it is the thread's to write."""

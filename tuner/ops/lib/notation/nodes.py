@@ -98,11 +98,20 @@ def rewrite(root: Node, change: Callable[[Node], Node]) -> Node:
     return changed[root]
 
 
+def replace(root: Node, replacements: Mapping[Node, Node]) -> Node:
+    """The expression with some of its parts replaced. Of two that are nested, the outer one is."""
+    changed = dict(replacements)
+    for node in walk([root], replacements.__contains__):
+        if node not in changed:
+            changed[node] = node.with_args(changed[arg] for arg in node.args)
+    return changed[root]
+
+
 def substitute(root: Node, values: Mapping[str, Node]) -> Node:
     """An expression without reductions, with some of its indices replaced."""
     if all(value.op == "index" and value.detail == name for name, value in values.items()):
         return root
-    return rewrite(root, lambda node: values.get(node.detail, node) if node.op == "index" else node)
+    return replace(root, {index(name): value for name, value in values.items()})
 
 
 def is_reduction(node: Node) -> bool:
