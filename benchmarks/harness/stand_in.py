@@ -77,7 +77,7 @@ class StandIn:
         seconds = time.monotonic() - began
         return Result(winner, improved, reason, seconds, {"measuring": seconds})
 
-    def rebuild(self, workload: Workload, config: Config) -> Winner:
+    def rebuild(self, workload: Workload, config: Config, cancelled: Callable[[], bool]) -> Winner:
         return _winner(config, 10.0)
 
     def _wait_while_held(self) -> None:

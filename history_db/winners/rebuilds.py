@@ -10,7 +10,7 @@ from tuner.task import Winner
 
 
 def keep_fastest_trial(connection: sa.Connection, job: Row) -> int | None:
-    """Keep the best so far of a job that ends with no worker, and return the key of the schedule that answers it.
+    """Keep the best so far of a job that ends with no winner built, and return the key of the schedule that answers it.
 
     Its fastest trial becomes a waiting schedule for a worker to build, unless the current winner is as fast.
     """

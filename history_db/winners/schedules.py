@@ -41,7 +41,7 @@ class Schedule(BaseModel):
     standing: Standing = Field(
         description="`current`: what a lookup gives. `replaced`: an earlier winner. `beaten`: a control's best, "
         "or an imported winner, which did not beat the winner. `waiting`: an imported winner that seems faster, "
-        "or the best of a job that was cancelled with no worker, until a worker has rebuilt it."
+        "or the best of a job that was cancelled before it had a winner, until a worker has built it."
     )
     pinned: bool = Field(description="An admin chose it, so it stays `current` whatever later searches find.")
     job_id: str | None

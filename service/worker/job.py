@@ -12,7 +12,7 @@ from history_db.jobs import jobs, lifecycle, trials
 from history_db.jobs.lifecycle import JobRow, LeaseLostError
 from history_db.savings import savings
 from history_db.search import neighbours, outside
-from history_db.winners import schedules
+from history_db.winners import rebuilds, schedules
 from service.context import Service
 from service.jobs import transitions
 from service.logs import log
@@ -45,7 +45,7 @@ class Tuning(Protocol):
         on_neighbours: Callable[[Sequence[Neighbour]], None],
     ) -> Result: ...
 
-    def rebuild(self, workload: Workload, config: Config) -> Winner: ...
+    def rebuild(self, workload: Workload, config: Config, cancelled: Callable[[], bool]) -> Winner: ...
 
 
 @dataclass(frozen=True)
@@ -134,6 +134,8 @@ def _finish(
     }
     if result.winner is not None:
         outcome["schedule_pk"] = schedules.contest(connection, job, result.winner, incumbent_pk, result.improved)
+    elif result.stop_reason == "cancelled":  # Its finalist took too long, and is left for an idle worker.
+        outcome["schedule_pk"] = rebuilds.keep_fastest_trial(connection, job)
     if result.stop_reason == "cancelled":
         return transitions.end(service, connection, job, "cancelled", **outcome)
     if result.winner is None:

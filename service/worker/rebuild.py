@@ -9,6 +9,7 @@ from service.logs import log
 from service.worker.job import WorkerContext
 from service.worker.retries import retry_transaction
 from tuner.records import Config
+from tuner.search.final_selection import AbandonedError
 
 POLL_S = 0.5
 RESCAN_S = 60.0
@@ -40,7 +41,9 @@ def rebuild(context: WorkerContext, schedule_id: str, idle: Callable[[], bool]) 
     if schedule is None or schedule.has_library:
         return
     try:
-        winner = context.tuner().rebuild(schedule.workload, Config.of(**schedule.config))
+        winner = context.tuner().rebuild(schedule.workload, Config.of(**schedule.config), lambda: not idle())
+    except AbandonedError:
+        return
     except Exception as error:
         if not idle():  # A shutdown or a new job may have caused the error, so leave it for a later scan.
             return

@@ -61,7 +61,7 @@ class Rebuilding:
     def __init__(self, latency_us=9.0, error=None):
         self.latency_us, self.error = latency_us, error
 
-    def rebuild(self, workload, config):
+    def rebuild(self, workload, config, cancelled):
         if self.error:
             raise KernelError(self.error)
         return Winner(config, 1, self.latency_us, 256, 0, "// rebuilt", b"rebuilt")

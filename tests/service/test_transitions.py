@@ -142,7 +142,7 @@ def test_a_requeued_job_that_is_cancelled_keeps_its_best_so_far(store, stored_us
     ended = store.client.post(f"/v1/jobs/{job['id']}/cancel").json()
     assert (ended["status"], ended["best"]["latency_us"]) == ("cancelled", 40.0 if kept else stored_us)
 
-    tuner = SimpleNamespace(rebuild=lambda _, config: Winner(config, 1, 41.0, 128, 0, "// source", b"rebuilt"))
+    tuner = SimpleNamespace(rebuild=lambda _, config, cancelled: Winner(config, 1, 41.0, 128, 0, "// source", b"rebuilt"))
     context = replace(store.contexts[CPU.id], tuner=lambda: tuner)
     with store.database.read() as connection:
         pending = rebuilds.pending(connection, context.device_pk, failed_too=False)
@@ -166,3 +166,14 @@ def test_the_entry_of_a_cancelled_job_serves_the_next_waiting_job(store):
     worker._job(urgent["id"])
     worker._job(usual["id"])
     assert (store.job(usual)["status"], store.job(usual)["attempts"]) == ("succeeded", 1)
+
+
+def test_a_job_that_is_cancelled_in_its_final_selection_keeps_its_fastest_trial(sqlite_store):
+    class Abandoning(Scripted):
+        def run(self, *arguments):
+            return replace(super().run(*arguments), winner=None, stop_reason="cancelled")
+
+    job = sqlite_store.run(sqlite_store.submit(matmul()), Abandoning([(1.0, 20.0), (2.0, 10.0)]))
+
+    assert (job["status"], job["best"]["latency_us"]) == ("cancelled", 10.0)
+    assert sqlite_store.get(f"/v1/schedules/{job['best']['schedule_id']}")["standing"] == "waiting"

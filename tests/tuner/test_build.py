@@ -1,13 +1,14 @@
 import fcntl
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from benchmarks.harness.processes import ROOT
-from tests.tuner.faults import CPU, SMALL, alive, eventually
+from tests.tuner.faults import CPU, SMALL, alive, descendants, eventually
 from tests.tuner.kernels.cuda_check import H100
 from tuner.execution import locks
 from tuner.execution.compiling import cache, server
@@ -125,6 +126,16 @@ def test_a_hanging_compiler_is_killed_and_the_next_order_is_met(pool, folder, tm
     eventually(lambda: not alive(int((folder / "linker").read_text())))
     monkeypatch.undo()
     assert pool.submit(order(tmp_path / "a.so")).result().status == "ok"
+
+
+def test_a_stopped_compiler_and_its_stopped_server_are_replaced(pool, tmp_path, monkeypatch):
+    monkeypatch.setattr("tuner.execution.child.STOPPED_S", 0.1)
+    pool.submit(order(tmp_path / "a.so")).result()
+    stopped = [pool._server.pid, *descendants(pool._server.pid)]
+    for pid in stopped:
+        os.kill(pid, signal.SIGSTOP)
+    assert pool.submit(order(tmp_path / "b.so")).result(timeout=120).status == "ok"
+    eventually(lambda: not any(map(alive, stopped)))
 
 
 def test_nothing_compiles_during_a_cpu_timing(pool, folder, tmp_path):

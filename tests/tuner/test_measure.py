@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.tuner.faults import CPU, SMALL, alive, eventually, faulty_library
+from tuner.execution import locks
 from tuner.execution.executor import LiveExecutor
 from tuner.execution.measuring.cpu import Cpu
 from tuner.execution.measuring.measurer import Measurer
@@ -73,6 +74,22 @@ def test_a_process_that_is_killed_while_idle_costs_no_trial(measurer, right):
     os.kill(pid := measurer.pid, signal.SIGKILL)
     eventually(lambda: not alive(pid))
     assert outcome(measurer.submit(request(right))).status == "ok"
+
+
+def test_a_stopped_process_is_replaced_and_one_that_waits_for_the_lock_is_not(measurer, folder, right, monkeypatch):
+    monkeypatch.setattr("tuner.execution.child.STOPPED_S", 0.1)
+    outcome(measurer.submit(request(right)))
+    pid = measurer.pid
+    with locks.holding(folder, locks.CPU):
+        waiting = measurer.submit(request(right))
+        with pytest.raises(TimeoutError):
+            waiting.result(timeout=0.5)
+    assert (outcome(waiting).status, measurer.pid) == ("ok", pid)
+
+    os.kill(pid, signal.SIGSTOP)
+
+    assert measurer.submit(request(right)).result(timeout=60).measurements[0].status == "ok"
+    assert not alive(pid)
 
 
 def test_a_spare_that_could_not_start_is_passed_over(measurer, folder, right):

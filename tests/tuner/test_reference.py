@@ -1,8 +1,11 @@
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
 
+from tests.fixtures import CPU
+from tuner.devices.limits import refusal
 from tuner.ops import parse_workload
 from tuner.ops.lib import reference
 from warmtune._runtime.dtypes import numpy_dtype
@@ -132,3 +135,42 @@ def test_layer_norm_allows_for_the_rounding_of_a_mean_that_is_large_beside_the_s
     centred = x - x.mean()
     assert reference.mismatch(w, inputs, centred / np.sqrt(np.mean(centred**2))) is None
     assert reference.mismatch(w, inputs, np.float32([[-1.02, 1.02]])) is not None
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"op": "matmul", "m": 4, "n": 4, "k": 2**21, "dtype": "int8"}, {"op": "layer_norm", "rows": 4, "cols": 2**24}],
+)
+def test_the_reference_of_a_long_reduction_takes_less_memory_than_its_tensors(fields):
+    workload = parse_workload(fields)
+    tracemalloc.start()
+    try:
+        reference.sampled_case(workload, 0, thorough=True)
+        assert tracemalloc.get_traced_memory()[1] < workload.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"op": "matmul", "m": 2, "n": 3, "k": 150_001, "transpose_a": True},
+        *({"op": op, "rows": 3, "cols": 40_001} for op in ("softmax", "layer_norm")),
+    ],
+)
+def test_a_long_reduction_in_parts_gives_the_plain_answer(fields):
+    workload = parse_workload(fields)
+    blocks, (answers,) = reference.sampled_case(workload, 0)
+    x, *rest = (np.resize(block, each.shape).astype(float) for block, each in zip(blocks, workload.inputs, strict=True))
+    if workload.op == "matmul":
+        plain = x.T @ rest[0]
+    elif workload.op == "softmax":
+        plain = np.exp(x) / np.exp(x).sum(1, keepdims=True)
+    else:
+        plain = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + workload.eps) * rest[0] + rest[1]
+    np.testing.assert_allclose(answers.values, plain.reshape(-1)[answers.indices], rtol=1e-9)
+
+
+def test_a_sum_that_is_too_long_to_check_is_refused():
+    workload = parse_workload({"op": "matmul", "m": 1, "n": 1, "k": 2**31 - 2**20, "dtype": "int8"})
+    assert refusal(CPU, workload) == "each output sums 2,146,435,072 terms; the limit for matmul is 67,108,864"

@@ -124,7 +124,17 @@ def test_a_resumed_job_repeats_nothing_and_counts_what_was_done(tuner):
     assert 50 < more[0].elapsed_s <= result.seconds
 
 
-def test_a_cancelled_job_keeps_its_best(tuner):
+def test_a_cancel_ends_a_final_selection_that_hangs_and_frees_the_device(tuner, tmp_path, monkeypatch):
+    monkeypatch.setattr("tuner.search.final_selection.GRACE_S", 0.2)
+    monkeypatch.setattr("tuner.execution.executor._GRACE_S", {"cpu": 3600})
+    hanging = dataclasses.replace(run(tuner, trials=1)[0].winner, library=faulty_library(tmp_path, "HANG").read_bytes())
+    result, _, _ = run(tuner, trials=1, cancelled=bool, incumbent=hanging)
+    assert (result.stop_reason, result.winner) == ("cancelled", None)
+    assert run(tuner, trials=1)[0].winner is not None
+
+
+def test_a_cancelled_job_keeps_its_best(tuner, monkeypatch):
+    monkeypatch.setattr("tuner.search.final_selection.GRACE_S", 600)  # The host may be busy.
     result, trials, _ = run(tuner, trials=500, cancelled=bool)
     assert result.stop_reason == "cancelled"
     assert result.winner.config in {trial.config for trial in trials}

@@ -1,6 +1,7 @@
 """Whether a device can hold a workload."""
 
 from tuner.ops import Workload
+from tuner.ops.lib.product import Product
 from warmtune._runtime.device import Device
 
 MAX_TENSOR_ELEMENTS = 2**31 - 2**20
@@ -14,4 +15,6 @@ def refusal(device: Device, workload: Workload) -> str | None:
     for tensor in workload.tensors:
         if tensor.size > MAX_TENSOR_ELEMENTS:
             return f"tensor {tensor.name} has {tensor.size:,} elements; the limit is {MAX_TENSOR_ELEMENTS:,}"
+    if isinstance(workload, Product) and workload.gemm.k > workload.longest_sum:
+        return f"each output sums {workload.gemm.k:,} terms; the limit for {workload.op} is {workload.longest_sum:,}"
     return None

@@ -11,6 +11,48 @@ import threading
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
+
+STOPPED_S = 3.0
+"""How long a process that is being waited for may stay stopped."""
+_POLL_S = 0.05
+
+
+class StoppedError(OSError):
+    """A process that should answer has been stopped, as by SIGSTOP, and has not been continued."""
+
+
+class Listener:
+    """Waits for a process's messages, and notices if the process is stopped.
+
+    Silence alone shows nothing, since the process may be waiting for a lock for any time. So its state is read.
+    """
+
+    def __init__(self, connection: Connection, pid: int) -> None:
+        self._connection, self._pid = connection, pid
+        self._stopped_s = 0.0
+
+    def poll(self, timeout_s: float) -> bool:
+        """Return whether a message has come. Raises `StoppedError` once the process has been stopped for too long."""
+        if self._connection.poll(timeout_s):
+            return True
+        # The waits are summed and no clock is read, because this process may have been paused along with the other.
+        self._stopped_s = self._stopped_s + timeout_s if _is_stopped(self._pid) else 0.0
+        if self._stopped_s > STOPPED_S:
+            raise StoppedError(f"process {self._pid} was stopped for over {STOPPED_S:g} s")
+        return False
+
+    def receive(self) -> Any:
+        while not self.poll(_POLL_S):
+            pass
+        return self._connection.recv()
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"T", b"t")
+    except OSError:
+        return False
 
 
 class Child:
@@ -33,6 +75,9 @@ class Child:
             )
         self.pid = self._process.pid
         self.connection = Connection(ours.detach())
+
+    def listener(self) -> Listener:
+        return Listener(self.connection, self.pid)
 
     def kill(self, grace_s: float = 0.0) -> str:
         """End the child and whatever it started, and say how it ended."""

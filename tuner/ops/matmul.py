@@ -1,7 +1,7 @@
 """The `matmul` operator."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +12,8 @@ from tuner.ops.lib.draws import random_size
 from tuner.ops.lib.fields import Size
 from tuner.ops.lib.product import Access, Gemm, Operands, Product, has_formula, random_options
 from tuner.ops.lib.sampling import Block
+
+_TERMS_AT_ONCE = 2**16
 
 
 class Matmul(Product):
@@ -25,6 +27,7 @@ class Matmul(Product):
     transpose_a: bool = Field(default=False, description="a is stored k×m")
     transpose_b: bool = Field(default=False, description="b is stored n×k, as in a linear layer")
 
+    longest_sum = 2**26  # Beyond this, the reference would take longer than a kernel is allowed to.
     examples = ({"op": "matmul", "m": 512, "n": 3072, "k": 768},)
 
     @property
@@ -57,7 +60,13 @@ class Matmul(Product):
         return not has_formula(self.epilogue)
 
     def operands(self, a: Block, b: Block, matrices: Array, rows: Array, columns: Array) -> Operands:
-        terms = np.arange(self.k)
+        return self._operands(a, b, matrices, rows, columns, np.arange(self.k))
+
+    def operands_in_parts(self, a: Block, b: Block, matrices: Array, rows: Array, columns: Array) -> Iterator[Operands]:
+        for start in range(0, self.k, _TERMS_AT_ONCE):
+            yield self._operands(a, b, matrices, rows, columns, np.arange(start, min(start + _TERMS_AT_ONCE, self.k)))
+
+    def _operands(self, a: Block, b: Block, matrices: Array, rows: Array, columns: Array, terms: Array) -> Operands:
         a_row, a_term = (1, self.m) if self.transpose_a else (self.k, 1)
         b_column, b_term = (self.k, 1) if self.transpose_b else (1, self.n)
         return Operands(

@@ -87,16 +87,19 @@ class Rowwise(Workload):
 
     def reference(self, inputs: Mapping[str, Block], sampler: Sampler) -> Sequence[Answers]:
         rows, cols = sampler.pick(self.rows, sampler.lines(self.cols) // 4), sampler.pick(self.cols, 512)
-        x = inputs["x"].runs(rows * self.cols, np.arange(self.cols))
+        # A row that is longer than the input's block repeats, so each value is read once and weighted by its count.
+        period = min(self.cols, inputs["x"].values.size)
+        counts = self.cols // period + (np.arange(period) < self.cols % period)
+        x = inputs["x"].runs(rows * self.cols, np.arange(period))
         if self.op == "softmax":
             x = np.exp(x - x.max(axis=1, keepdims=True))
-            values = x[:, cols] / x.sum(axis=1, keepdims=True)
+            values = x[:, cols % period] / (x @ counts)[:, None]
             scale, cancelling = rms(values), 0.0
         else:
-            mean = x.mean(axis=1, keepdims=True) if self.op == "layer_norm" else 0.0
+            mean = (x @ counts)[:, None] / self.cols if self.op == "layer_norm" else 0.0
             x = x - mean
-            spread = np.maximum(np.sqrt((x * x).mean(axis=1, keepdims=True) + self.eps), 1e-30)
-            values = x[:, cols] / spread * inputs["gamma"].at(cols)
+            spread = np.maximum(np.sqrt((x * x @ counts)[:, None] / self.cols + self.eps), 1e-30)
+            values = x[:, cols % period] / spread * inputs["gamma"].at(cols)
             if "beta" in inputs:
                 values += inputs["beta"].at(cols)
             scale = max(rms(values), inputs["gamma"].rms)

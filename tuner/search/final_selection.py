@@ -1,10 +1,13 @@
 """The end of a job: the fastest candidates are compiled for the exact shape and timed in turns with the incumbent."""
 
+import concurrent.futures
 import logging
 import math
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from typing import TypeVar
 
 from tuner.execution.compiling.messages import Build
 from tuner.execution.executor import LiveExecutor
@@ -16,17 +19,28 @@ from tuner.task import Winner
 logger = logging.getLogger(__name__)
 
 Leaders = Sequence[tuple[float, Config]]
+Outcome = TypeVar("Outcome")
 
 _CONTENDER = 1.1
 """How far behind the leader a candidate may be, and still overtake it as an exact build."""
 _LEAST_GAIN = 0.02
 _ROUNDS = 4
+_POLL_S = 0.05
+GRACE_S = 4.0
+"""How long a selection may go on after a cancel. That is enough for one finalist of all but the slowest workloads."""
+
+
+class AbandonedError(Exception):
+    """The selection was cancelled, and did not finish within `GRACE_S`."""
 
 
 class FinalSelection:
     """Picks a job's winner from its leaders, which are its working trials with their latencies, fastest first."""
 
-    def __init__(self, executor: LiveExecutor, incumbent: Winner | None = None) -> None:
+    def __init__(
+        self, executor: LiveExecutor, incumbent: Winner | None = None, cancelled: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._cancelled, self._deadline_s = cancelled, math.inf
         self._executor, self._incumbent = executor, incumbent
         self._builds: dict[Config, Future[Build]] = {}
         self.problem = "no candidate worked"
@@ -39,7 +53,10 @@ class FinalSelection:
                 self._builds[config] = self._executor.compile(config, generic=False)
 
     def decide(self, leaders: Leaders, *, hurry: bool = False) -> tuple[Winner | None, bool]:
-        """The fastest finalist, and whether it should replace the incumbent. In a hurry, it tries one."""
+        """The fastest finalist, and whether it should replace the incumbent. In a hurry, it tries one.
+
+        It raises `AbandonedError` soon after a cancel. Leaving the executor's context then stops the work in progress.
+        """
         for _ in range(_ROUNDS):
             if not (configs := self._finalists(leaders[:1] if hurry else leaders)):
                 break
@@ -65,8 +82,16 @@ class FinalSelection:
                 self._builds[config] = self._executor.compile(config, generic=False)
         return contenders
 
+    def _wait(self, future: Future[Outcome]) -> Outcome:
+        while not concurrent.futures.wait([future], _POLL_S).done:
+            if self._deadline_s == math.inf and self._cancelled():
+                self._deadline_s = time.monotonic() + GRACE_S
+            if time.monotonic() >= self._deadline_s:
+                raise AbandonedError("the kernel was no longer wanted")
+        return future.result()
+
     def _built(self, config: Config) -> bool:
-        if (build := self._builds[config].result()).status != "ok":
+        if (build := self._wait(self._builds[config])).status != "ok":
             self._fail(build.status, build.message)
         return build.status == "ok"
 
@@ -81,7 +106,7 @@ class FinalSelection:
         """The kernels that work. A crash takes all in a request with it, so then each is tried alone."""
         if not kernels:
             return {}
-        found = self._executor.compare(kernels).result().measurements
+        found = self._wait(self._executor.compare(kernels)).measurements
         if len(kernels) > 1 and found[0].status in ("crash", "timeout"):
             alone = {kernel: result for each in kernels for kernel, result in self._compare([each]).items()}
             return self._compare(list(alone)) if 1 < len(alone) < len(kernels) else alone

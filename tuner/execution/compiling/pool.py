@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
-from tuner.execution.child import Child
+from tuner.execution.child import Child, Listener, StoppedError, kill_group
 from tuner.execution.compiling.messages import Build, Order, Setup
 
 _POLL_S = 0.02
@@ -91,7 +91,14 @@ class CompilePool:
         while ticket := self._next():
             try:
                 compiler = compiler or self._fork()
-                build = self._compile(compiler.connection, ticket)
+                try:
+                    build = self._compile(compiler, ticket)
+                except StoppedError:  # The order is not at fault, so a fresh compiler gets it.
+                    kill_group(compiler.pid)
+                    self._end(compiler)
+                    compiler, orders = None, 0
+                    compiler = self._fork()
+                    build = self._compile(compiler, ticket)
             except (EOFError, OSError):
                 build = Build("compile_error", 0.0, "the compiler's process died")
             except RuntimeError as error:
@@ -116,12 +123,13 @@ class CompilePool:
                     return ticket
             return None
 
-    def _compile(self, compiler: Connection, ticket: _Ticket) -> Build:
-        compiler.send(ticket.order)
+    def _compile(self, compiler: _Compiler, ticket: _Ticket) -> Build:
+        compiler.connection.send(ticket.order)
+        listener = Listener(compiler.connection, compiler.pid)
         began = None  # the wait for a CPU timing to finish does not count
         while ticket.users and not self._closed:
-            if compiler.poll(_POLL_S):
-                if isinstance(reply := compiler.recv(), Build):
+            if listener.poll(_POLL_S):
+                if isinstance(reply := compiler.connection.recv(), Build):
                     return reply
                 began = time.monotonic()
             elif began and time.monotonic() - began > self.limit_s:
@@ -139,7 +147,7 @@ class CompilePool:
     def _await_server(self) -> None:
         if not self._ready:
             try:
-                self._server.connection.recv()
+                self._server.listener().receive()
             except (EOFError, OSError):
                 ending = self._server.kill(grace_s=2)
                 if not self._closed:
@@ -151,15 +159,25 @@ class CompilePool:
     def _fork(self) -> _Compiler:
         with self._forking:
             if self._ready and self._server.connection.poll():  # The server never writes unasked, so it has died.
-                self._server.kill()
-                self._server.connection.close()
-                self._start_server()
-            self._await_server()
-            ours, theirs = socket.socketpair()
-            with ours, theirs:
-                self._server.connection.send(None)
-                reduction.send_handle(self._server.connection, theirs.fileno(), self._server.pid)
-                return _Compiler(self._server, self._server.connection.recv(), Connection(ours.detach()))
+                self._restart_server()
+            try:
+                return self._ask_for_compiler()
+            except StoppedError:
+                self._restart_server()
+                return self._ask_for_compiler()
+
+    def _restart_server(self) -> None:
+        self._server.kill()
+        self._server.connection.close()
+        self._start_server()
+
+    def _ask_for_compiler(self) -> _Compiler:
+        self._await_server()
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._server.connection.send(None)
+            reduction.send_handle(self._server.connection, theirs.fileno(), self._server.pid)
+            return _Compiler(self._server, self._server.listener().receive(), Connection(ours.detach()))
 
     def _end(self, compiler: _Compiler) -> None:
         compiler.connection.close()

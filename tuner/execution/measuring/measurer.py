@@ -1,6 +1,7 @@
 """Runs requests in the measuring process, in order, and replaces the process when a kernel takes it down."""
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -9,9 +10,11 @@ from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 from typing import Any, Literal
 
-from tuner.execution.child import Child
+from tuner.execution.child import Child, StoppedError
 from tuner.execution.measuring.messages import Case, Measurement, Reply, Request
 from warmtune._runtime.detect import LocalDevice
+
+logger = logging.getLogger(__name__)
 
 _POLL_S = 0.05
 _UNWANTED_S = 0.5
@@ -119,7 +122,7 @@ class Measurer:
 
     def _greet(self) -> None:
         try:
-            problem = self._child.connection.recv()
+            problem = self._child.listener().receive()
         except (EOFError, OSError):
             problem = self._child.kill(grace_s=1)
         if problem:
@@ -128,7 +131,8 @@ class Measurer:
             self._spare = self._spawn()
 
     def _receive(self, request: Request, future: Future[Reply]) -> Reply | None:
-        """Wait for the reply. It gives None if the process died before it began, which is no fault of the request."""
+        """Wait for the reply. It gives None, which blames no kernel, if the process is stopped or died while idle."""
+        listener = self._child.listener()
         began = None  # the wait for the device's lock does not count
 
         def failed(status: Literal["crash", "timeout"], message: str) -> Reply:
@@ -137,12 +141,14 @@ class Measurer:
 
         try:
             while not self._closed:
-                if self._child.connection.poll(_POLL_S):
+                if listener.poll(_POLL_S):
                     if isinstance(reply := self._child.connection.recv(), Reply):
                         return reply
                     began = time.monotonic()
                 elif began and time.monotonic() - began > (_UNWANTED_S if future.cancelled() else request.limit_s):
                     return failed("timeout", f"the kernel ran for over {request.limit_s:.3g} s")
+        except StoppedError as error:
+            logger.warning("replacing the measuring process: %s", error)
         except (EOFError, OSError):
             if began:
                 return failed("crash", f"the measuring process died: {self._child.kill(grace_s=1)}")

@@ -2,8 +2,8 @@
 
 import math
 import random
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, get_args
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 import numpy as np
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
@@ -67,6 +67,9 @@ class Operands(NamedTuple):
 class Product(Workload):
     """The base class of operators that multiply `a` by `b`, and apply an epilogue to give `out`."""
 
+    longest_sum: ClassVar[int] = 2**21
+    """The most terms that one output may sum. The reference holds all those of its sampled outputs at once."""
+
     dtype: Annotated[Literal["float32", "float16", "bfloat16", "int8"], DTypeName] = "float32"
     epilogue: Epilogue = Field(default=(), description="steps such as bias+relu")
     allow_tf32: bool = Field(default=False, description="float32 may use tensor cores")
@@ -108,6 +111,10 @@ class Product(Workload):
     def operands(self, a: Block, b: Block, matrices: Array, rows: Array, columns: Array) -> Operands:
         """Gather the given rows and columns of the given matrices of the GEMM view. `matrices` is a column."""
         raise NotImplementedError
+
+    def operands_in_parts(self, a: Block, b: Block, matrices: Array, rows: Array, columns: Array) -> Iterator[Operands]:
+        """Yield the same operands in parts along k. An operator that splits them can raise its `longest_sum`."""
+        yield self.operands(a, b, matrices, rows, columns)
 
     @property
     def out_dtype(self) -> str:
@@ -185,8 +192,10 @@ class Product(Workload):
 
     def reference(self, inputs: Mapping[str, Block], sampler: Sampler) -> Sequence[Answers]:
         matrices, rows, columns = self.sample(sampler)
-        a, b, indices, channels = self.operands(inputs["a"], inputs["b"], matrices[:, None], rows, columns)
-        values = a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False).mT
+        values = np.zeros(())
+        for part in self.operands_in_parts(inputs["a"], inputs["b"], matrices[:, None], rows, columns):
+            a, b, indices, channels = part
+            values = values + a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False).mT
         sums = inputs["a"].rms * inputs["b"].rms * math.sqrt(self.gemm.k)
         addends = {name: inputs[name] for name in ("bias", "residual") if name in inputs}
         noise = max([sums, *(addend.rms for addend in addends.values())]) * self.relative_noise
