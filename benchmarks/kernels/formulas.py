@@ -37,6 +37,8 @@ _TOLERANCES = {"float16": 2e-3, "bfloat16": 1e-2, "float32": 2e-5}
 """Of the error's norm over the answer's."""
 _SETTLE_S = 0.05
 """On a CPU, one side's threads get this long to stop spinning before the other's turn."""
+_PEER_SETTINGS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+"""The C library keeps freed memory, or PyTorch would pay page faults for each output, which our side allocates once."""
 
 
 class Tuned(NamedTuple):
@@ -204,7 +206,7 @@ def main() -> None:
     options = parser.parse_args()
     local = next(each for each in local_devices() if each.device.kind == options.device)
     workloads = {number: each for number, each in enumerate(suite(options.suite)) if number in options.rows}
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ.update(_PEER_SETTINGS)
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(options.peers)]

@@ -3,8 +3,8 @@
     python -m benchmarks.search.search_time [--device cpu | --starter] [--max-seconds 120] [--output FILE.json]
 
 The history is gathered first, by ordinary jobs on the past workloads. The best known starts from the recorded tables on
-a GPU, and from a survey of every config on a CPU. Runs go in order of importance, and those that the time limit leaves
-no room for are missing from the report.
+a GPU, where there are any, and from a survey of every config on a CPU. Runs go in order of importance, and those that
+the time limit leaves no room for are missing from the report.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from benchmarks.harness.suites import suite
 from benchmarks.search import inputs
 from tuner.learning.starter import Starter
 from tuner.learning.tables import read_tables
@@ -29,6 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="auto", choices=("auto", "cuda", "cpu"))
     parser.add_argument("--workloads", type=int, default=8, help="how many of the held-out ones")
+    parser.add_argument("--suite", help="another list of held-out workloads, such as held-out-formulas")
     parser.add_argument("--past", type=int, help="how many of the past ones")
     parser.add_argument(
         "--starter", action="store_true", help="gather nothing: the history is a new install's, with no cached binary"
@@ -47,7 +49,7 @@ def main() -> None:
         from benchmarks.search import live, replayed, scoring  # TVM loads while the tuner's processes start
         from tuner.search.loop import Search
 
-        held_out = inputs.held_out(kind)
+        held_out = suite(options.suite) if options.suite else inputs.held_out(kind)
         spread = [held_out[place * len(held_out) // options.workloads] for place in range(options.workloads)]
         subjects = {workload.label: live.Subject(tuner, workload, budget) for workload in spread}
         nothing = replayed.History.of([])
@@ -60,8 +62,8 @@ def main() -> None:
         print(f"{local.device.model}. The history took {history.seconds:.1f} s: {cost}.", flush=True)
         if kind == "cuda":
             tables = {table.workload.label: table for table in read_tables(inputs.TABLES)}
-            for label, subject in subjects.items():
-                subject.include([trial.config for trial in tables[label].as_neighbour().trials[:_FROM_TABLE]])
+            for label in subjects.keys() & tables.keys():
+                subjects[label].include([trial.config for trial in tables[label].as_neighbour().trials[:_FROM_TABLE]])
         else:
             for subject in subjects.values():
                 subject.include_all()

@@ -337,7 +337,7 @@ class _Builder:
         if is_reduction(node):
             return Node(node.op, node.kind, args, self._axes(self._inner))
         if node.op == "store":
-            return Node("store", args[1].kind, (args[0].args[0], args[1]), args[0].detail)
+            return Node("store", "int", (args[0].args[0], args[1]), args[0].detail)
         if node.op in ("read", "place"):
             return self._load(node, args)
         return Node(node.op, "index" if self._is_index(node, args) else node.kind, args, node.detail)

@@ -153,20 +153,20 @@ def stage(equations: Equations, fuse: bool) -> Staging:
     definitions = inlined(equations) if fuse else _with_broadcasts_apart(equations)
     outputs = [tensor.name for tensor in equations.outputs]
     kept: set[str] = set()
-    while True:
-        targets = [(name, False) for name in outputs] + [(name, True) for name in kept]
-        targets.sort(key=lambda target: (list(definitions).index(target[0]), target[1]))
-        alone = [_Fusion(definitions, equations.extents, kept, fuse).stage(*target) for target in targets]
-        if (loaded := {tensor for each in alone for tensor in _loaded(each) if tensor in definitions}) <= kept:
-            break
-        kept |= loaded
+    known = -1
+    while known < len(kept):  # A tensor that one stage has to load is loaded by all, so the others are made again.
+        known, alone = len(kept), list[Stage]()
+        for tensor in reversed(list(definitions)):
+            for in_workspace in [True] * (tensor in kept) + [False] * (tensor in outputs):
+                alone.insert(0, _Fusion(definitions, equations.extents, kept, fuse).stage(tensor, in_workspace))
+                kept |= _loaded(alone[0]) & definitions.keys()
     stages: list[Stage] = []
     for each in alone:
         if stages and (both := _joined(stages[-1], each)):
             stages[-1] = both
         else:
             stages.append(each)
-    shapes = {name: tuple(equations.extents[each] for each in definitions[name].indices) for name, _ in targets}
+    shapes = {name: tuple(equations.extents[each] for each in definitions[name].indices) for name in (*outputs, *kept)}
     return Staging(tuple(stages), shapes | {name: tensor.shape for name, tensor in equations.inputs.items()})
 
 
