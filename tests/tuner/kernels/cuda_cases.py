@@ -9,10 +9,10 @@ from tuner.ops import parse_workload
 from tuner.records import Config
 
 
-def random_case(name, seed, device, *, max_flops, max_elements):
+def random_case(name, seed, device, *, max_flops, max_elements, operator=None):
     """A workload within the limits and a config of the family that fits it; None if the device rules the family out."""
     family, rng = families("cuda")[name], random.Random(f"{name} {seed}")
-    operators = family.serves
+    operators = [operator] if operator else family.serves
     for _ in range(20_000):
         try:
             workload = parse_workload(rng.choice(operators).random(rng))

@@ -41,7 +41,7 @@ def check(workload, config, *, generic=False, device=H100, gpu=False, seed=0, ru
     device = local_gpu() if gpu else device
     kernel = KernelSpace(workload, device).kernel(config)
     generic = generic and kernel.family.generic
-    call = (_on_gpu if gpu else _emulated)(kernel, generic)
+    call = library_of(kernel, generic=generic, gpu=gpu)
     inputs = inputs or reference.random_inputs(workload, seed)
     outputs, *repeats = (
         run_kernel(kernel, functools.partial(call, seed=seed + turn), inputs, generic=generic) for turn in range(runs)
@@ -51,6 +51,11 @@ def check(workload, config, *, generic=False, device=H100, gpu=False, seed=0, ru
     assert problem is None, f"{problem}: {case}"
     bits = {b"".join(output.tobytes() for output in run) for run in (outputs, *repeats)}
     assert len(bits) == 1, f"the output differs between runs: {case}"
+
+
+def library_of(kernel, *, generic=False, gpu=False):
+    """A function that calls the kernel's library, for `run_kernel`."""
+    return (_on_gpu if gpu else _emulated)(kernel, generic)
 
 
 def _emulated(kernel, generic):

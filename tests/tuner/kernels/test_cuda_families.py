@@ -19,6 +19,7 @@ HOPPER_ONLY = {"wgmma", "attention_wgmma"}
 ON_TURING = [
     "attention_simt",
     "depthwise",
+    "depthwise_direct",
     "depthwise_planes",
     "fft_depthwise",
     "formula_contract",

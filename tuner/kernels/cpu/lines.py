@@ -26,7 +26,7 @@ class StaticParams(NamedTuple):
     problem: Problem
     lanes: int
     cores: int
-    count: int
+    strip_vectors: int
     """The vectors of sums in registers."""
     tile: int
 
@@ -78,7 +78,7 @@ def _stage(p: Program, f: StaticParams, a: Array, line: Expr, first: Expr, scrat
 def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
     q, dtype, stride = f.problem, vectors.sum_type(f.problem.dtype), f.problem.stride[1]
     a, b, scratch = p.tensor("a"), p.tensor("b"), p.tensor("workspace", dtype)
-    epilogue, strip = Epilogue(p, q.epilogue, q.dtype), f.count * f.lanes
+    epilogue, strip = Epilogue(p, q.epilogue, q.dtype), f.strip_vectors * f.lanes
     with shared_loop(p, f.cores, q.images, q.groups, ceil_div(q.pixels, f.tile)) as (thread, (image, group, tile)):
         staged, first = p.let(thread * f.scratch_size, "staged"), p.let(tile * f.tile, "first")
         sums, outputs = staged + stride * f.pitch, p.let(minimum(q.pixels - first, f.tile), "outputs")
@@ -86,14 +86,14 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
         with loop(p, q.n, "filter") as which:
             channel = p.let(group * q.n + which, "channel")
             with loop(p, ceil_div(outputs, strip), "strip") as turn:
-                held = p.filled(vectors.vector_type(dtype, f.lanes), f.count, "held", splat(0, f.lanes, dtype))
+                held = p.filled(vectors.vector_type(dtype, f.lanes), f.strip_vectors, "held", splat(0, f.lanes, dtype))
                 with loop(p, q.taps, "tap", rolled=False) as tap:
                     shift, row = unravel(p, tap * q.dilation[1], f.pitch, stride)
                     weight = p.let(splat(vectors.load(b, channel * q.taps + tap, 1, q.dtype), f.lanes), "b")
                     start = p.let(staged + row * f.pitch + shift + turn * strip, "start")
-                    with p.unrolled(f.count) as at:
+                    with p.unrolled(f.strip_vectors) as at:
                         held[at] = scratch[span(start + at * f.lanes, f.lanes)] * weight + held[at]
-                with p.unrolled(f.count) as at:
+                with p.unrolled(f.strip_vectors) as at:
                     scratch[span(sums + turn * strip + at * f.lanes, f.lanes)] = held[at]
             target = p.let((image * q.groups * q.n + channel) * q.pixels + first, "target")
             for at, lanes in sweep(p, outputs, f.lanes):

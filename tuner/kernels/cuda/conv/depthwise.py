@@ -5,6 +5,7 @@ down the input rows of its tile, a few loads ahead, and adds each row to every o
 dimensions a tile lies in one slice of the output, and each of its input rows is read from every slice under the filter.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from tuner.devices.roofline import peak_tflops
@@ -94,6 +95,7 @@ def _planner(whole: Conv2d | Conv3d, device: Device) -> Planner | None:
     vectors = [v for v in vectors if v * item >= 4] or vectors
     extents = {"thread_h": conv.out_height, "thread_w": conv.out_width}
     sizes = image_sizes(conv) | {"multiplier": conv.gemm.n} | depth_sizes
+    largest_tile = math.prod(min(extent, _KNOBS[name][-1]) for name, extent in extents.items())
 
     def plan(knobs: Knobs) -> Plan | None:
         vector, tile = knobs["vector"], (knobs["thread_h"], knobs["thread_w"])
@@ -113,7 +115,7 @@ def _planner(whole: Conv2d | Conv3d, device: Device) -> Planner | None:
         tiles = conv.batch * ceil_div(conv.out_height, tile[0]) * ceil_div(conv.out_width, tile[1])
         blocks, outputs = ceil_div(tiles * conv.out_channels // vector, _THREADS), tile[0] * tile[1]
         # Small tiles reload too much once the device is full, and large ones leave it empty.
-        if blocks > 16 * device.cores and outputs < min(_MIDDLING_TILE, conv.out_height * conv.out_width):
+        if blocks > 16 * device.cores and outputs < min(_MIDDLING_TILE, largest_tile):
             return None
         if blocks < device.cores // 2 and outputs > _MIDDLING_TILE:
             return None
