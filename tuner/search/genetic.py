@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from tuner.records import Config
 from tuner.search.progress import Candidate, Progress
 from tuner.search.space import ESTIMATE, SearchSpace
+from tuner.search.stopping import Patience
 
 POPULATION = 12
 FOUNDERS = 14
@@ -20,8 +21,11 @@ _TRIALS_PER_BROOD = 8
 
 
 class Genetic:
-    def __init__(self, space: SearchSpace, progress: Progress, seed: int, *, seeded: bool) -> None:
+    def __init__(
+        self, space: SearchSpace, progress: Progress, seed: int, *, seeded: bool, patience: Patience | None = None
+    ) -> None:
         self._space, self._progress, self._seeded = space, progress, seeded
+        self._most_stale = patience.most if patience else PATIENCE[seeded]
         self._rng = random.Random(seed)
         self._random_picks = self._shuffle(space.sample(seed))
         self._brood: list[Config] = []
@@ -40,7 +44,7 @@ class Genetic:
         yield from random_picks
 
     def converged(self) -> bool:
-        return bool(self._progress.leaders) and self._progress.stale_trials >= PATIENCE[self._seeded]
+        return bool(self._progress.leaders) and self._progress.stale_trials >= self._most_stale
 
     def _shuffle(self, configs: Sequence[Config]) -> list[Config]:
         """Order the configs at random, favouring a low first-principles estimate. One of each family comes first."""

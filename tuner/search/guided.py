@@ -11,16 +11,15 @@ from tuner.learning import cost_model
 from tuner.records import Config
 from tuner.search.progress import Candidate, Progress
 from tuner.search.space import ESTIMATE, SearchSpace
-from tuner.search.stopping import expected_gain
+from tuner.search.stopping import Patience, expected_gain
 
 EXPLORATION = 0.06
 DESCENT = 0.25
 """The shares of trials that go to configs which the model does not favour, and to single steps from the best."""
 COLD_JITTER = 0.2
 """The first-principles estimate is rough, so a first round without history spreads over its better part."""
-LEAST_GAIN = 0.005
-PATIENCE = {True: (16, 64), False: (40, 96)}
-"""The fewest and the most trials without a gain after which a search ends, with history and without."""
+PATIENCE = {True: Patience(16, 64, 0.005), False: Patience(40, 96, 0.005)}
+"""When a job's search ends, with history and without."""
 CONTENDER = 1.6
 CONTENDER_TRIALS = 4
 """A family that comes within that multiple of the best latency gets at least this many trials."""
@@ -29,10 +28,17 @@ _REFIT_GROWTH = 1.25
 
 
 class Guided:
-    def __init__(self, space: SearchSpace, progress: Progress, seed: int, prior: xgboost.Booster | None) -> None:
+    def __init__(
+        self,
+        space: SearchSpace,
+        progress: Progress,
+        seed: int,
+        prior: xgboost.Booster | None,
+        patience: Patience | None = None,
+    ) -> None:
         self._space, self._progress = space, progress
         self._rng = np.random.default_rng(abs(seed))
-        self._prior, self._informed = prior, prior is not None
+        self._prior, self._patience = prior, patience or PATIENCE[prior is not None]
         self._local: xgboost.Booster | None = None
         self._configs = list(space.sample(seed))
         self._places = {config: place for place, config in enumerate(self._configs)}
@@ -65,7 +71,7 @@ class Guided:
             yield Candidate(config, "model")
 
     def converged(self) -> bool:
-        progress, (least, most) = self._progress, PATIENCE[self._informed]
+        progress, (least, most, least_gain) = self._progress, self._patience
         if not progress.leaders or progress.stale_trials < least:
             return False
         if progress.stale_trials >= most:
@@ -75,7 +81,7 @@ class Guided:
         self._refit()
         tried = self._include([trial.config for trial in progress.trials])
         found = cost_model.slowdowns(progress.trials)
-        return expected_gain(np.delete(self._scores, tried), self._baseline[tried], found) < LEAST_GAIN
+        return expected_gain(np.delete(self._scores, tried), self._baseline[tried], found) < least_gain
 
     def _family_probes(self) -> Iterator[Config]:
         """Whatever the history says, each family gets a trial, and a few more if it comes anywhere near the best."""

@@ -19,7 +19,8 @@ class Candidate(NamedTuple):
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, cheap_trial: float = _CHEAP_TRIAL) -> None:
+        self._cheap_trial = cheap_trial
         self.trials: list[Trial] = []
         self.taken: set[Config] = set()
         """The configs that are measured, being compiled or measured, or ruled out."""
@@ -40,7 +41,7 @@ class Progress:
 
     def record(self, trial: Trial) -> None:
         self.trials.append(trial)
-        self.stale_trials += 1 if trial.compile_s else _CHEAP_TRIAL
+        self.stale_trials += 1 if trial.compile_s else self._cheap_trial
         if trial.latency_us is not None:
             bisect.insort(self.leaders, (trial.latency_us, trial.config))
             if trial.latency_us < self._mark_us * (1 - _REAL_GAIN):

@@ -1,5 +1,7 @@
 """The stopping rule: an estimate of how much a search still stands to gain."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from tuner.arrays import Array
@@ -7,6 +9,14 @@ from tuner.arrays import Array
 _LEAST_DOUBT = 0.03
 _CONTENDERS = 64
 _DRAWS = np.random.default_rng(0).standard_normal((256, _CONTENDERS))
+
+
+class Patience(NamedTuple):
+    """A search ends after `least` trials without a gain if it expects less than `gain`, and after `most` anyway."""
+
+    least: int
+    most: int
+    gain: float
 
 
 def expected_gain(untried: Array, foreseen: Array, found: Array) -> float:

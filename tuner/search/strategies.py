@@ -10,6 +10,7 @@ from tuner.search.genetic import Genetic
 from tuner.search.guided import Guided
 from tuner.search.progress import Candidate, Progress
 from tuner.search.space import SearchSpace
+from tuner.search.stopping import Patience
 
 REQUIRED_SEEDS = {"xgboost": 4, "genetic": 12}
 """How many seeds are tried before anything that the strategy proposes, even if they must wait for a compiler."""
@@ -33,8 +34,12 @@ def make_strategy(
     prior: xgboost.Booster | None,
     *,
     seeded: bool,
+    patience: Patience | None = None,
 ) -> Strategy:
-    """`seed` is the random seed, `prior` the cost model that history gave, and `seeded` whether it gave any configs."""
+    """`seed` is the random seed, `prior` the cost model that history gave, and `seeded` whether it gave any configs.
+
+    The default `patience` suits jobs, whose trials are cheap.
+    """
     if name == "genetic":
-        return Genetic(space, progress, seed, seeded=seeded)
-    return Guided(space, progress, seed, prior)
+        return Genetic(space, progress, seed, seeded=seeded, patience=patience)
+    return Guided(space, progress, seed, prior, patience)

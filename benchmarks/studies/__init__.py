@@ -1,0 +1,1 @@
+"""Benchmarks of studies: replayed on a recorded table, and live against `triton.autotune`."""

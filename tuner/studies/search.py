@@ -1,0 +1,115 @@
+"""A study's search. It is rebuilt from the stored trials for each request, so any process can go on with it."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import xgboost
+
+from tuner.learning.cost_model import CostModel
+from tuner.records import Config, Origin, StopReason, StrategyName, Trial
+from tuner.search.progress import Candidate, Progress
+from tuner.search.stopping import Patience
+from tuner.search.strategies import REQUIRED_SEEDS, Strategy, make_strategy
+from tuner.studies.knobs import Knobs, Settings
+from tuner.studies.space import VERSION, KnobSpace, Subject
+
+PATIENCE = {True: Patience(8, 16, 0.01), False: Patience(24, 32, 0.005)}
+"""When a study ends, with history and without. Its trials cost far more than a job's, so it ends sooner."""
+_LEAST_ROUND = 2
+
+
+@dataclass(frozen=True)
+class PastStudy:
+    """An earlier study of the same kernel, with its trials put in terms of the present study's knobs."""
+
+    key: str
+    distance: float
+    trials: tuple[Trial, ...]
+    space: KnobSpace
+
+
+def recall(space: KnobSpace, key: str, subject: Subject, timings: Iterable[tuple[Settings, float | None]]) -> PastStudy:
+    """Describe an earlier study to a new one. A trial with a value that the new one lacks counts as stale."""
+    trials = []
+    for settings, latency_us in timings:
+        config, is_exact = space.knobs.closest(settings)
+        trials.append(timed(config, latency_us, version=VERSION if is_exact else VERSION + 1))
+    unlisted = KnobSpace(Knobs(space.knobs.values), subject, space.shape_names)
+    unlisted.grids = space.grids
+    return PastStudy(key, space.subject.distance(subject), tuple(trials), unlisted)
+
+
+def timed(config: Config, latency_us: float | None, origin: Origin = "random", version: int = VERSION) -> Trial:
+    """A trial as the search needs it. All kinds of failure are alike to it."""
+    return Trial(config, version, origin, "ok" if latency_us else "crash", latency_us, elapsed_s=0.0)
+
+
+def new_cost_model() -> CostModel[PastStudy]:
+    return CostModel(lambda past: past.space)
+
+
+class StudySearch:
+    """Says what a study should try next, and whether it has ended."""
+
+    def __init__(
+        self,
+        space: KnobSpace,
+        strategy: StrategyName,
+        max_trials: int,
+        seeds: Sequence[Config],
+        prior: xgboost.Booster | None,
+        trials: Sequence[Trial],
+        pending: Sequence[Candidate] = (),
+    ) -> None:
+        """`trials` are in the order in which they were told. The `pending` configs were offered and not yet told."""
+        self._space, self._strategy_name, self._max_trials = space, strategy, max_trials
+        self._seeded, self._prior, self._pending = bool(seeds), prior, len(pending)
+        self._required_seeds = seeds[: REQUIRED_SEEDS[strategy]]
+        self._patience = PATIENCE[bool(seeds)]
+        self._progress = Progress(cheap_trial=1.0)
+        for trial in trials:
+            self._progress.take(Candidate(trial.config, trial.origin))
+            self._progress.record(trial)
+        for candidate in pending:
+            self._progress.take(candidate)
+
+    def stop_reason(self) -> StopReason | None:
+        """Why the study has ended, or None if it goes on. It does not converge while a config is pending."""
+        told = len(self._progress.trials)
+        if told >= self._space.knobs.size:
+            return "exhausted"
+        if told >= self._max_trials:
+            return "max_trials"
+        return "converged" if not self._pending and self._has_converged() else None
+
+    def propose(self, count: int) -> list[Candidate]:
+        """Up to `count` new configs. It gives no more than are sure to be needed, however many are asked for."""
+        progress = self._progress
+        if self._has_converged():
+            return []
+        needed = max(math.ceil(self._patience.least - progress.stale_trials), _LEAST_ROUND)
+        room = min(count, needed - self._pending, self._max_trials - len(progress.taken))
+        seeds = [Candidate(config, "seed") for config in self._required_seeds]
+        chosen: list[Candidate] = []
+        for candidate in itertools.chain(seeds, self._strategy.proposals()):
+            if len(chosen) >= room:
+                break
+            if candidate.config not in progress.taken:
+                progress.take(candidate)
+                chosen.append(candidate)
+        return chosen
+
+    def _has_converged(self) -> bool:
+        progress = self._progress
+        may_end = progress.stale_trials >= self._patience.least and progress.taken.issuperset(self._required_seeds)
+        return may_end and self._strategy.converged()
+
+    @functools.cached_property
+    def _strategy(self) -> Strategy:
+        # The random seed moves on, so that a space that is too large to list is sampled anew in each round.
+        seed = len(self._progress.trials)
+        name, patience = self._strategy_name, self._patience
+        return make_strategy(name, self._space, self._progress, seed, self._prior, seeded=self._seeded, patience=patience)
