@@ -311,3 +311,59 @@ outside_records = sa.Table(
     _required("configs", _Json),
     sa.UniqueConstraint("workload_pk", "tuner", "device"),
 )
+
+# Studies hold their callers' own timings, so they share no table with jobs. Many studies have the same knobs.
+study_knobs = sa.Table(
+    "study_knobs",
+    metadata,
+    _pk(),
+    _required("digest", sa.Text, unique=True),
+    _required("knobs", _Json),
+)
+
+studies = sa.Table(
+    "studies",
+    metadata,
+    _pk(),
+    _required("id", sa.Text, unique=True),
+    _required("digest", sa.Text, index=True),  # of its kernel, version, device, shape and knobs
+    _required("kernel", sa.Text, index=True),
+    _required("version", sa.Text),
+    _required("device", sa.Text),
+    _required("shape", _Json),
+    _link("knobs_pk", "study_knobs"),
+    _link("token_pk", "tokens", nullable=True),
+    _required("size", sa.Double),  # the number of configs, which can be too large for an integer
+    _required("strategy", sa.Text),
+    _required("history", sa.Boolean),
+    _required("max_trials", sa.Integer),
+    _required("seeds", _Json),  # the earlier studies that gave it seeds
+    _required("seed_configs", _Json),
+    _required("imported", sa.Boolean, default=False),
+    _required("revision", sa.Integer, default=0),  # raised by every change, so that a stale decision is not stored
+    _required("status", sa.Text),
+    sa.Column("stop_reason", sa.Text),
+    _required("trials", sa.Integer, default=0),
+    sa.Column("seconds", sa.Double),
+    sa.Column("best", _Json),
+    _required("created_at", sa.Double),
+    _required("active_at", sa.Double),
+    sa.Column("finished_at", sa.Double),
+    sa.Index(None, "token_pk", "active_at"),
+)
+
+# A config that was offered and not yet told has a row with no number and no status.
+study_trials = sa.Table(
+    "study_trials",
+    metadata,
+    _link("study_pk", "studies", primary_key=True),
+    sa.Column("digest", sa.Text, primary_key=True),  # of its config
+    _required("config", _Json),
+    _required("origin", sa.Text),
+    sa.Column("offered_at", sa.Double),
+    sa.Column("number", sa.Integer),
+    sa.Column("status", sa.Text),
+    sa.Column("latency_us", sa.Double),
+    sa.Column("seconds", sa.Double),
+    _required("message", sa.Text, default=""),
+)

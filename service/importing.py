@@ -13,7 +13,7 @@ from service.reader.text import naming
 
 
 class Imported(BaseModel):
-    """The records counted by kind: `device`, `workload`, `schedule`, `job`, `seed`, `trial`, `model`, `outside`."""
+    """The records counted by kind, such as `workload`, `schedule`, `job`, `trial`, `model` and `study`."""
 
     records: dict[str, int] = Field(description="The records in the file.")
     added: dict[str, int] = Field(description="The records that the store did not have.")

@@ -101,6 +101,27 @@ class Store:
     def tune(self, workload, points=((1.0, 10.0),), seconds=None, **fields):
         return self.run(self.submit(workload, **fields), Scripted(points, seconds))
 
+    def open_study(self, **fields):
+        body = {"kernel": "blur", "version": "1", "device": "gpu", "shape": {"n": 64}, **fields}
+        response = self.client.post("/v1/studies", json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def ask(self, study, count=8):
+        return self.client.post(f"/v1/studies/{study['id']}/ask", json={"count": count}).json()["configs"]
+
+    def tell(self, study, trials):
+        response = self.client.post(f"/v1/studies/{study['id']}/tell", json={"trials": trials})
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def study(self, latency_us, **fields):
+        """Run a study to its end. Each trial takes two seconds."""
+        study = self.open_study(**fields)
+        while configs := self.ask(study):
+            study = self.tell(study, [{"config": c, "latency_us": latency_us(c), "seconds": 2} for c in configs])
+        return study
+
     def lookup(self, workload, **fields):
         return self.client.post("/v1/schedules/lookup", json={"workload": workload, **fields})
 

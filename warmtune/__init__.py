@@ -14,8 +14,11 @@ from warmtune._kernel import Kernel, load
 from warmtune._models import Model
 from warmtune._records import Job, Match, Schedule, Wanted
 from warmtune._relax import register_library, relax_pass, relax_workloads
+from warmtune._studies import Best, tune
+from warmtune._triton import autotune
 
 __all__ = [
+    "Best",
     "Client",
     "Job",
     "JobError",
@@ -28,8 +31,10 @@ __all__ = [
     "UnavailableError",
     "Wanted",
     "WarmtuneError",
+    "autotune",
     "load",
     "register_library",
     "relax_pass",
     "relax_workloads",
+    "tune",
 ]

@@ -7,6 +7,7 @@ import math
 import os
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from warmtune._errors import WarmtuneError
 from warmtune._files import write_atomically
@@ -38,11 +39,22 @@ class Cache:
 
     def schedule(self, question: str) -> Schedule | None:
         """Give the last answer to a question, which names a method, a device and a workload."""
+        answer = self.answer(question)
+        return None if answer is None else schedule_from(answer)
+
+    def answer(self, question: str) -> Any:
+        """Give the JSON that was last kept for a question of any kind, or None."""
         try:
             digest, _, text = _use(self._entry(question)).partition(b"\n")
         except OSError:
             return None
-        return schedule_from(json.loads(text)) if digest == _digest(text).encode() else None
+        return json.loads(text) if digest == _digest(text).encode() else None
+
+    def keep(self, question: str, answer: Any) -> None:
+        """Keep JSON as the answer to a question. Failures are ignored, since the caller has its answer anyway."""
+        text = json.dumps(answer).encode()
+        with contextlib.suppress(OSError):
+            self._add(self._entry(question), _digest(text).encode() + b"\n" + text)
 
     def remember(self, question: str, schedule: Schedule | None) -> None:
         """Keep an answer, or forget the last one. Failures are ignored, since the caller has its answer anyway."""
@@ -50,8 +62,7 @@ class Cache:
             if schedule is None:
                 self._entry(question).unlink(missing_ok=True)
             elif (known := self.schedule(question)) is None or asdict(known) != asdict(schedule):
-                text = json.dumps(asdict(schedule)).encode()
-                self._add(self._entry(question), _digest(text).encode() + b"\n" + text)
+                self.keep(question, asdict(schedule))
 
     def library(self, schedule: Schedule) -> Path | None:
         """Find the schedule's library, if it is here and whole."""

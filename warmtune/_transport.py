@@ -23,8 +23,11 @@ _DOWN_S = 10.0
 class Transport:
     """Sends one client's requests, and remembers whether the service was down a moment ago."""
 
-    def __init__(self, server: str, token: str | None, patience_s: float) -> None:
-        self._endpoint = Endpoint(server, token, _POLICY)
+    def __init__(
+        self, server: str, token: str | None, patience_s: float, carrier: httpx.BaseTransport | None = None
+    ) -> None:
+        """A `carrier` replaces the network."""
+        self._endpoint = Endpoint(server, token, _POLICY, carrier)
         self.server = self._endpoint.server
         self._patience_s = patience_s
         self._down_until = 0.0

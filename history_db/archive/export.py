@@ -1,4 +1,4 @@
-"""Exports a snapshot of a store, a few rows at a time. Tokens, workers and open jobs are not exported."""
+"""Exports a snapshot of a store, a few rows at a time. Tokens, workers and what is still open are not exported."""
 
 import json
 from collections import Counter
@@ -16,6 +16,7 @@ from history_db.tables import jobs
 
 Fields = dict[str, Any]
 _ENDED = jobs.c.status.not_in(OPEN)
+_STUDY_ENDED = tables.studies.c.status != "running"
 
 
 def export(database: Database, file: IO[bytes]) -> dict[str, int]:
@@ -24,13 +25,14 @@ def export(database: Database, file: IO[bytes]) -> dict[str, int]:
         if connection.dialect.name == "postgresql":
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")  # the file may be a pipe
-        return write(_records(connection), file)
+        has_studies = connection.scalar(sa.select(tables.studies.c.pk).where(_STUDY_ENDED).limit(1)) is not None
+        return write(_records(connection), file, version=2 if has_studies else 1)
 
 
-def write(content: Iterable[Fields], file: IO[bytes]) -> dict[str, int]:
+def write(content: Iterable[Fields], file: IO[bytes], version: int = 1) -> dict[str, int]:
     """Write the records between a header and an end record, and return the number of each kind."""
     counts = Counter(dict.fromkeys(records.KINDS, 0))
-    file.write(to_json(records.Header()) + b"\n")
+    file.write(to_json(records.Header(version=version)) + b"\n")
     for fields in content:
         file.write(to_json(fields) + b"\n")
         counts[fields["type"]] += 1
@@ -77,6 +79,14 @@ def _records(connection: sa.Connection) -> Iterator[Fields]:
     logged = _select(records.OutsideRecord, tables.outside_records)
     for row in rows(logged.add_columns(tables.outside_records.c.device.label("target"))):
         yield {"type": "outside", **row}
+
+    studies, study_trials = tables.studies, tables.study_trials
+    query = _select(records.StudyRecord, studies).join(tables.study_knobs).where(_STUDY_ENDED)
+    for row in rows(query.add_columns(studies.c.device.label("device_name"), tables.study_knobs.c.knobs)):
+        yield {"type": "study", **row}
+    query = _select(records.StudyTrialRecord, study_trials).join(studies).add_columns(studies.c.id.label("study"))
+    for row in rows(query.where(_STUDY_ENDED, study_trials.c.number.is_not(None))):
+        yield {"type": "study_trial", **row}
 
 
 def _select(record: Any, table: sa.Table) -> Query:

@@ -1,7 +1,7 @@
 """The records of a history file. The format is public: a change needs a new VERSION, and old ones must still be read.
 
-A record may refer only to records before it: to a workload or a device by its `number` in this file, and to a schedule
-or a job by its id.
+A record may refer only to records before it: to a workload or a device by its `number` in this file, and to a schedule,
+a job or a study by its id.
 """
 
 from typing import Annotated, Literal, Self
@@ -10,13 +10,18 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, TypeAdapter, m
 
 from history_db.savings.savings import Kind
 from history_db.search.outside import MAX_CONFIGS
+from history_db.studies import fields as study_fields
+from history_db.studies.studies import StudyStopReason
+from history_db.studies.trials import StudyTrial
 from history_db.winners.schedules import Standing
 from history_db.workloads import BoundedWorkload
 from tuner.records import Config, Origin, Status, StopReason, StrategyName
+from tuner.studies.knobs import Knobs
 from warmtune._runtime.device import Device
 
 FORMAT = "warmtune-history"
-VERSION = 1
+VERSION = 2
+"""Version 2 adds studies. A file that has none is written as version 1, which earlier releases can read."""
 
 # The bounds are those of both databases' columns, so that a file that has been checked can always be written.
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
@@ -40,7 +45,7 @@ class _Part(BaseModel):
 
 class Header(_Part):
     format: str = FORMAT
-    version: int = VERSION
+    version: int = 1
 
 
 class ConfigPart(_Part):
@@ -211,6 +216,47 @@ class OutsideRecord(_Part):
     configs: Annotated[list[LoggedPart], Field(max_length=MAX_CONFIGS, fail_fast=True)]
 
 
+class KnobsPart(_Part):
+    values: study_fields.Grid
+    rows: Annotated[list[Annotated[list[int], Field(fail_fast=True)]], Field(fail_fast=True)] | None
+
+
+class StudyRecord(_Part):
+    type: Literal["study"] = "study"
+    id: _Id
+    kernel: _Name
+    version: _Name
+    device_name: _Name
+    shape: study_fields.Settings
+    knobs: KnobsPart
+    strategy: StrategyName
+    history: bool
+    max_trials: _Positive
+    seeds: Annotated[list[study_fields.StudySeed], Field(max_length=100, fail_fast=True)]
+    status: Literal["succeeded", "failed"]
+    stop_reason: StudyStopReason
+    trials: Annotated[int, Field(ge=1, le=study_fields.MAX_TRIALS)]
+    seconds: Annotated[float, Field(ge=0, le=1e13)] | None
+    best: study_fields.StudyBest | None
+    created_at: _Time
+    finished_at: _Time
+
+    @model_validator(mode="after")
+    def _check_best(self) -> Self:
+        knobs = Knobs(**dict(self.knobs))
+        if (self.status == "succeeded") != (self.best is not None):
+            raise ValueError("a study has a best config if it has succeeded, and only then")
+        if self.best and knobs.find(self.best.config) is None:
+            raise ValueError("the best config is not one of the study's")
+        return self
+
+
+class StudyTrialRecord(StudyTrial):
+    type: Literal["study_trial"] = "study_trial"
+    study: _Id
+    message: _Text
+
+
 class End(_Part):
     """The last record. Without it, a file that was cut between two lines would look whole."""
 
@@ -219,7 +265,16 @@ class End(_Part):
 
 
 Record = (
-    DeviceRecord | WorkloadRecord | ScheduleRecord | JobRecord | SeedRecord | TrialRecord | ModelRecord | OutsideRecord
+    DeviceRecord
+    | WorkloadRecord
+    | ScheduleRecord
+    | JobRecord
+    | SeedRecord
+    | TrialRecord
+    | ModelRecord
+    | OutsideRecord
+    | StudyRecord
+    | StudyTrialRecord
 )
 LINE: TypeAdapter[Record | End] = TypeAdapter(Annotated[Record | End, Discriminator("type")])
-KINDS = ("device", "workload", "schedule", "job", "seed", "trial", "model", "outside")
+KINDS = ("device", "workload", "schedule", "job", "seed", "trial", "model", "outside", "study", "study_trial")

@@ -17,10 +17,14 @@ from history_db.database import Database, Row, insert, lock
 from history_db.jobs import models
 from history_db.jobs.trials import encode_config
 from history_db.search import outside
+from history_db.studies import studies
+from history_db.studies import trials as study_trials
 from history_db.tables import jobs, schedules, workloads
 from history_db.winners.schedules import CLEAR_WIN, HAS_LIBRARY, IS_CURRENT
 from history_db.workloads import decode
 from tuner.ops import Workload
+from tuner.studies.knobs import Knobs
+from tuner.studies.space import Subject
 
 _BATCH = 500
 _TRIALS_BATCH = 5000
@@ -137,6 +141,24 @@ class _Merger:
             added += outside.add(connection, logged)
         return added
 
+    def study(self, connection: sa.Connection, batch: Sequence[records.StudyRecord]) -> int:
+        batch = _new(connection, tables.studies, batch)
+        for record in batch:
+            subject = Subject(record.version, record.device_name, record.shape)
+            columns = record.model_dump(exclude={"type", "kernel", "version", "device_name", "shape", "knobs"})
+            knobs = Knobs(**dict(record.knobs))
+            studies.add(connection, record.kernel, subject, knobs, **columns, seed_configs=[], imported=True)
+        return len(batch)
+
+    def study_trial(self, connection: sa.Connection, batch: Sequence[records.StudyTrialRecord]) -> int:
+        owners = _imported(connection, {record.study for record in batch}, tables.studies)
+        rows = [
+            self._columns(record, "study") | {"study_pk": owner.pk, "digest": study_trials.digest(record.config)}
+            for record in batch
+            if (owner := owners.get(record.study)) and record.number <= owner.trials
+        ]
+        return _add(connection, tables.study_trials, rows)
+
     def _columns(self, record: records.Record, *left_out: str) -> dict[str, Any]:
         columns = dict(vars(record))
         for name in ("type", *left_out):
@@ -184,7 +206,7 @@ def _new(connection: sa.Connection, table: sa.Table, batch: Sequence[Any]) -> li
     return [record for record in batch if record.id not in known]
 
 
-def _imported(connection: sa.Connection, job_ids: Collection[str]) -> dict[str, Row]:
-    """Return those of the jobs that were imported, by id. A file may add nothing to a job that ran in this store."""
-    query = sa.select(jobs.c.id, jobs.c.pk, jobs.c.trials).where(jobs.c.id.in_(job_ids), jobs.c.imported)
-    return {job.id: job for job in connection.execute(query)}
+def _imported(connection: sa.Connection, ids: Collection[str], table: sa.Table = jobs) -> dict[str, Row]:
+    """Return those of the jobs or studies that were imported, by id. A file may add nothing to one that ran here."""
+    query = sa.select(*table.c["id", "pk", "trials"]).where(table.c.id.in_(ids), table.c.imported)
+    return {row.id: row for row in connection.execute(query)}

@@ -156,7 +156,8 @@ def _figure(logged: Logged) -> dict[str, Any]:
 
 
 def _listed(counts: Mapping[str, int]) -> str:
-    nouns = {kind: "outside figure" if kind == "outside" else kind for kind in counts if kind != "seed"}
-    return ", ".join(
-        f"{counts[kind]:,} {noun}{'s' * (counts[kind] > 1)}" for kind, noun in nouns.items() if counts[kind]
-    )
+    def phrase(kind: str, count: int) -> str:
+        noun = "outside figure" if kind == "outside" else kind.replace("_", " ")
+        return f"1 {noun}" if count == 1 else f"{count:,} {'studies' if kind == 'study' else f'{noun}s'}"
+
+    return ", ".join(phrase(kind, count) for kind, count in counts.items() if count and kind != "seed")

@@ -8,7 +8,7 @@ from prometheus_client import Histogram
 from history_db.health import HealthCheck
 from service.context import Service
 from service.http import dashboard
-from service.http.api import events, fleet, health, history, jobs, models, savings, schedules, tokens, wanted
+from service.http.api import events, fleet, health, history, jobs, models, savings, schedules, studies, tokens, wanted
 from service.http.api.errors import RESPONSES, answer_with_problems, respond
 from service.http.api.parameters import refuse_stray_parameters
 from service.http.auth import AuthMiddleware, is_browsing
@@ -18,7 +18,9 @@ from service.http.prefix import PrefixMiddleware
 from service.jobs.watcher import JobWatcher
 from service.problems import ProblemError
 
-_V1_ROUTERS = tuple(part.router for part in (jobs, events, schedules, wanted, models, savings, history, fleet, tokens))
+_V1_ROUTERS = tuple(
+    part.router for part in (jobs, events, schedules, wanted, models, studies, savings, history, fleet, tokens)
+)
 
 
 def _answer_missing_route(request: Request, error: Any) -> Response:

@@ -41,9 +41,9 @@ def _check_header(line: str, number: int) -> None:
         header = None
     if not isinstance(header, dict) or header.get("format") != records.FORMAT:
         raise InputError("it is neither a file that `warmtune export` wrote, nor a MetaSchedule log folder")
-    if header.get("version") != records.VERSION:
+    if header.get("version") not in range(1, records.VERSION + 1):
         version = f"{header.get('version')!r}"[:40]
-        raise InputError(f"its format has version {version}; this warmtune reads {records.VERSION}", number)
+        raise InputError(f"its format has version {version}; this warmtune reads up to {records.VERSION}", number)
 
 
 def _parse(line: str, number: int) -> records.Record | records.End:
@@ -75,7 +75,9 @@ class _Known:
 
     def check(self, record: records.Record, line: int) -> None:
         fields = vars(record)
-        wanted = [(kind, fields[kind]) for kind in ("device", "schedule", "job") if fields.get(kind) is not None]
+        wanted = [
+            (kind, fields[kind]) for kind in ("device", "schedule", "job", "study") if fields.get(kind) is not None
+        ]
         if isinstance(fields.get("workload"), int):
             wanted.append(("workload", fields["workload"]))
         if isinstance(record, records.ModelRecord):
@@ -83,7 +85,7 @@ class _Known:
         for kind, name in wanted:
             if name not in self._names[kind]:
                 raise InputError(f"it refers to {kind} {name}, which does not come before it", line)
-        if record.type in ("device", "workload", "schedule", "job", "model"):
+        if record.type in ("device", "workload", "schedule", "job", "model", "study"):
             if (name := fields["id" if "id" in fields else "number"]) in self._names[record.type]:
                 raise InputError(f"{record.type} {name} occurs twice", line)
             self._names[record.type].add(name)

@@ -37,6 +37,7 @@ def fill(store):
     model = store.client.post("/v1/models", json={"name": "Réseau", "layers": [{"workload": matmul(), "count": 3}]})
     store.run(model.json()["layers"][0]["job"], Scripted([(1.0, 2.0)]))
     store.submit(matmul(7), device="cpu")
+    store.study(lambda config: config["tile"], space={"tile": [1, 2]})
     with store.database.write() as connection:
         seeds = ((3.0, Config.of("simt", {"tile_m": 32})),)
         outside.add(connection, outside.Logged(parse_workload(matmul()), "MetaSchedule", "cuda sm_80", 3.0, seeds))
@@ -126,7 +127,7 @@ def test_a_bad_file_changes_nothing_and_is_refused_with_its_line_and_cause(empty
         (text[:-40], f"line {len(lines) - 1}: not valid JSON, or cut short"),
         ("".join(lines[:-2] + lines[-1:]), "records were written"),
         (text + text, "more after the last record"),
-        (text.replace('"version":1', '"version":2'), "version 2"),
+        (text.replace('"version":1', '"version":3'), "version 3"),
         (text.replace('"standing"', '"library":"f0VMRg==","standing"'), "schedule.library: unknown field"),
         (text.replace('"type":"outside","workload":1', '"type":"outside","workload":99'), "refers to workload 99"),
         (text.replace('"target":"cuda', '"target":"\\u0000'), "outside.target"),

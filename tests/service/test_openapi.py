@@ -44,6 +44,7 @@ def fuzz(operation, headers, real_id):
 def test_no_request_gets_a_500(store):
     job = store.tune(matmul())
     real_ids = {"/v1/jobs": job["id"], "/v1/schedules": job["best"]["schedule_id"]}
+    real_ids["/v1/studies"] = store.open_study(space={"tile": [1, 2]})["id"]
     schema = schemathesis.openapi.from_asgi("/openapi.json", store.client.app, headers={"Host": "localhost"})
     token = store.client.post("/v1/tokens", json={"name": "fuzz", "scope": "admin"}).json()["token"]
     headers = {"Authorization": f"Bearer {token}"}

@@ -41,6 +41,8 @@ class Knobs:
         _at_most(len(self.rows or ()), MAX_CONFIGS, "configs")
         if not everything or not all(self.values.values()) or self.rows == []:
             raise ValueError("there must be a knob, and each knob must have a value")
+        if list(self.values.items()) != [(name, _distinct(self.values[name])) for name in sorted(self.values)]:
+            raise ValueError("the knobs and their values must be sorted and distinct")
         counts = [len(values) for values in self.values.values()]
         for row in self.rows or ():
             if len(row) != len(counts) or not all(ABSENT <= at < count for at, count in zip(row, counts, strict=True)):
@@ -66,7 +68,8 @@ class Knobs:
 
     @functools.cached_property
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps([self.values, self.rows]).encode()).hexdigest()
+        keys = {name: list(map(value_key, values)) for name, values in self.values.items()}
+        return hashlib.sha256(json.dumps([keys, self.rows]).encode()).hexdigest()
 
     @functools.cached_property
     def listed(self) -> dict[Config, None]:
@@ -94,11 +97,11 @@ class Knobs:
         return Config(FAMILY, tuple(places)), is_exact
 
     def _place(self, name: str, settings: Settings) -> int:
-        return self._places[name][_order(settings[name])] if name in settings else ABSENT
+        return self._places[name][value_key(settings[name])] if name in settings else ABSENT
 
     @functools.cached_property
     def _places(self) -> dict[str, dict[tuple[int, float | str], int]]:
-        return {name: {_order(value): at for at, value in enumerate(self.values[name])} for name in sorted(self.values)}
+        return {name: {value_key(value): at for at, value in enumerate(self.values[name])} for name in self.values}
 
 
 def as_number(value: Value) -> float | None:
@@ -106,15 +109,19 @@ def as_number(value: Value) -> float | None:
     return value if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
-def _order(value: Value) -> tuple[int, float | str]:
+def value_key(value: Value) -> tuple[int, float | str]:
     """A key that sorts values of all types. It makes 1 equal to 1.0, as JSON does, and different from true."""
     if value is None:
         return 0, 0
-    return 1 if isinstance(value, bool) else 3 if isinstance(value, str) else 2, value
+    if isinstance(value, bool):
+        return 1, value
+    if isinstance(value, str):
+        return 3, value
+    return 2, int(value) if value == int(value) else value
 
 
 def _distinct(values: Sequence[Value]) -> list[Value]:
-    return sorted({_order(value): value for value in values}.values(), key=_order)
+    return sorted({value_key(value): value for value in values}.values(), key=value_key)
 
 
 def _closest_place(values: Sequence[Value], wanted: Value) -> int:

@@ -13,7 +13,7 @@ from tuner.records import Config, Origin, StopReason, StrategyName, Trial
 from tuner.search.progress import Candidate, Progress
 from tuner.search.stopping import Patience
 from tuner.search.strategies import REQUIRED_SEEDS, Strategy, make_strategy
-from tuner.studies.knobs import Knobs, Settings
+from tuner.studies.knobs import Settings
 from tuner.studies.space import VERSION, KnobSpace, Subject
 
 PATIENCE = {True: Patience(8, 16, 0.01), False: Patience(24, 32, 0.005)}
@@ -37,9 +37,7 @@ def recall(space: KnobSpace, key: str, subject: Subject, timings: Iterable[tuple
     for settings, latency_us in timings:
         config, is_exact = space.knobs.closest(settings)
         trials.append(timed(config, latency_us, version=VERSION if is_exact else VERSION + 1))
-    unlisted = KnobSpace(Knobs(space.knobs.values), subject, space.shape_names)
-    unlisted.grids = space.grids
-    return PastStudy(key, space.subject.distance(subject), tuple(trials), unlisted)
+    return PastStudy(key, space.subject.distance(subject), tuple(trials), space.on(subject))
 
 
 def timed(config: Config, latency_us: float | None, origin: Origin = "random", version: int = VERSION) -> Trial:
@@ -68,7 +66,7 @@ class StudySearch:
         self._space, self._strategy_name, self._max_trials = space, strategy, max_trials
         self._seeded, self._prior, self._pending = bool(seeds), prior, len(pending)
         self._required_seeds = seeds[: REQUIRED_SEEDS[strategy]]
-        self._patience = PATIENCE[bool(seeds)]
+        self._patience = PATIENCE[bool(seeds) and prior is not None]
         self._progress = Progress(cheap_trial=1.0)
         for trial in trials:
             self._progress.take(Candidate(trial.config, trial.origin))
@@ -112,4 +110,6 @@ class StudySearch:
         # The random seed moves on, so that a space that is too large to list is sampled anew in each round.
         seed = len(self._progress.trials)
         name, patience = self._strategy_name, self._patience
-        return make_strategy(name, self._space, self._progress, seed, self._prior, seeded=self._seeded, patience=patience)
+        return make_strategy(
+            name, self._space, self._progress, seed, self._prior, seeded=self._seeded, patience=patience
+        )

@@ -1,11 +1,13 @@
 """The search space of a study, and the distance between two studies of one kernel."""
 
+import copy
 import itertools
 import math
 import random
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -42,10 +44,10 @@ class Subject:
 class KnobSpace(SearchSpace):
     """A user's knobs on one shape. Nothing is known of what they mean, so the features are general ones."""
 
-    def __init__(self, knobs: Knobs, subject: Subject, shape_names: Sequence[str] | None = None) -> None:
-        """The features describe the entries of the shape that `shape_names` lists, by default all of them."""
-        self.knobs, self.subject = knobs, subject
-        self.shape_names = sorted(subject.shape) if shape_names is None else shape_names
+    def __init__(self, knobs: Knobs, subject: Subject) -> None:
+        self.knobs, self.subject, self._listed_only = knobs, subject, bool(knobs.rows)
+        self.shape_names = sorted(subject.shape)
+        self.size_names = [name for name in self.shape_names if as_number(subject.shape[name])][:_PAIRED_SIZES]
         first = ABSENT if knobs.rows else 0
         self.grids = {FAMILY: {name: tuple(range(first, len(values))) for name, values in knobs.values.items()}}
         numeric = [name for name, values in knobs.values.items() if all((as_number(v) or 0) >= 1 for v in values)]
@@ -53,8 +55,19 @@ class KnobSpace(SearchSpace):
         self.tile_knobs = sorted(largest_first[:_PAIRED_KNOBS])
         """The knobs that may be the sizes of tiles."""
 
+    @property
+    def columns(self) -> Hashable:
+        """A value that is equal for spaces whose features mean the same."""
+        return tuple(self.knobs.values), tuple(self.tile_knobs), tuple(self.shape_names), tuple(self.size_names)
+
+    def on(self, subject: Subject) -> Self:
+        """Every setting of the same knobs on another shape, version or device, described by the same features."""
+        other = copy.copy(self)
+        other.subject, other._listed_only = subject, False
+        return other
+
     def fits(self, family: str, knobs: Mapping[str, int]) -> bool:
-        return not self.knobs.rows or Config.of(family, knobs) in self.knobs.listed
+        return not self._listed_only or Config.of(family, knobs) in self.knobs.listed
 
     def version(self, family: str) -> int:
         return VERSION
@@ -89,8 +102,8 @@ class KnobSpace(SearchSpace):
     def _coverings(self, tiles: Sequence[Array]) -> list[Array]:
         """For any knob as the tile of any size: the padding, and the number of tiles along one size and over two."""
         counts, paddings = {}, []
-        sizes = [as_number(self.subject.shape.get(name)) or 0 for name in self.shape_names]
-        for axis, size in enumerate(sizes[:_PAIRED_SIZES]):
+        sizes = [as_number(self.subject.shape.get(name)) or 0 for name in self.size_names]
+        for axis, size in enumerate(sizes):
             for knob, tile in enumerate(tiles):
                 exact = max(size, 1) / np.round(2**tile)
                 counts[axis, knob] = np.log2(np.ceil(exact))

@@ -2,8 +2,19 @@
 
 from fastapi import APIRouter
 
-from service.http.dashboard import assets, form, jobs, models, savings, schedules, signin, wanted, workers
+from service.http.dashboard import assets, form, jobs, models, savings, schedules, signin, studies, wanted, workers
 
 router = APIRouter(include_in_schema=False)
-for _part in (savings, form, jobs, schedules, wanted, models, workers, signin, assets):  # /jobs/new before /jobs/{id}
+for _part in (
+    savings,
+    form,
+    jobs,
+    schedules,
+    wanted,
+    models,
+    studies,
+    workers,
+    signin,
+    assets,
+):  # /jobs/new before /jobs/{id}
     router.include_router(_part.router)

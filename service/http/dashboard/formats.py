@@ -1,5 +1,6 @@
 """Formats figures for the pages, with three digits or more and a unit. An unknown figure is a dash."""
 
+import json
 from datetime import UTC, datetime
 from typing import Any
 
@@ -66,4 +67,14 @@ def knobs(config: dict[str, Any], unlike: dict[str, Any] | None = None) -> str:
     return " ".join(f"{name}={value}" for name, value in config["knobs"].items() if others.get(name) != value)
 
 
-FILTERS = {f.__name__: f for f in (number, count, plural, latency, duration, percent, size, moment, age, knobs)}
+def settings(values: dict[str, Any]) -> str:
+    """Format a study's config or shape."""
+    return " ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
+
+
+def large_count(value: float) -> str:
+    return f"{value:,.0f}" if value < 1e9 else f"{value:.1e}"
+
+
+_FORMATS = (number, count, large_count, plural, latency, duration, percent, size, moment, age, knobs, settings)
+FILTERS = {each.__name__: each for each in _FORMATS}

@@ -10,6 +10,7 @@ from history_db.database import Row
 from history_db.jobs import jobs
 from history_db.savings import savings_views
 from history_db.savings.savings_views import Selection
+from history_db.studies import studies
 from service.http.api.parameters import TheService
 from service.http.dashboard.parameters import OPS, STRATEGIES, Filters, devices_by_id
 from service.http.dashboard.rendering import PageRoute, render
@@ -37,11 +38,12 @@ def savings_page(request: Request, service: TheService, filters: Annotated[Savin
     selection = filters.selection
     with service.database.read() as connection:
         devices = devices_by_id(connection)
-        if not jobs.page(connection, 1).items:
+        if not jobs.page(connection, 1).items and not studies.page(connection, 1).items:
             return render(request, "welcome.html", server=str(request.base_url).rstrip("/"))
         breakdown = savings_views.breakdown(connection, selection)
         lines = savings_views.over_time(connection, selection, breakdown.span) if breakdown.span else {}
         searches = savings_views.searches(connection, selection)
+        study_savings = studies.savings(connection)
         latest = jobs.page(
             connection, LATEST_SHOWN, **filters.model_dump(exclude={"last"}), ended_since=selection.since
         )
@@ -57,6 +59,7 @@ def savings_page(request: Request, service: TheService, filters: Annotated[Savin
         over_time={"lines": lines, "span": breakdown.span} if lines else None,
         learning=_learning(searches) if searches else None,
         latest=latest.items,
+        study_savings=study_savings,
     )
 
 

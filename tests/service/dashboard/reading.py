@@ -80,8 +80,13 @@ def populate(store):
     store.run(store.submit(matmul(k=96)), Scripted(WARM))
     layers = [{"workload": matmul(), "count": 2}, {"workload": matmul(k=512)}]
     model = store.client.post("/v1/models", json={"name": MARKUP, "layers": layers}).json()
+    words = dict.fromkeys(("kernel", "version", "device"), MARKUP)
+    study = store.open_study(**words, shape={MARKUP: MARKUP}, space={MARKUP: [MARKUP, 2]})
+    failure = {"config": {MARKUP: 2}, "status": "wrong", "message": MARKUP}
+    store.tell(study, [{"config": {MARKUP: MARKUP}, "latency_us": 5}, failure])
     return {
-        **{name: f"/{name}" for name in ("jobs", "schedules", "models", "workers")},
+        **{name: f"/{name}" for name in ("jobs", "schedules", "models", "studies", "workers")},
+        "study": f"/studies/{study['id']}",
         "savings": "/",
         "form": "/jobs/new",
         "job": f"/jobs/{job['id']}",
