@@ -20,6 +20,7 @@ class WorkloadFieldInfo:
     ops: tuple[str, ...]
     """The operators that have it."""
     choices: tuple[str, ...]
+    """Empty unless they are all that it takes. An activation may also be a formula."""
     description: str
     default: Any
     """None where it is required, or where the operators differ."""
@@ -57,7 +58,8 @@ def _describe(name: str) -> WorkloadFieldInfo:
     kinds = {_kind(field.annotation) for field in fields}
     # One operator may take a single number where another takes one for each axis.
     (kind,) = kinds - {"size"} if "sizes" in kinds else kinds
-    literals = [each for field in fields for each in _plain_types(field.annotation) if get_origin(each) is Literal]
+    members = [each for field in fields for each in _plain_types(field.annotation)]
+    literals = [each for each in members if get_origin(each) is Literal and str not in members]
     defaults = [None if field.is_required() else field.default for field in fields]
     if kind == "sizes":  # Operators with different numbers of axes share a default for each axis.
         defaults = [default[:1] if isinstance(default, tuple) else default for default in defaults]

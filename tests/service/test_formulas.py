@@ -34,6 +34,14 @@ def test_the_form_takes_a_formula_and_its_page_shows_it_as_text(sqlite_store):
     assert html.escape("\n".join(POOL["define"])) in again
 
 
+def test_the_form_takes_a_formula_as_a_gates_activation(sqlite_store):
+    fields = {"op": "gated_matmul", "m": "8", "n": "8", "k": "8", "activation": "x * sigmoid(1.702 * x)"}
+    assert '<input id="activation"' in sqlite_store.client.get("/jobs/new").text
+    assert (
+        post(sqlite_store, fields | {"history": "on"}).headers["location"].endswith(sqlite_store.submit(fields)["id"])
+    )
+
+
 def test_a_fault_stands_beside_its_field(sqlite_store):
     answer = post(sqlite_store, TYPED | {"define": "top[i] = X[i,0]\ny[i] = <script>"})
     assert "line 2, column 8" in part(answer.text, "define-error") and "= <script>" not in answer.text

@@ -142,7 +142,9 @@ def test_a_requeued_job_that_is_cancelled_keeps_its_best_so_far(store, stored_us
     ended = store.client.post(f"/v1/jobs/{job['id']}/cancel").json()
     assert (ended["status"], ended["best"]["latency_us"]) == ("cancelled", 40.0 if kept else stored_us)
 
-    tuner = SimpleNamespace(rebuild=lambda _, config, cancelled: Winner(config, 1, 41.0, 128, 0, "// source", b"rebuilt"))
+    tuner = SimpleNamespace(
+        rebuild=lambda _, config, cancelled: Winner(config, 1, 41.0, 128, 0, "// source", b"rebuilt")
+    )
     context = replace(store.contexts[CPU.id], tuner=lambda: tuner)
     with store.database.read() as connection:
         pending = rebuilds.pending(connection, context.device_pk, failed_too=False)

@@ -41,7 +41,7 @@ def test_spellings_of_one_formula_have_one_key():
         "op": "Formula",
         "dtype": "fp16",
         "inputs": {"g": {"shape": [6], "dtype": "half"}, "x": {"shape": [4, 6]}},
-        "define": "  s[i,]=sum((x[i, c]))\r\ny[i , c] = (s[i]*g[c])+0.000001\n",
+        "define": "  s[i,]=sum((x[i, c]))\r\ny[i ,\xa0c] = (s[i]*g[c])+0.000001\n",
         "outputs": [{"name": "y", "dtype": "float16"}],
         "extents": {"c": 6},
         "fill": {"x": 0},

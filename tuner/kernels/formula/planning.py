@@ -10,7 +10,8 @@ from tuner.kernels.formula.evaluator import WORKSPACE_UNIT
 from tuner.kernels.program import Program
 from tuner.ops.formula.equations import Equations
 from tuner.ops.formula.kinds import cost, crosswise_loads, heaviest
-from tuner.ops.formula.nests import Nest, nests, outer_stores
+from tuner.ops.formula.lowering import nests
+from tuner.ops.formula.nests import Nest, outer_stores
 from tuner.ops.lib.notation.nodes import is_reduction, walk
 
 MOST_UNROLLED = 2048

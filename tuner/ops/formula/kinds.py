@@ -6,7 +6,8 @@ import math
 from typing import Literal
 
 from tuner.ops.formula.equations import Equations
-from tuner.ops.formula.nests import Access, Nest, nests
+from tuner.ops.formula.lowering import nests
+from tuner.ops.formula.nests import Access, Nest
 from tuner.ops.lib.notation.nodes import Node, walk
 
 FormulaKind = Literal["map", "transpose", "rows", "columns", "window", "contraction"]

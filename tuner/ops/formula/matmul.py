@@ -39,9 +39,8 @@ def as_matmul(equations: Equations) -> AsMatmul | None:
     # A vector times a matrix can be arranged both ways, and is best taken as one row.
     if not (arranged := min(filter(None, found), key=lambda each: each.matmul.m, default=None)):
         return None
-    columns = tuple(
-        name for name in out if name not in next(f for f in term.args if arranged.names[f.detail] == "a").indices
-    )
+    left = a if arranged.names[a.detail] == "a" else b
+    columns = tuple(name for name in out if name not in left.indices)
     return _with_epilogue(equations, arranged, value, read, {columns: "bias", out: "residual"})
 
 
@@ -49,8 +48,7 @@ def _plain_indices(equations: Equations, read: Node) -> tuple[str, ...] | None:
     """The indices of a read of a whole input, without those of axes of size 1. None for any other node."""
     if read.op != "read" or read.detail not in equations.inputs:
         return None
-    axes = [(arg, size) for arg, size in zip(read.args, equations.shape(read.detail), strict=True)]
-    axes = [(arg, size) for arg, size in axes if (arg, size) != (number(0), 1)]
+    axes = [axis for axis in zip(read.args, equations.shape(read.detail), strict=True) if axis != (number(0), 1)]
     if all(arg.op == "index" and equations.extents[arg.detail] == size for arg, size in axes):
         return tuple(arg.detail for arg, _ in axes)
     return None

@@ -52,17 +52,6 @@ class Staging(NamedTuple):
     """Of every tensor that is read or stored."""
 
 
-def bounds_checks(subscripts: Sequence[Node], sizes: Sequence[tuple[int, Node]], ranges: Ranges) -> list[Node]:
-    """The conditions under which the subscripts lie in a tensor. Each size comes as a number and as an expression."""
-    checks = []
-    for subscript, (size, expression) in zip(subscripts, sizes, strict=True):
-        low, high = ranges[subscript]
-        checks += [apply("le", number(0), subscript)] * (low < 0) + [apply("lt", subscript, expression)] * (
-            high >= size
-        )
-    return checks
-
-
 def filled(value: Node, checks: Sequence[Node], fill: float) -> Node:
     """The value where all the checks hold, and `fill` elsewhere."""
     if not checks:
@@ -110,9 +99,15 @@ class _Inlined:
 
     def _element(self, read: Node) -> Node:
         indices, value = self.definitions[read.detail]
-        sizes = [(self._equations.extents[name], Node("extent", "int", (), name)) for name in indices]
+        checks = []
+        for subscript, name in zip(read.args, indices, strict=True):
+            low, high = self._ranges[subscript]
+            if low < 0:
+                checks.append(apply("le", number(0), subscript))
+            if high >= self._equations.extents[name]:
+                checks.append(apply("lt", subscript, Node("extent", "int", (), name)))
         element = substitute(value, dict(zip(indices, read.args, strict=True)))
-        return filled(element, bounds_checks(read.args, sizes, self._ranges), self._equations.fill.get(read.detail, 0))
+        return filled(element, checks, self._equations.fill.get(read.detail, 0))
 
 
 @functools.lru_cache(maxsize=256)

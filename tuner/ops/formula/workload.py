@@ -3,6 +3,7 @@
 import functools
 import random
 import textwrap
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -12,8 +13,8 @@ from tuner.ops.formula import fields, kinds
 from tuner.ops.formula.draws import ChosenDraw, choose_draws
 from tuner.ops.formula.equations import Equations, FormulaError, parse_equations
 from tuner.ops.formula.examples import EXAMPLES, random_formula
+from tuner.ops.formula.lowering import argument_names, nests
 from tuner.ops.formula.matmul import as_matmul
-from tuner.ops.formula.nests import argument_names, nests
 from tuner.ops.formula.reference import Reference, sample_work
 from tuner.ops.lib.draws import Draw
 from tuner.ops.lib.fields import FloatType
@@ -124,12 +125,11 @@ class Formula(Workload):
 
     @property
     def moved_bytes(self) -> int:
-        accesses = sorted(
-            (each for nest in nests(self.equations, True) for each in nest.accesses), key=lambda a: a.nbytes
-        )
-        return sum(
-            {each.node.detail.name: each.nbytes for each in accesses if not each.node.detail.in_workspace}.values()
-        )
+        touched: Counter[str] = Counter()
+        for access in (access for nest in nests(self.equations, True) for access in nest.accesses):
+            if not (buffer := access.node.detail).in_workspace:
+                touched[buffer.name] = max(touched[buffer.name], access.nbytes)
+        return touched.total()
 
     @property
     def arithmetic(self) -> Arithmetic:

@@ -12,7 +12,8 @@ from tuner.kernels.formula import planning
 from tuner.kernels.formula.planning import MOST_UNROLLED, SHORT_AXIS, Step
 from tuner.ops.formula import Formula
 from tuner.ops.formula.kinds import kind_of
-from tuner.ops.formula.nests import Nest, split
+from tuner.ops.formula.lowering import split
+from tuner.ops.formula.nests import Nest
 from warmtune._runtime.device import Device
 
 _KNOBS = {

@@ -40,6 +40,38 @@ class CpuSchedule(NamedTuple):
         _Writer(p, self, sizes).emit()
 
 
+class _Result:
+    """One reduction of one row, while it is worked out.
+
+    Along an inner axis, each vector of a group has a variable of its own, so that no addition waits for the last.
+    """
+
+    def __init__(
+        self, p: Program, evaluator: CpuEvaluator, reduction: Node, row: Point, widths: dict[int, int]
+    ) -> None:
+        self._p, self._evaluator, self._reduction, self._row = p, evaluator, reduction, row
+        self._combine = functools.partial(evaluator.arithmetic.combine, reduction)
+        self._variables: dict[int, list[Array]] = {}
+        for lanes, count in widths.items():
+            start = widened(neutral(reduction), lanes * row.lanes_in(reduction))
+            self._variables[lanes] = [p.variable(start, "result") for _ in range(count)]
+
+    def add(self, inner: Sequence[Point]) -> None:
+        """Take in the terms at these points, which have been computed."""
+        for lanes, variables in self._variables.items():
+            points = (self._row.joined(point) for point in inner if point.lanes == lanes)
+            terms = [self._evaluator.value(self._reduction.args[0], point) for point in points]
+            for at, variable in enumerate(variables[: len(terms)]):
+                variable[0] = self._combine(self._combine(*terms[at :: len(variables)]), variable[0])
+
+    def finish(self) -> None:
+        totals = []
+        for lanes, variables in self._variables.items():
+            total = self._combine(*(variable[0] for variable in variables))
+            totals.append(vectors.fold(self._p, total, self._combine) if lanes > 1 else total)
+        self._evaluator.assume(self._reduction, self._row, self._combine(*totals))
+
+
 class _Writer:
     def __init__(self, p: Program, schedule: CpuSchedule, sizes: StepSizes) -> None:
         self._p, self._schedule, self._code = p, schedule, schedule.code
@@ -51,9 +83,8 @@ class _Writer:
     def _count(self, axis: str) -> int:
         """The whole tiles along an axis, or its whole groups of vectors."""
         schedule = self._schedule
-        return self._extents[axis] // (
-            schedule.lanes * schedule.vectors if axis == schedule.along else self._tile.get(axis, 1)
-        )
+        step = schedule.lanes * schedule.vectors if axis == schedule.along else self._tile.get(axis, 1)
+        return self._extents[axis] // step
 
     def emit(self) -> None:
         schedule, along = self._schedule, self._schedule.along
@@ -102,21 +133,9 @@ class _Writer:
             self._evaluator.store(store, rows)
 
     def _pass(self, work: Pass, rows: list[Point]) -> None:
-        p, evaluator, schedule = self._p, self._evaluator, self._schedule
-        # Along an inner axis, each vector of a group has a result of its own, so that no addition waits for the last.
-        widths = [1]
-        if schedule.along in self._code.inner:
-            widths = [schedule.lanes] * schedule.vectors * bool(self._count(schedule.along))
-            widths += {point.lanes for point in self._tail()} - set(widths)
+        evaluator = self._evaluator
         results = [
-            (
-                reduction,
-                row,
-                [
-                    p.variable(widened(neutral(reduction), width * row.lanes_in(reduction)), "result")
-                    for width in widths
-                ],
-            )
+            _Result(self._p, evaluator, reduction, row, self._inner_widths())
             for reduction in work.reductions
             for row in distinct(reduction, rows)
         ]
@@ -125,33 +144,21 @@ class _Writer:
             evaluator.compute(work.roots, crossed(rows, inner))
             for store in work.stores:
                 evaluator.store(store, crossed(rows, inner))
-            for reduction, row, variables in results:
-                self._accumulate(reduction, row, inner, variables, widths)
+            for result in results:
+                result.add(inner)
 
         evaluator.hoist(work.roots, rows)
         self._inner_loops(self._code.inner, [Point({})], body)
-        for reduction, row, variables in results:
-            combine = functools.partial(evaluator.arithmetic.combine, reduction)
-            if schedule.along in self._code.inner:
-                by_width = (
-                    [v[0] for v, w in zip(variables, widths, strict=True) if w == width] for width in set(widths)
-                )
-                total = combine(*(vectors.fold(p, combine(*alike), combine) for alike in by_width))
-            else:
-                total = variables[0][0]
-            evaluator.assume(reduction, row, total)
+        for result in results:
+            result.finish()
 
-    def _accumulate(
-        self, reduction: Node, row: Point, inner: Sequence[Point], variables: Sequence[Array], widths: Sequence[int]
-    ) -> None:
-        for width in dict.fromkeys(point.lanes for point in inner):
-            terms = [
-                self._evaluator.value(reduction.args[0], row.joined(point)) for point in inner if point.lanes == width
-            ]
-            alike = [variable for variable, each in zip(variables, widths, strict=True) if each == width]
-            for at, variable in enumerate(alike[: len(terms)]):
-                share_of_terms = self._evaluator.arithmetic.combine(reduction, *terms[at :: len(alike)])
-                variable[0] = self._evaluator.arithmetic.combine(reduction, share_of_terms, variable[0])
+    def _inner_widths(self) -> dict[int, int]:
+        """For each number of lanes that the inner points can have, how many such vectors a turn takes at most."""
+        schedule = self._schedule
+        if schedule.along not in self._code.inner:
+            return {1: 1}
+        in_groups = {schedule.lanes: schedule.vectors} if self._count(schedule.along) else {}
+        return {point.lanes: 1 for point in self._tail()} | in_groups
 
     def _inner_loops(self, axes: Sequence[str], points: list[Point], body: Body) -> None:
         """A loop for each axis. The longest is shared out among the parts."""

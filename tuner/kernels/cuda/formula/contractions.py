@@ -10,7 +10,8 @@ from tuner.kernels.formula import planning
 from tuner.kernels.formula.planning import MOST_UNROLLED, Step
 from tuner.ops.formula import Formula
 from tuner.ops.formula.kinds import cost, kind_of
-from tuner.ops.formula.nests import Nest, nests, passes
+from tuner.ops.formula.lowering import nests
+from tuner.ops.formula.nests import Nest, passes
 from tuner.ops.lib.notation.nodes import Node, walk
 from warmtune._runtime.device import Device
 

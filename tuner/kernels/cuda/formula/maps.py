@@ -6,7 +6,7 @@ from tuner.kernels.family import Family, Knobs, Plan, Planner
 from tuner.kernels.formula import planning
 from tuner.ops.formula import Formula
 from tuner.ops.formula.kinds import heaviest
-from tuner.ops.formula.nests import flattened
+from tuner.ops.formula.lowering import flattened
 from warmtune._runtime.device import Device
 
 _KNOBS = {

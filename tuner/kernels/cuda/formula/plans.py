@@ -12,7 +12,8 @@ from tuner.kernels.family import Footprint, Plan, ceil_div
 from tuner.kernels.formula import planning
 from tuner.kernels.formula.planning import Step
 from tuner.ops.formula.kinds import crosswise_loads
-from tuner.ops.formula.nests import Nest, split
+from tuner.ops.formula.lowering import split
+from tuner.ops.formula.nests import Nest
 from warmtune._runtime.device import Device
 
 LARGEST_CLUSTER = 8

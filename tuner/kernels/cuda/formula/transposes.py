@@ -9,7 +9,7 @@ from tuner.kernels.formula import planning
 from tuner.kernels.formula.planning import MOST_UNROLLED, Step
 from tuner.ops.formula import Formula
 from tuner.ops.formula.kinds import cost, crosswise_loads, kind_of
-from tuner.ops.formula.nests import nests
+from tuner.ops.formula.lowering import nests
 from warmtune._runtime.device import Device
 
 _TILES = (8, 16, 32, 64, 128, 256)

@@ -26,7 +26,9 @@ _ARGUMENT_COUNTS = {
     **dict.fromkeys((*nodes.FLOAT_FUNCTIONS, *nodes.REDUCTIONS, "mean", "abs", "floor", "relu", "relu6"), 1),
     **{"maximum": 2, "minimum": 2, "where": 3},
 }
-_FOREIGN_CHARACTER = re.compile(r"[^A-Za-z0-9_ \t.,+\-*/%()\[\]<>=!]")
+_PLAIN_CHARACTERS = str.maketrans("\t\r\n\xa0\u202f\u2009\u2212", "      -")
+"""What a line that was wrapped, or copied from a page, has for spaces and minus signs."""
+_FOREIGN_CHARACTER = re.compile(r"[^A-Za-z0-9_ .,+\-*/%()\[\]<>=!]")
 _NUMBER_THEN_WORD = re.compile(r"(?<![\w.])(?>\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(?>[eE][+-]?\d+)?+[A-Za-z_]")
 _ADVICE = {
     "^": "write ** for a power",
@@ -67,6 +69,7 @@ class Line(NamedTuple):
 
 def parse_line(text: str, tensors: Mapping[str, Known]) -> Line:
     """Parse a line that may read these tensors."""
+    text = text.translate(_PLAIN_CHARACTERS)
     statement, converter = _statement(text), _Converter(text, tensors)
     if not isinstance(statement, ast.Assign) or len(statement.targets) != 1:
         converter.refuse(statement, "a line should define one tensor, as in y[i] = 2 * x[i]")
@@ -82,6 +85,7 @@ def parse_line(text: str, tensors: Mapping[str, Known]) -> Line:
 @functools.lru_cache(maxsize=1024)
 def parse_function(text: str) -> tuple[Node, str]:
     """Parse an expression of the float `x`, which is a `read` without subscripts. Gives it and its one spelling."""
+    text = text.translate(_PLAIN_CHARACTERS)
     statement, converter = _statement(text), _Converter(text, {"x": Known(0, "float")})
     if not isinstance(statement, ast.Expr):
         converter.refuse(statement, "expected an expression of x, such as x * sigmoid(1.702 * x)")
