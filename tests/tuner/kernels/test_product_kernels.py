@@ -41,6 +41,7 @@ CORNERS = {
     "phases with no taps": (UPSAMPLING | {"dilation": 2, "stride": [2, 5], "batch": 1}, "mma", {"split_k": 2}),
     "grouped volumes": (VOLUME, "wgmma", {"halo": 1, "store": 2}),
     "a long filter": (LINE | {"kernel": 100, "padding": 50, "layout": "NLC"}, "wgmma", {"halo": 1}),
+    "a long stride": (LINE | {"length": 1300, "kernel": 7, "stride": 5, "padding": 3}, "wgmma", {"tile_m": 192}),
     "channels first in runs": (LINE | {"length": 24, "kernel": 5, "padding": 2}, "wgmma", {"halo": 1}),
     "causal lines": (LINE | {"groups": 16, "kernel": 4, "padding": [3, 0]}, "lines", {"vector": 8, "thread_w": 2}),
     "several small images": (

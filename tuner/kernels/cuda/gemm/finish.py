@@ -7,7 +7,8 @@ A gated product's tile has the gate's sums in the first half of its columns, and
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 from tuner.kernels.cuda.lib import hopper, ptx
@@ -41,6 +42,8 @@ class Output(NamedTuple):
     split: Literal["none", "cluster", "workspace"] = "none"
     gate: str | None = None
     """The activation of a gated product."""
+    keeps_pixels: bool = False
+    """With channels first, a thread stores the same pixels of every channel, so it locates them only once."""
 
     @property
     def products(self) -> int:
@@ -60,7 +63,9 @@ def describe_output(workload: Product, gate: str | None) -> tuple[Output, dict[s
     if channels_first and isinstance(workload, TransposedConvolution):  # a phase's pixels are a stride apart
         vector = 1
     sizes = {"outputs": out.size, "out_channels": out.shape[1 if channels_first else -1], "plane": plane}
-    return Output(workload.out_dtype, workload.epilogue, vector, channels_first, gate=gate), sizes
+    keeps_pixels = channels_first and workload.op != "conv2d"  # whose recorded timings are of the other order
+    output = Output(workload.out_dtype, workload.epilogue, vector, channels_first, gate=gate, keeps_pixels=keeps_pixels)
+    return output, sizes
 
 
 def with_split(output: Output, outputs: int, split: int, device: Device) -> tuple[Output, int] | None:
@@ -118,15 +123,10 @@ class Finish:
             hopper.await_cluster(p)
         with p.when(self.cluster <= 1):
             ptx.sync_block(p)
-        runs = rows * (self._columns // vector)
-        share, _ = self._by_cluster.divmod(runs + self.cluster - 1, "share")
-        first = share * part if self._output.split == "cluster" else 0
-        end = p.let(minimum(first + share, runs), "end")
-        with p.loop((share + self._threads - 1) // self._threads, rolled=False) as turn:
-            run = p.let(first + turn * self._threads + thread, "run")
-            row, column = p.divmod(run, self._columns // vector)
+        walk = self._walk_down if self._output.keeps_pixels else self._walk_along
+        with walk(thread, rows, part if self._output.split == "cluster" else 0) as (own, row, column):
             exists, index, channel = locate(row, column * vector)
-            with p.when(every(run < end, exists)):
+            with p.when(every(own, exists)):
                 address = p.let(staged + row * self._pitch + column * (4 * vector))
                 sums = [self._gather(address + 4 * self._columns * half) for half in range(self._output.products)]
                 if self._output.split == "workspace":
@@ -137,6 +137,31 @@ class Finish:
         with p.when(clustered):  # shared memory has to outlive its readers
             hopper.arrive_cluster(p, publish=False)
             hopper.await_cluster(p)
+
+    @contextmanager
+    def _walk_along(self, thread: Expr, rows: Expr, part: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Loop over runs, row after row. It yields whether a run is this block's, and its row and place."""
+        p, across = self._p, self._columns // self._output.vector
+        runs = rows * across
+        share, _ = self._by_cluster.divmod(runs + self.cluster - 1, "share")
+        first = share * part
+        end = p.let(minimum(first + share, runs), "end")
+        with p.loop((share + self._threads - 1) // self._threads, rolled=False) as turn:
+            run = p.let(first + turn * self._threads + thread, "run")
+            yield run < end, *p.divmod(run, across)
+
+    @contextmanager
+    def _walk_down(self, thread: Expr, rows: Expr, part: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Like `_walk_along`, but a thread keeps its place in the row while it goes down the rows."""
+        p, across = self._p, self._columns // self._output.vector
+        together = max(1, self._threads // across)
+        share, _ = self._by_cluster.divmod(rows + self.cluster - 1, "share")
+        end = p.let(minimum(share * (part + 1), rows), "end")
+        with p.loop(ceil_div(across, self._threads), "sweep") as sweep:
+            line, column = p.divmod(sweep * self._threads + thread, across)
+            with p.when(line < together), p.loop(ceil_div(share, together), rolled=False) as turn:
+                row = p.let(share * part + turn * together + line, "row")
+                yield row < end, row, column
 
     def _place(self, part: Expr, half: int, index: Expr) -> Expr:
         """Where a partial sum lies in the workspace."""

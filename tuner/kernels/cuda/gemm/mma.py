@@ -8,11 +8,11 @@ from typing import Any
 
 from tuner.kernels.cuda.gemm.tile_loader import Tile
 from tuner.kernels.cuda.gemm.tiled import StaticParams, TiledPlanner, emit_tiled
+from tuner.kernels.cuda.gemm.wgmma.plan import takes_window
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.family import Family, Knobs, Plan, Planner, oversized
 from tuner.kernels.products import PRODUCTS
 from tuner.kernels.program import Expr, Program
-from tuner.kernels.windows import tap_counts
 from tuner.ops.gated_matmul import GatedMatmul
 from tuner.ops.lib.convolution import Convolution
 from tuner.ops.lib.product import Product
@@ -45,9 +45,9 @@ def _warp_tile(rows: int, columns: int, warps: int) -> tuple[int, int] | None:
 
 def _wgmma_reads_in_place(common: TiledPlanner) -> bool:
     workload = common.product
-    if isinstance(workload, Convolution) and not (workload.groups == 1 and workload.channels_last):
-        return False
-    if isinstance(workload, Convolution) and 0 in tap_counts(workload):
+    if isinstance(workload, Convolution) and not (
+        workload.groups == 1 and workload.channels_last and takes_window(workload)
+    ):
         return False
     item = size_in_bytes(workload.dtype)
     return all(operand.vector * item == 16 and (operand.k_major or item == 2) for operand in common.operands)

@@ -18,6 +18,8 @@ class Box(NamedTuple):
     images: int
     height: int
     width: int
+    pieces: int = 1
+    """How many loads, side by side, bring the box."""
 
 
 def best_box(outputs: tuple[int, int, int], tile_m: int, stride: tuple[int, int], halo: tuple[int, int]) -> Box:
@@ -35,6 +37,14 @@ def best_box(outputs: tuple[int, int, int], tile_m: int, stride: tuple[int, int]
             count = ceil_div(images, deep) * ceil_div(out_height, height) * ceil_div(out_width, width)
             boxes.append(Box(count, deep * area, rows + (deep - 1) * area, deep, height, width))
     return min(boxes, key=lambda box: (box.tiles, box.loaded))
+
+
+def line_box(images: int, outputs: int, tile_m: int, stride: int) -> Box:
+    """A box that fills a tile from one line. With a long stride it takes several loads, since each has a limit."""
+    pieces = next(
+        count for count in (1, 2, 3, 4, 6, 8) if tile_m % (32 * count) == 0 and tile_m // count * stride <= MAX_BOX_SIDE
+    )
+    return Box(images * ceil_div(outputs, tile_m), tile_m, tile_m, 1, 1, tile_m, pieces)
 
 
 class Boxes:

@@ -5,7 +5,7 @@ import math
 
 from tuner.kernels.cuda.gemm.finish import describe_output, staged_pitch, with_split
 from tuner.kernels.cuda.gemm.operands import is_pointwise, lowered_duplication
-from tuner.kernels.cuda.gemm.wgmma.boxes import MAX_BOX_SIDE, Box, best_box
+from tuner.kernels.cuda.gemm.wgmma.boxes import MAX_BOX_SIDE, Box, best_box, line_box
 from tuner.kernels.cuda.gemm.wgmma.repack import Reading, choose_reading
 from tuner.kernels.cuda.gemm.wgmma.static import MAX_STAGES, SWIZZLE_PERIOD, StaticParams
 from tuner.kernels.family import Footprint, Knobs, Plan, Planner, ceil_div, oversized, round_up, splits_evenly
@@ -51,8 +51,13 @@ def planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
     return _Planner(product, gate, device, readings).plan
 
 
+def takes_window(conv: Convolution) -> bool:
+    """The copy engine's strides are limited, and a tile with no taps would leave its sums unwritten."""
+    return max(axis.stride for axis in axes_of(conv)) <= _MAX_STRIDE and 0 not in tap_counts(conv)
+
+
 def _suits(conv: Convolution, data: Reading) -> bool:
-    if max(axis.stride for axis in axes_of(conv)) > _MAX_STRIDE or 0 in tap_counts(conv):
+    if not takes_window(conv):
         return False
     narrowest = min(conv.in_channels, conv.out_channels) // conv.groups
     return conv.groups == 1 or (conv.channels_last and not data.repack and narrowest >= _FEWEST_GROUP_CHANNELS)
@@ -95,7 +100,11 @@ class _Planner:
         if self._conv:
             _, down, across = self._axes
             outputs = self._sizes["images"], down.outputs, across.outputs
-            return best_box(outputs, tile_m, (down.stride, across.stride), self._halo if halo else (0, 0))
+            box = best_box(outputs, tile_m, (down.stride, across.stride), self._halo if halo else (0, 0))
+            if self._conv.rank > 1 or halo:
+                return box
+            line = line_box(self._conv.batch, across.outputs, tile_m, across.stride)
+            return line if line.tiles < box.tiles else box
         m = self._workload.gemm.m
         rows = min(m, tile_m)
         return Box(ceil_div(m, tile_m), rows if self._k_major[0] else tile_m, rows, 1, 1, rows)
@@ -143,6 +152,7 @@ class _Planner:
             volume=conv is not None and conv.rank == 3,
             grouped="groups" in self._sizes,
             transposed=isinstance(conv, TransposedConvolution),
+            pieces=box.pieces,
         )
         chunks = static.out_n // static.chunk_n
         if store == 1 and (chunks <= 2 or "residual" in static.output.epilogue):  # a residual arrives in the slots
@@ -153,8 +163,10 @@ class _Planner:
         """With channels first, a run of a tile's pixels must not cross the end of a line of its box."""
         if not (self._conv and self._output.channels_first):
             return self._output.vector
-        line = box.width + self._halo[1] * (halo and box.images > 1)
-        return math.gcd(self._output.vector, box.width, line) if self._conv.rank == 1 else 1
+        if not self._output.keeps_pixels:
+            return 1
+        line = box.width + self._halo[1] * (halo and box.rows > box.width)
+        return math.gcd(self._output.vector, self._axes[2].outputs, box.width, line)
 
     def _fit(self, static: StaticParams, split: int, workspace_bytes: int) -> Plan | None:
         if static.bands > (3 if static.pingpong else 2) or static.sums + _SPARE_REGISTERS > _registers(static):

@@ -35,7 +35,8 @@ class Producer:
         p, static, s, steps = self._p, self._static, self._s, (1, self._s.stride_w, self._s.stride_h)
         if not static.k_major[0]:
             return hopper.TensorMap(p, a, (s.width, s.depth, 1, s.images), (64, static.depth, 1, 1), (*steps, 1))
-        box = (static.depth, (s.box_w - 1) * s.stride_w + 1 + s.halo_w, (s.box_h - 1) * s.stride_h + 1 + s.halo_h)
+        width = s.box_w if static.pieces == 1 else static.tile_m // static.pieces
+        box = (static.depth, (width - 1) * s.stride_w + 1 + s.halo_w, (s.box_h - 1) * s.stride_h + 1 + s.halo_h)
         if not static.five_axes:
             shape = (depth, s.width, s.height, s.images)
             return hopper.TensorMap(p, a, shape, (*box, s.box_n), (*steps, 1), tf32=self._tf32)
@@ -72,11 +73,12 @@ class Producer:
         if static.windowed:
             x = x * across.stride - across.pad + at.tap_x[0] * across.dilation
             y = y * down.stride - down.pad + at.tap_y[0] * down.dilation
+        outer: tuple[Expr, ...] = (y, image)
         if static.five_axes:
             start = tile.matrix * (s.slices * s.height * s.width * s.groups) + tile.group
-            yield self._a, 0, (k, x, y, image * s.stride_d - s.pad_d + tap_z * s.dilation_d, start)
-        else:
-            yield self._a, 0, (k, x, y, image)
+            outer = (y, image * s.stride_d - s.pad_d + tap_z * s.dilation_d, start)
+        for row in range(0, static.tile_m, static.tile_m // static.pieces):
+            yield self._a, row * static.k_bytes, (k, x + row * across.stride, *outer)
 
     def _b_loads(self, tile: Tile, at: Cursor, tap_z: Expr, k: Expr) -> Iterator[Load]:
         static, s = self._static, self._s

@@ -35,6 +35,8 @@ class StaticParams(NamedTuple):
     """The convolution has three axes."""
     grouped: bool
     transposed: bool
+    pieces: int
+    """How many loads bring one box of the input."""
 
     @property
     def five_axes(self) -> bool:
