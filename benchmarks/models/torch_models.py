@@ -118,20 +118,20 @@ class Peer:
         self._process = context.Process(target=_serve, args=(theirs, name, kind))
         self._process.start()
         theirs.close()
-        self._required_seeds = 0
+        self._unanswered = 0
 
     def send(self, method: str, *arguments: object) -> None:
         self._pipe.send((method, arguments))
-        self._required_seeds += 1
+        self._unanswered += 1
 
     def wait(self, deadline: float) -> Any:
         """The answer to the last call. `deadline` is on the monotonic clock."""
         answer = None
-        while self._required_seeds:
+        while self._unanswered:
             if not self._pipe.poll(max(deadline - time.monotonic(), 0)):
                 raise TimeoutError("PyTorch was not ready in time")
             failure, answer = self._pipe.recv()
-            self._required_seeds -= 1
+            self._unanswered -= 1
             if failure:
                 raise RuntimeError(failure)
         return answer
