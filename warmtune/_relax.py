@@ -17,7 +17,7 @@ _LIBRARIES = "warmtune.libraries"
 def relax_workloads(module: Any) -> list[dict[str, Any]]:
     """List each distinct `workload` in a Relax module with its `count`, as the `layers` of `POST /v1/models`."""
     _require_tuner("relax_workloads")
-    from tuner.models.passes.layers import find_layers
+    from tuner.models.layers import find_layers
 
     counts = Counter(layer.workload for layer in find_layers(module))
     return [{"workload": w.model_dump(mode="json", exclude_defaults=True), "count": n} for w, n in counts.items()]

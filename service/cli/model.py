@@ -48,7 +48,7 @@ def model(
 
     load_runtime()
     from service.cli.model_build import BuildOptions, build
-    from tuner.models.network import read_network, untuned_operators
+    from tuner.models.network import read_network
 
     try:
         if out is None or dry_run:
@@ -58,7 +58,7 @@ def model(
                 print(json.dumps(fields))
                 if not as_json:
                     typer.echo(f"{count} × {workload.label}", err=True)
-            for label, count in () if as_json else untuned_operators(network.module).items():
+            for label, count in () if as_json else network.inventory.untuned.items():
                 typer.echo(f"not tuned: {count} × {label}", err=True)
             return
         budget = {"max_seconds": max_seconds, "max_trials": max_trials}

@@ -20,6 +20,7 @@ from warmtune._runtime.signature import Tensor
 
 MAX_LENGTH = 2**28
 MAX_HEAD_DIM = 1024
+SCALES = (1e-6, 1e6)
 _FROM_ANOTHER_FIELD: Any = None
 _WIDEST_TILE = 256
 _SAMPLED_ELEMENTS = 2**21
@@ -63,10 +64,13 @@ class Attention(Workload):
     head_dim: Annotated[int, Field(ge=1, le=MAX_HEAD_DIM), Number]
     dtype: FloatType = "float32"
     layout: Annotated[Literal["BHSD", "BSHD"], UpperCase] = "BHSD"
-    scale: Annotated[float, Field(ge=1e-6, le=1e6), Number] | None = Field(default=None, description="1/√head_dim")
+    scale: Annotated[float, Field(ge=SCALES[0], le=SCALES[1]), Number] | None = Field(
+        default=None, description="1/√head_dim"
+    )
     causal: bool = Field(default=False, description="the last query sees the last valid key, and each other one fewer")
     window: Length | None = Field(default=None, description="keys that a causal query sees")
     mask: tuple[Size, Size, Size] | None = Field(default=None, description="batch x heads x q_len, or 1 for any")
+    float32_mask: bool = Field(default=False, description="the mask is float32, whatever the other tensors are")
     kv_lengths: bool = Field(default=False, description="an input says how many keys of each sequence are valid")
     page_size: Length | None = Field(default=None, description="keys in a page of the cache")
     joint_qkv: bool = Field(default=False, description="q, k and v are the heads of one BSHD tensor")
@@ -107,6 +111,11 @@ class Attention(Workload):
                 raise ValueError(f"its size along {name} must be 1 or {info.data[name]}, not {size}")
         return mask
 
+    @field_validator("float32_mask")
+    @classmethod
+    def _only_half_types_widen_a_mask(cls, wide: bool, info: ValidationInfo) -> bool:
+        return wide and bool(info.data.get("mask")) and info.data.get("dtype") != "float32"
+
     @field_validator("joint_qkv")
     @classmethod
     def _check_joint_qkv(cls, joint: bool, info: ValidationInfo) -> bool:
@@ -120,6 +129,10 @@ class Attention(Workload):
     @property
     def softmax_scale(self) -> float:
         return self.scale or float(self.head_dim**-0.5)
+
+    @property
+    def mask_dtype(self) -> str:
+        return "float32" if self.float32_mask else self.dtype
 
     @property
     def group_size(self) -> int:
@@ -143,7 +156,7 @@ class Attention(Workload):
             inputs = [Input("q", self._shape(self.heads, self.q_len), self.dtype, draw)]
             inputs += [Input(name, keys, self.dtype, draw, any_count=bool(self.page_size)) for name in "kv"]
         if self.mask:
-            inputs.append(Input("mask", (*self.mask, self.kv_len), self.dtype, _MaskValues()))
+            inputs.append(Input("mask", (*self.mask, self.kv_len), self.mask_dtype, _MaskValues()))
         if self.kv_lengths:
             inputs.append(Input("kv_lengths", (self.batch,), "int32", Between(0.75 * self.kv_len, self.kv_len)))
         if self.page_size:
@@ -204,6 +217,7 @@ class Attention(Workload):
             "causal": self.causal,
             f"window {self.window}": self.window,
             f"mask {'×'.join(map(str, self.mask or ()))}": self.mask,
+            "in float32": self.float32_mask,
             "lengths": self.kv_lengths,
             f"pages {self.page_size}": self.page_size,
             f"scale {self.scale}": self.scale,
@@ -305,6 +319,7 @@ class Attention(Workload):
             "causal": causal,
             "window": random_size(rng, kv_len) if causal and rng.random() < 0.4 else None,
             "mask": [rng.choice((1, size)) for size in (batch, heads, q_len)] if rng.random() < 0.35 else None,
+            "float32_mask": rng.random() < 0.3,
             "kv_lengths": rng.random() < 0.35,
             "page_size": page_size,
             "joint_qkv": layout == "BSHD" and q_len == kv_len and not page_size and rng.random() < 0.6,

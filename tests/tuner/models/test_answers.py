@@ -169,7 +169,7 @@ def test_tied_weights_are_stored_once(tmp_path):
     table = b.random(300, 16)
     logits = b.MatMul(b.Gather(table, b.input("ids", [5], TensorProto.INT64)), table.T.copy())
     network, model = compiled(tmp_path, b, logits)
-    assert [workload.constant_weights for workload in network.workloads] == [False]
+    assert [workload.constant_weights for workload in network.workloads if workload.op == "matmul"] == [False]
     assert (tmp_path / "out/weights.bin").stat().st_size == table.nbytes
     assert_matches(network, model, 1e-5)
 
@@ -268,5 +268,5 @@ def test_the_standards_attention_passes_the_check_with_a_left_padded_causal_mask
     keep = b.And(b.input("mask", [1, 6], TensorProto.BOOL), np.tri(6, dtype=bool))
     y = b.Attention(*(b.input(name, [1, 2, 6, 8]) for name in "qkv"), b.Where(keep, 0.0, LOWEST))
     network, model = compiled(tmp_path, b, y, opset=23, dtype="float16")
-    assert [workload.op for workload in network.workloads] == ["matmul", "softmax", "matmul"]
+    assert [workload.op for workload in network.workloads] == ["attention"]
     assert Check(network).judge(model.run).problem is None

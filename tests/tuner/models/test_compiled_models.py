@@ -7,18 +7,15 @@ import pytest
 import tvm
 
 from tests.fixtures import GPU
+from tests.tuner.models.compiling import any_kernels, worst_error
 from tests.tuner.models.small_models import TRANSFORMER_SHAPES, Builder, cnn, transformer
-from tuner.kernels.compiler import compile_kernel
-from tuner.kernels.space import KernelSpace
 from tuner.models import ModelError
-from tuner.models.check import TOLERANCES, Check
+from tuner.models.check import TOLERANCES
 from tuner.models.compile import defaults
 from tuner.models.compile.compiler import compile_network
-from tuner.models.compile.linking import Kernel
-from tuner.models.compile.lowering import lower_untuned
+from tuner.models.compile.fusing import fuse_untuned
 from tuner.models.compile.profile import profile
 from tuner.models.network import read_network
-from tuner.models.onnx.samples import random_sample
 from warmtune._runtime.bundle import read_manifest
 from warmtune._runtime.detect import local_devices
 from warmtune._runtime.model import CompiledModel
@@ -30,22 +27,6 @@ MODELS = {"cnn": (cnn, {}), "transformer": (transformer, TRANSFORMER_SHAPES)}
 def read(folder, name, **options):
     write, shapes = MODELS[name]
     return read_network(write(folder / f"{name}.onnx"), shapes, **options)
-
-
-def any_kernels(network, device, folder):
-    kernels = {}
-    for place, workload in enumerate(network.workloads):
-        space = KernelSpace(workload, device)
-        config = next(iter(space.sample()))
-        compile_kernel(space.kernel(config), generic=False, path=folder / f"{place}.so")
-        plan = space.plan(config)
-        kernels[workload] = Kernel(folder / f"{place}.so", plan.workspace_bytes, space.kernel(config).packed_bytes)
-    return kernels
-
-
-def worst_error(model, network, seed=0):
-    example = Check(network, [random_sample(network.simplified, seed)]).examples[0]
-    return max(example.errors(model.run(example.inputs)).values())
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -188,7 +169,8 @@ def test_only_a_compiled_model_is_ever_replaced(untuned, tmp_path):
 @pytest.mark.parametrize(("name", "dtype"), [("cnn", "float16"), ("transformer", "bfloat16")])
 def test_default_schedules_compile_for_a_gpu(tmp_path, name, dtype):
     pytest.importorskip("cuda.bindings")
-    executable = defaults.build(lower_untuned(read(tmp_path, name, dtype=dtype).module), GPU)
+    module, _ = fuse_untuned(read(tmp_path, name, dtype=dtype).module, defaults.target_for(GPU), write=len)
+    executable = defaults.build(module, GPU)
     source = executable.mod.imports[0].imports[0].inspect_source("cuda")
     with defaults.compiling_with_headers(GPU):
         assert bytes(tvm.get_global_func("tvm_callback_cuda_compile")(source)).startswith(b"\x7fELF")

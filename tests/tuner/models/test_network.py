@@ -11,7 +11,8 @@ from tuner.models.passes import folding
 
 
 def labels(path, shapes=None, **options):
-    return {w.label: count for w, count in read_network(path, shapes or {}, **options).workloads.items()}
+    workloads = read_network(path, shapes or {}, **options).workloads
+    return {workload.label: count for workload, count in workloads.items() if workload.op != "formula"}
 
 
 def test_batch_norms_fold_and_convolutions_go_channels_last_with_their_epilogues(tmp_path):
@@ -23,13 +24,11 @@ def test_batch_norms_fold_and_convolutions_go_channels_last_with_their_epilogues
     }
 
 
-def test_a_transformer_gives_joined_projections_masked_scores_and_whole_norms(tmp_path):
+def test_a_transformer_gives_joined_projections_masked_attention_and_whole_norms(tmp_path):
     assert labels(transformer(tmp_path / "m.onnx"), TRANSFORMER_SHAPES, dtype="float16") == {
         "layer_norm 18×32 float16 eps 1e-12": 2,
         "matmul 18×96×32 NT float16 constant bias": 1,
-        "matmul 4× 9×9×16 NT float16 residual": 1,
-        "softmax 36×9 float16": 1,
-        "matmul 4× 9×16×9 NN float16": 1,
+        "attention 2×2 9×9 d16 BSHD float16 mask 2×1×1 in float32 joint": 1,
         "matmul 18×32×32 NT float16 constant bias residual": 1,
         "matmul 18×64×32 NT float16 constant bias gelu": 1,
         "matmul 18×32×64 NT float16 constant bias residual": 1,

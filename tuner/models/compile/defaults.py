@@ -24,27 +24,22 @@ _PRELUDE = "#define INFINITY __int_as_float(0x7f800000)\n#define NAN __int_as_fl
 """Definitions that TVM's CUDA source expects from math.h, which NVRTC lacks."""
 
 
+def target_for(device: Device) -> Any:
+    if device.kind == "cpu":
+        return cpu_target(device)
+    limits = {"max_num_threads": _THREADS, "max_threads_per_block": _THREADS, "thread_warp_size": 32}
+    return tvm.target.Target({"kind": "cuda", "arch": device.arch, **limits}, "llvm")
+
+
 def build(module: Any, device: Device) -> Any:
-    passes = relax.transform
-    if device.kind == "cuda":
-        limits = {"max_num_threads": _THREADS, "max_threads_per_block": _THREADS, "thread_warp_size": 32}
-        target = tvm.target.Target({"kind": "cuda", "arch": device.arch, **limits}, "llvm")
-        # dlight's Matmul rule is left out: its import takes 20 s, and matmuls have tuned kernels.
-        rules = [_MergeOutputs(), dlight.gpu.Reduction(), dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()]
-    else:
-        target = cpu_target(device)
-        rules = [_CpuRule()]
+    """Compile a module whose untuned operators have been fused."""
+    target = target_for(device)
+    # dlight's Matmul rule is left out: its import takes 20 s, and matmuls have tuned kernels.
+    gpu_rules = [_MergeOutputs(), dlight.gpu.Reduction(), dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()]
+    rules = gpu_rules if device.kind == "cuda" else [_CpuRule()]
     pipeline = tvm.transform.Sequential(
         [
-            *stages.library_dispatch_passes(target),
-            passes.DecomposeOpsForInference(),
-            passes.LegalizeOps(),
-            passes.AnnotateTIROpPattern(),
-            passes.FoldConstant(),
-            passes.FuseOps(),
-            passes.FuseTIR(),
-            passes.RewriteDataflowReshape(),  # A schedule would hide that a function only reshapes.
-            passes.DeadCodeElimination(),
+            relax.transform.DeadCodeElimination(),
             dlight.ApplyDefaultSchedule(*map(_SkipOnError, rules)),
             *stages.dataflow_lower_passes(target),
             *stages.finalize_passes(target),

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import relax
 
+from tuner.models.layers import Finder, find_layers, replace_layers
 from tuner.models.passes.graph import Expr, array_of, constant
-from tuner.models.passes.layers import find_layers, replace_layers
 from tuner.ops import Workload
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.registry import open_device, register, registered_module
@@ -22,7 +22,9 @@ class Kernel(NamedTuple):
     schedule_id: str | None = None
 
 
-def link(module: Any, find: Callable[[Workload], Kernel | None], local: LocalDevice) -> tuple[Any, dict[str, Workload]]:
+def link(
+    module: Any, find: Callable[[Workload], Kernel | None], local: LocalDevice, finder: Finder = find_layers
+) -> tuple[Any, dict[str, Workload]]:
     """Replace each layer for which `find` has a kernel, and pack the layer's constant weights on the device.
 
     Returns the new module, and the workload behind each function name that it calls.
@@ -47,7 +49,7 @@ def link(module: Any, find: Callable[[Workload], Kernel | None], local: LocalDev
         results = relax.call_dps_packed(name, in_order(signature.main[: -len(written)], given), types)
         return relax.TupleGetItem(results, 0) if len(signature.outputs) == 1 else results
 
-    layers = find_layers(module, lambda workload: find(workload) is not None)
+    layers = finder(module, lambda workload: find(workload) is not None)
     return replace_layers(module, layers, call), used
 
 

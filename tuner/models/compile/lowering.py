@@ -1,4 +1,4 @@
-"""Rewrites the untuned operators that TVM's own lowering would compute wrongly."""
+"""Rewrites the untuned operators that TVM's own lowering would compute wrongly, or not at all."""
 
 import math
 from typing import Any
@@ -6,15 +6,28 @@ from typing import Any
 import numpy as np
 from tvm.relax import op
 
+from tuner.models.passes.attention import spell_out_attention
 from tuner.models.passes.graph import Emit, Expr, Graph, constant, dtype_of, name_of, reshaped, rewrite, shape_of
 from tuner.models.passes.precision import compute_in_float32
 
 
 def lower_untuned(module: Any) -> Any:
-    module = compute_in_float32(module)
-    for rule in (_spell_out_norms, _drop_trivial_reductions, _keep_nans):
+    module = compute_in_float32(rewrite(module, spell_out_attention))
+    for rule in (_channels_first, _spell_out_norms, _drop_trivial_reductions, _keep_nans):
         module = rewrite(module, rule)
     return module
+
+
+def _channels_first(graph: Graph, var: Expr, _emit: Emit) -> Expr:
+    """Turn a transposed convolution back to channels first, which is the only layout that TVM can lower."""
+    call = graph.call(var, "nn.conv1d_transpose", "nn.conv2d_transpose")
+    if call is None or call.attrs.data_layout[1] == "C":
+        return None
+    attrs, last = call.attrs, var.ty.ndim - 1
+    x, weights = (op.permute_dims(each, [0, last, *range(1, last)]) for each in call.args)
+    convolve = getattr(op.nn, name_of(call).removeprefix("nn."))
+    window = (attrs.strides, attrs.padding, attrs.output_padding, attrs.dilation, attrs.groups)
+    return op.permute_dims(convolve(x, weights, *window, out_dtype=dtype_of(var)), [0, *range(2, last + 1), 1])
 
 
 def _spell_out_norms(graph: Graph, var: Expr, emit: Emit) -> Expr:

@@ -21,6 +21,7 @@ from tuner.models.passes.graph import (
 )
 
 RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten")
+_CONVOLUTIONS = ("nn.conv1d", "nn.conv2d", "nn.conv3d", "nn.conv1d_transpose", "nn.conv2d_transpose")
 _ELEMENTWISE = ("add", "multiply", "clip", "nn.relu", "nn.gelu", "nn.silu")
 
 
@@ -107,7 +108,7 @@ def _shape(expr: Expr) -> tuple[int, ...]:
 
 def _scaled(graph: Graph, x: Expr, factor: Array) -> Expr:
     """Return `x * factor` with the factor folded into the weights that produce `x`, or None if that is impossible."""
-    call = graph.private(x, "add", "nn.conv2d", "matmul", "reshape", "permute_dims")
+    call = graph.private(x, "add", *_CONVOLUTIONS, "matmul", "reshape", "permute_dims")
     if call is None or not np.isfinite(factor).all():
         return None
     name, rank, args = name_of(call), x.ty.ndim, list(call.args)
@@ -122,10 +123,10 @@ def _scaled(graph: Graph, x: Expr, factor: Array) -> Expr:
                 scaled = _scaled(graph, inner, factor)
                 return None if scaled is None else relax.op.add(scaled, times(shift, factor))
         return None
-    if name == "nn.conv2d":
-        if not is_constant(args[1]) or varying not in ([], [1]) or call.attrs.data_layout != "NCHW":
+    if name in _CONVOLUTIONS:
+        if not is_constant(args[1]) or varying not in ([], [1]) or call.attrs.data_layout[1] != "C":
             return None
-        args[1] = times(args[1], factor.reshape(-1, 1, 1, 1))
+        args[1] = times(args[1], _for_each_filter(call, factor))
     elif name == "matmul" and is_constant(args[1]) and args[1].ty.ndim > 1 and varying in ([], [rank - 1]):
         args[1] = times(args[1], factor.reshape(-1))
     elif varying or (scaled := _scaled(graph, args[0], factor.reshape(()))) is None:
@@ -133,3 +134,12 @@ def _scaled(graph: Graph, x: Expr, factor: Array) -> Expr:
     else:
         args[0] = scaled
     return relax.Call(call.op, args, call.attrs)
+
+
+def _for_each_filter(convolution: Expr, factor: Array) -> Array:
+    """Arrange a factor for each output channel so that it multiplies a channels-first convolution's weights."""
+    first, second, *taps = shape_of(convolution.args[1])
+    if factor.size == 1 or not name_of(convolution).endswith("transpose"):
+        return factor.reshape(-1, 1, *[1] * len(taps))
+    groups = int(convolution.attrs.groups)  # Its weights have a row for each input, and a group's outputs across.
+    return factor.reshape(groups, second, *[1] * len(taps)).repeat(first // groups, axis=0)

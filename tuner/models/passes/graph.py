@@ -109,7 +109,11 @@ class Graph:
     def private(self, expr: Expr, *names: str) -> Expr:
         """Like `call`, but return None unless `expr` has one use, so that the caller may change or absorb it."""
         value = self.call(expr, *names)
-        return value if value is not None and len(self._users[expr]) == 1 else None
+        return value if value is not None and self.uses(expr) == 1 else None
+
+    def uses(self, expr: Expr) -> int:
+        """Return how many times a variable is read, which is 0 for anything else."""
+        return len(self._users[expr]) if isinstance(expr, relax.Var) else 0
 
     def users(self, var: Expr) -> list[Expr]:
         return [user for user in self._users[var] if user is not None and user in self.calls]
@@ -174,6 +178,11 @@ def settle(module: Any, *rules: Rule) -> Any:
             module = rewrite(module, rule)
         if module is before:
             return module
+
+
+def without_repeats(module: Any) -> Any:
+    passes = relax.transform
+    return passes.DeadCodeElimination()(passes.CanonicalizeBindings()(passes.EliminateCommonSubexpr(True)(module)))
 
 
 def _rewrite_block(module: Any, block: Any, rule: Rule) -> Any:

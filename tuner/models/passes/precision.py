@@ -50,7 +50,12 @@ _ABSORBING = 1e8
 
 
 def is_product(call: Expr) -> bool:
-    return name_of(call) == "matmul" or name_of(call).startswith("nn.conv")
+    return name_of(call) == "matmul" or name_of(call).startswith(("nn.conv", "nn.attention"))
+
+
+def _factors(call: Expr) -> list[Expr]:
+    """Return the operands that a product multiplies, which leaves out attention's mask."""
+    return list(call.args[:3])
 
 
 def _operands(call: Expr) -> Iterator[Expr]:
@@ -154,11 +159,13 @@ def to_half(module: Any, half: str) -> Any:
 
     def is_narrowed_product(var: Expr) -> bool:
         call = graph.calls[var]
-        weights_fit = all(_fits(x, half) for x in _operands(call) if is_constant(x)) if is_product(call) else False
+        weights_fit = all(_fits(x, half) for x in _factors(call) if is_constant(x)) if is_product(call) else False
         return weights_fit and var not in precise
 
     products = set(filter(is_narrowed_product, graph.calls))
-    read_by_products = {x for var in products for x in graph.calls[var].args if x in graph.calls and x not in precise}
+    read_by_products = {
+        x for var in products for x in _factors(graph.calls[var]) if x in graph.calls and x not in precise
+    }
     ranges = _Ranges(graph, half, read_by_products)
     narrow: set[Expr] = set()
     for var, call in graph.calls.items():
@@ -173,9 +180,18 @@ def to_half(module: Any, half: str) -> Any:
     def rule(_graph: Graph, var: Expr, emit: Emit) -> Expr:
         if var not in narrow or name_of(graph.calls[var]) == "astype":
             return None
-        return relax.op.astype(emit(_with_operands(graph.calls[var], lambda x: cast(x, half))), "float32")
+        call = graph.calls[var]
+        kept = [mask for mask in call.args[3:] if name_of(call) == "nn.attention_bias" and not _peaks_near_zero(mask)]
+        with np.errstate(over="ignore"):  # A mask's lowest entries may become -inf.
+            narrowed = _with_operands(call, lambda x: x if any(map(x.same_as, kept)) else cast(x, half))
+        return relax.op.astype(emit(narrowed), "float32")
 
     return settle(rewrite(module, rule), needless_casts)
+
+
+def _peaks_near_zero(mask: Expr) -> bool:
+    """Return whether a mask is a constant whose rows all have a small maximum, so that rounding it does no harm."""
+    return is_constant(mask) and bool(abs(array_of(mask).max(axis=-1)).max() <= _LARGEST_FACTOR)
 
 
 def _with_operands(call: Expr, convert: Callable[[Expr], Expr]) -> Expr:
@@ -222,7 +238,7 @@ def narrow_masks(module: Any, half: str) -> Any:
                 continue
             if is_constant(mask):
                 peaks = array_of(mask).max(axis=-1, keepdims=True)
-                if _fits(mask, half) and abs(peaks).max() <= _LARGEST_FACTOR:
+                if _fits(mask, half) and _peaks_near_zero(mask):
                     continue
                 with np.errstate(all="ignore"):
                     shifted = constant((array_of(mask) - peaks).astype(half), "float32")

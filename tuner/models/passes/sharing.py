@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
+from tuner.models.layers import find_layers
 from tuner.models.passes.graph import Emit, Expr, Graph, array_of, is_constant, main_graph, name_of, rewrite, shape_of
-from tuner.models.passes.layers import find_layers
 
 _WEIGHTS_AT = {"take": 0, "matmul": 1}
 

@@ -148,7 +148,7 @@ class Tile(ABC):
             with loop(p, lanes // width, "lane") as lane:
                 start = p.let(self._mask_starts[row + lane] + key, "start")
                 with loop(p, count, "at") as at:
-                    addend = splat(vectors.load(self._tensors["mask"], start + at, 1, w.dtype), width)
+                    addend = splat(vectors.load(self._tensors["mask"], start + at, 1, w.mask_dtype), width)
                     scratch[span(scores + at * lanes + lane, width)] += addend
         if w.causal:
             ends, hidden = p.let(self._ends[span(row, lanes)], "ends"), splat(-math.inf, lanes)

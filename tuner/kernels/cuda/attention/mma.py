@@ -48,7 +48,7 @@ class StaticParams(NamedTuple):
 
     @property
     def registers(self) -> int:
-        mask = self.variant.mask_rows * self.tile_n // (4 * self.variant.mask_vector)
+        mask = self.variant.mask_registers(self.tile_n)
         return 3 * self.width // 4 + self.tile_n // 2 + mask + _SPARE_REGISTERS
 
 

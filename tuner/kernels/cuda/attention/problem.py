@@ -3,6 +3,7 @@
 import struct
 from typing import NamedTuple
 
+from tuner.kernels.cuda.lib.vectors import words_in
 from tuner.kernels.family import Footprint, Plan, ceil_div, round_up
 from tuner.ops.attention import Attention
 from warmtune._runtime.device import Device
@@ -27,8 +28,13 @@ class Variant(NamedTuple):
     mask_rows: int
     """How many different rows of the mask a thread's two rows need: 0, 1 or 2."""
     mask_vector: int
+    mask_dtype: str
     split: bool
     merge_vector: int
+
+    def mask_registers(self, tile_n: int) -> int:
+        """The registers in which a thread holds its part of a block's mask."""
+        return self.mask_rows * tile_n // (4 * self.mask_vector) * words_in(self.mask_vector, self.mask_dtype)
 
 
 class Tiling(NamedTuple):
@@ -98,6 +104,7 @@ class Problem:
             paged=bool(w.page_size),
             mask_rows=0 if not w.mask else 2 if w.mask[2] > 1 or (w.mask[1] > 1 and pack > 1) else 1,
             mask_vector=2 if w.mask and w.kv_len % 2 == 0 else 1,
+            mask_dtype=w.mask_dtype,
             split=splits > 1,
             merge_vector=4 if splits > 1 and w.head_dim % 4 == 0 else 1,
         )

@@ -149,7 +149,9 @@ class _Warp:
         tiles, length = self._tiles, self._tile.length
         seen = self._p.let(every(key >= tiles.start(length, row.query), key < tiles.end(length, row.query)), "seen")
         if self._static.variant.mask_rows:
-            score = product * tiles.scale + self._load(tiles.mask(self._tile, row, key), seen)
+            score = product * tiles.scale + self._load(
+                tiles.mask(self._tile, row, key), seen, self._static.variant.mask_dtype
+            )
         else:
             score = product * (tiles.scale * LOG2_E)
         return self._p.let(select(seen, score, minus_infinity(self._p)), "score")
@@ -164,8 +166,8 @@ class _Warp:
             self._sums[number * static.columns + column] *= factor
         return result
 
-    def _load(self, source: Pointer, when: Expr) -> Expr:
-        element = Vectors(self._p, self._static.variant.dtype, 1, 1, "element")
+    def _load(self, source: Pointer, when: Expr, dtype: str = "") -> Expr:
+        element = Vectors(self._p, dtype or self._static.variant.dtype, 1, 1, "element")
         element.load(0, source, when)
         return element.widened()[0]
 

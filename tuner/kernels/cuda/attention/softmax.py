@@ -49,7 +49,7 @@ class Softmax:
         """Start loading the mask for the block that begins at `key`. Call it early, and give the result to `update`."""
         p, vector, fetched = self._p, self._variant.mask_vector, []
         for row in self.rows[: self._variant.mask_rows]:
-            values = Vectors(p, self._variant.dtype, vector, self._count // 2 // vector, "mask")
+            values = Vectors(p, self._variant.mask_dtype, vector, self._count // 2 // vector, "mask")
             source, left = self._tiles.mask(self._tile, row, key + self._column), self._tiles.s.kv_len - key
             with p.unrolled(values.slots) as slot:
                 column = slot * vector // 2 * 8 + slot * vector % 2

@@ -59,5 +59,5 @@ class StaticParams(NamedTuple):
     @property
     def held_registers(self) -> int:
         """The registers for the sums, the scores, the mask and, where they outlive the scores, the weights."""
-        mask = self.variant.mask_rows * self.tile_n // (4 * self.variant.mask_vector)
+        mask = self.variant.mask_registers(self.tile_n)
         return self.width // 2 + self.tile_n // 2 + self.overlap * self.tile_n // 4 + mask

@@ -1,0 +1,134 @@
+"""Reduces what a model adds to attention's scores to the least that a kernel has to read."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from tuner.models.passes.graph import (
+    Array,
+    Emit,
+    Expr,
+    Graph,
+    array_of,
+    cast,
+    constant,
+    is_constant,
+    name_of,
+    reshaped,
+    scalar_of,
+    shape_of,
+)
+
+_HIDING = -1e4
+"""An addend this low hides its key, in a row where another key is not hidden. Older models use this very number."""
+_ABSORBING = -1e8
+"""Adding a number this low in float32 rounds the score away, so it has the same effect as replacing the score."""
+_ELEMENTWISE = ("add", "subtract", "multiply", "where", "astype", "equal", "logical_and", "logical_or", "logical_not")
+
+
+class Addend(NamedTuple):
+    values: Expr
+    shape: tuple[int, ...]
+    """The shape of the scores at the point where it is added."""
+
+
+class Mask(NamedTuple):
+    values: Expr = None
+    """A float32 tensor `[batch or 1, heads or 1, q_len or 1, kv_len]`, or None."""
+    causal: bool = False
+    window: int | None = None
+
+
+def as_addition(call: Expr, emit: Emit) -> Iterator[tuple[Expr, Expr]]:
+    """If the call replaces some scores with a very low number, yield the scores and an addend that does the same."""
+    for side in (1, 2) if name_of(call) == "where" else ():
+        condition, scores, fill = call.args[0], call.args[side], scalar_of(call.args[3 - side])
+        if fill is None:
+            continue
+        keeps_a_key = is_constant(condition) and np.atleast_1d(array_of(condition) == (side == 1)).any(axis=-1).all()
+        if fill <= (_HIDING if keeps_a_key else _ABSORBING):
+            choices = (0.0, fill) if side == 1 else (fill, 0.0)
+            if is_constant(condition):
+                yield scores, constant(np.where(array_of(condition), *choices), "float32")
+            else:
+                yield scores, emit(op.where(condition, *(constant(np.array(each), "float32") for each in choices)))
+
+
+def combine(graph: Graph, addends: Sequence[Addend], shape: tuple[int, int, int, int], emit: Emit) -> Mask:
+    """Sum the addends for scores of the shape `[batch, heads, q_len, kv_len]`. A constant triangle becomes `causal`."""
+    fixed = sum(
+        (_fixed(each, shape) for each in addends if is_constant(each.values)), np.zeros((1, 1, 1, 1), np.float32)
+    )
+    parts = [emit(_varying(graph, each, shape, emit)) for each in addends if not is_constant(each.values)]
+    # A varying mask may hide every key that the triangle leaves, and then how low the triangle is would matter.
+    window = _window(fixed <= (-np.inf if parts else _HIDING), fixed, *shape[2:])
+    if window is not None:
+        # What the triangle hides may now be anything, and the last query's row is the likeliest to let it shrink.
+        filler = fixed[:, :, -1:] if window == shape[3] else np.float32(0)
+        fixed = _compact(np.where(causal_band(*shape[2:], window), fixed, filler))
+    if fixed.any():
+        parts.append(constant(fixed))
+    if not parts:
+        return Mask(None, window is not None, window)
+    values = functools.reduce(op.add, parts)
+    if is_constant(values):
+        values = constant(np.broadcast_to(array_of(values), (*fixed.shape[:3], shape[3])))
+    elif all(shape_of(part)[3] == 1 for part in parts):
+        values = op.add(values, constant(np.zeros((1, 1, 1, shape[3])), "float32"))
+    return Mask(values, window is not None, window)
+
+
+def causal_band(q_len: int, kv_len: int, window: int) -> Array:
+    """Return which keys each query sees, when the last query sees the last key."""
+    up_to_itself, too_old = (np.tri(q_len, kv_len, kv_len - q_len - back, bool) for back in (0, window))
+    return np.where(too_old, False, up_to_itself)
+
+
+def _window(hidden: Array, fixed: Array, q_len: int, kv_len: int) -> int | None:
+    """Return how many keys a query sees if the hidden ones are those outside a causal band, and None otherwise."""
+    if hidden.shape[2:] != (q_len, kv_len) or q_len > kv_len or not hidden.any():
+        return None
+    window = int(np.count_nonzero(~hidden[0, 0, -1]))
+    stands_out = np.where(hidden, -np.inf, fixed).max(axis=-1).min() > _HIDING / 2
+    return window if stands_out and (hidden != causal_band(q_len, kv_len, window)).all() else None
+
+
+def _compact(values: Array) -> Array:
+    """Shrink each axis along which the values do not change to a size of 1."""
+    for axis in range(values.ndim):
+        first = values[(slice(None),) * axis + (slice(1),)]
+        values = first if (values == first).all() else values
+    return values
+
+
+def _is_aligned(addend: Addend, shape: tuple[int, ...]) -> bool:
+    """Return whether the scores had this shape, apart from leading ones, at the point where the addend was added."""
+    return (1,) * (4 - len(addend.shape)) + addend.shape == shape
+
+
+def _fixed(addend: Addend, shape: tuple[int, ...]) -> Array:
+    values = array_of(addend.values).astype(np.float32)
+    aligned = values[(None,) * (4 - values.ndim)] if _is_aligned(addend, shape) else None
+    return _compact(np.broadcast_to(values, addend.shape).reshape(shape) if aligned is None else aligned)
+
+
+def _varying(graph: Graph, addend: Addend, shape: tuple[int, ...], emit: Emit) -> Expr:
+    values = emit(cast(emit(_unbroadcast(graph, addend.values)), "float32"))
+    if _is_aligned(addend, shape):
+        return reshaped(values, (1,) * (4 - values.ty.ndim) + shape_of(values))
+    return op.reshape(op.broadcast_to(values, addend.shape), shape)
+
+
+def _unbroadcast(graph: Graph, expr: Expr) -> Expr:
+    """Return an expression that broadcasts to this one, computed without the copies that only broadcasting made."""
+    if is_constant(expr):
+        return constant(_compact(array_of(expr)))
+    if (call := graph.call(expr, "broadcast_to")) is not None:
+        return _unbroadcast(graph, call.args[0])
+    if (call := graph.call(expr, *_ELEMENTWISE)) is not None:
+        return relax.Call(call.op, [_unbroadcast(graph, arg) for arg in call.args], call.attrs)
+    return expr
