@@ -122,7 +122,7 @@ class LiveExecutor:
         """A time limit that fits the plainest kernel at this size, or for one 500 times slower than the best."""
         workload, kind = self.space.workload, self.space.device.kind
         plainest_s = workload.flops / _SLOWEST_FLOPS[kind] + workload.nbytes / _SLOWEST_BYTES_PER_S[kind]
-        return _GRACE_S[kind] + min(plainest_s, 500e-6 * best_us if best_us else plainest_s)
+        return _GRACE_S[kind] + workload.reference_s + min(plainest_s, 500e-6 * best_us if best_us else plainest_s)
 
     def _is_generic(self, config: Config, generic: bool) -> bool:
         return generic and self.space.families[config.family].generic

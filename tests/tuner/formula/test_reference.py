@@ -66,6 +66,11 @@ def test_inputs_are_drawn_where_the_outputs_are_finite(value):
     assert np.isfinite(reference.expected(w, reference.random_inputs(w, 0))[0]).all()
 
 
+def test_time_limits_allow_for_the_reference_of_one_long_sum():
+    total, rows = (formula({"x": [2**14, 2**14]}, f"{left} = sum(x[i,j])") for left in ("y", "y[i]"))
+    assert total.reference_s > 20 and rows.reference_s < 0.1
+
+
 def test_gathered_places_span_their_table():
     w = formula({"ids": integers(5000), "table": [300]}, "k[t] = ids[t]", "y[t] = table[k[t]]")
     ids, _ = reference.random_inputs(w, 0)

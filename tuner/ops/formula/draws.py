@@ -1,7 +1,6 @@
 """Chooses the test inputs of a formula, so that its outputs are finite and its gathers hit their tables."""
 
 import functools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
@@ -30,7 +29,7 @@ _FLOAT_DRAWS: tuple[Draw, ...] = (
 )
 """In the order in which they are preferred."""
 _TRIAL_VALUES = 1021
-_TRIAL_TERMS = 256
+_TRIAL_TERMS, _THOROUGH_TERMS = 2**8, 2**18
 _TRIAL_WORK = 2**16
 _CLEAR_GAIN = 0.02
 _MOST_TRIALS = 64
@@ -53,7 +52,7 @@ def choose_draws(equations: Equations) -> tuple[Mapping[str, Draw], bool]:
     """A draw for each input, and whether any output is finite with them."""
     draws, share = _search(equations, _TRIAL_TERMS)
     if not share:  # The terms that were skipped may be the ones that matter.
-        draws, share = _search(equations, math.inf)
+        draws, share = _search(equations, _THOROUGH_TERMS)
     return draws, share > 0
 
 

@@ -26,6 +26,8 @@ MAX_CHECK_WORK = 2**33
 """The operations that the reference may need for the corners of one output."""
 MAX_STAGE_ELEMENTS = 2**31 - 2**20
 """The most terms of a reduction, and the most elements of a tensor in the workspace. Kernels count with 32 bits."""
+_SLOWEST_REFERENCE_RATE = 2e7
+"""Operations a second, on a busy host."""
 _LABEL_CHARS = 60
 
 
@@ -158,6 +160,10 @@ class Formula(Workload):
         return False
 
     @property
+    def reference_s(self) -> float:
+        return sum(_corner_work(self.equations, output) for output in self.outputs) / _SLOWEST_REFERENCE_RATE
+
+    @property
     def why_untestable(self) -> str | None:
         return None if choose_draws(self.equations)[1] else "no input that was tried gives it a finite output"
 
@@ -189,9 +195,15 @@ def _equations_of(formula: Formula) -> Equations:
     return formula._parse()
 
 
+@functools.lru_cache(maxsize=256)
+def _corner_work(equations: Equations, output: Tensor) -> float:
+    """The operations of the reference's smallest sample, which has both ends of each axis."""
+    return sample_work(equations, output.name, [min(size, 2) for size in output.shape])
+
+
 def _check_limits(equations: Equations) -> None:
     for output in equations.outputs:
-        work = sample_work(equations, output.name, [min(size, 2) for size in output.shape])
+        work = _corner_work(equations, output)
         if work > MAX_CHECK_WORK:
             cause = (
                 f"checking the corners of {output.name} takes {work:.2g} operations; the limit is {MAX_CHECK_WORK:.2g}"

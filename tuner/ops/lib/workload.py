@@ -114,6 +114,11 @@ class Workload(BaseModel):
         return True
 
     @property
+    def reference_s(self) -> float:
+        """The seconds that time limits should add for a sample of the reference, where one output needs much work."""
+        return 0.0
+
+    @property
     def why_untestable(self) -> str | None:
         """Why no kernel could be checked against the reference, or None if one can."""
         return None
