@@ -9,9 +9,6 @@ import typer
 
 from service.cli.options import Device, Json, Server, Token
 from service.problems import ProblemError, bad_field
-from warmtune._runtime.dtypes import DTYPES
-
-_HALF_TYPES = {spelling: name for name in ("float16", "bfloat16") for spelling in (name, *DTYPES[name].spellings)}
 
 
 def model(
@@ -37,11 +34,9 @@ def model(
     """Tune an ONNX model's layers under one budget, and compile it with the winners."""
     if out is None and not dry_run:
         raise bad_field("-o", "name the folder to write the compiled model to")
-    if dtype is not None and dtype.lower() not in _HALF_TYPES:
-        raise bad_field("--dtype", f"a model can be converted to float16 or bfloat16 only, not {dtype}")
     if inputs is not None and not check:
         raise bad_field("--inputs", "the samples are for the check, which --no-check turns off")
-    half, shapes = _HALF_TYPES.get((dtype or "").lower()), _parse_shapes(shape or [])
+    half, shapes = None if dtype is None else _half_type(dtype), _parse_shapes(shape or [])
 
     from tuner.models import ModelError
     from warmtune._runtime.libraries import load_runtime
@@ -65,6 +60,15 @@ def model(
         build(BuildOptions(file, shapes, half, out, budget, device, check, inputs, as_json, schedules), server, token)
     except ModelError as error:
         raise ProblemError(400, str(error)) from None
+
+
+def _half_type(spelling: str) -> str:
+    from warmtune._runtime.dtypes import DTYPES
+
+    for name in ("float16", "bfloat16"):
+        if spelling.lower() in (name, *DTYPES[name].spellings):
+            return name
+    raise bad_field("--dtype", f"a model can be converted to float16 or bfloat16 only, not {spelling}")
 
 
 def _parse_shapes(texts: list[str]) -> dict[str, tuple[int, ...]]:
