@@ -12,7 +12,7 @@ from warmtune._client import Client
 from warmtune._errors import JobError, NotTunedError, RefusedError, UnavailableError, WarmtuneError
 from warmtune._kernel import Kernel, load
 from warmtune._models import Model
-from warmtune._records import Job, Match, Schedule, Wanted
+from warmtune._records import Job, Match, Schedule, Stale, Wanted
 from warmtune._relax import register_library, relax_pass, relax_workloads
 from warmtune._studies import Best, tune
 from warmtune._triton import autotune
@@ -28,6 +28,7 @@ __all__ = [
     "NotTunedError",
     "RefusedError",
     "Schedule",
+    "Stale",
     "UnavailableError",
     "Wanted",
     "WarmtuneError",

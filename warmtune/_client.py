@@ -11,7 +11,7 @@ from urllib.parse import quote
 from warmtune._cache import Cache, default_folder
 from warmtune._errors import JobError, NotTunedError, RefusedError, UnavailableError
 from warmtune._kernel import Kernel, open_kernel
-from warmtune._records import Job, Match, Schedule, Wanted, job_from, schedule_from
+from warmtune._records import Job, Match, Schedule, Stale, Wanted, job_from, record_from, schedule_from
 
 if TYPE_CHECKING:
     from warmtune._workload import Workload
@@ -134,7 +134,7 @@ class Client:
     def wanted(self, *, device: str | None = None, limit: int = 100) -> list[Wanted]:
         """List the workloads that were looked up and have no winner, most asked first."""
         answer = self._transport.send("GET", "/v1/wanted", params=_given(device=device, limit=limit)).json()
-        return [Wanted(workload=e["workload"], device=e["device"], lookups=e["lookups"]) for e in answer["items"]]
+        return [record_from(Wanted, item) for item in answer["items"]]
 
     def pin(self, schedule: Schedule | str) -> Schedule:
         """Have the service serve this schedule, whatever later searches find. It needs an admin's token."""
@@ -143,6 +143,32 @@ class Client:
     def unpin(self, schedule: Schedule | str) -> Schedule:
         """Undo `pin`, so that the service serves the best that has been found."""
         return schedule_from(self._transport.send("POST", f"{_path('schedule', schedule)}/unpin").json())
+
+    def retune(
+        self, *, device: str | None = None, op: str | None = None, limit: int | None = None, dry_run: bool = False
+    ) -> list[Stale]:
+        """Queue a search, at low priority, for each winner that a new toolchain or family has made stale."""
+        body = _given(device=device, op=op, limit=limit, dry_run=dry_run)
+        return [
+            record_from(Stale, item) for item in self._transport.send("POST", "/v1/retune", json=body).json()["items"]
+        ]
+
+    def prune(
+        self,
+        *,
+        older_than_days: float | None = None,
+        keep_trials: int | None = None,
+        device: str | None = None,
+        op: str | None = None,
+        dry_run: bool = False,
+    ) -> dict[str, int]:
+        """Drop what is old in the service's store, and give the numbers of trials, jobs, models and libraries."""
+        from warmtune._http import prune_all
+
+        body = _given(older_than_days=older_than_days, keep_trials=keep_trials, device=device, op=op, dry_run=dry_run)
+        return prune_all(
+            lambda cursor: self._transport.send("POST", "/v1/prune", json=body | {"cursor": cursor}).json()
+        )
 
     def kernel(
         self, workload: Mapping[str, Any], *, device: str = "auto", schedule: Schedule | str | None = None

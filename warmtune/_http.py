@@ -108,7 +108,10 @@ class Endpoint:
         backoff = tenacity.wait_exponential(multiplier=policy.first_pause_s, max=policy.longest_pause_s)
 
         def may_pass(error: BaseException) -> bool:
-            return isinstance(error, RequestError) and error.status in policy.retried_statuses
+            if not isinstance(error, RequestError):
+                return False
+            is_being_rebuilt = error.status == 409 and error.retry_after_s > 0
+            return error.status in policy.retried_statuses or is_being_rebuilt
 
         def pause_s(state: tenacity.RetryCallState) -> float:
             error = state.outcome.exception() if state.outcome else None
@@ -163,6 +166,14 @@ def in_batches(workloads: Iterable[Any]) -> Iterator[list[Any]]:
         size += length
     if batch:
         yield batch
+
+
+def prune_all(prune_part: Callable[[str | None], Any]) -> dict[str, int]:
+    """Sum what is dropped of a store, given a function that sends a cursor to `/v1/prune` and gives the answer."""
+    answers = [prune_part(None)]
+    while answers[-1]["next"] is not None:
+        answers.append(prune_part(answers[-1]["next"]))
+    return {name: sum(answer[name] for answer in answers) for name in ("trials", "jobs", "models", "libraries")}
 
 
 def proxy_for(url: httpx.URL) -> Proxy | None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,17 +59,34 @@ class Wanted:
     lookups: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class Stale:
+    """A workload whose winner a new toolchain or family has made stale."""
+
+    workload: Mapping[str, Any]
+    device: str
+    reason: Literal["toolchain", "family"]
+    job_id: str | None
+    """The job that was queued for it. It is None in a dry run."""
+
+
+_Record = TypeVar("_Record", Job, Schedule, Stale, Wanted)
+
+
+def record_from(kind: type[_Record], values: Mapping[str, Any]) -> _Record:
+    return kind(**{each.name: values[each.name] for each in fields(kind)})
+
+
 def job_from(answer: Mapping[str, Any]) -> Job:
     """Read a job from the service's JSON."""
     best = answer["best"] or {"schedule_id": None, "latency_us": None}
-    values = {**answer, **best}
-    return Job(**{each.name: values[each.name] for each in fields(Job)})
+    return record_from(Job, {**answer, **best})
 
 
 def schedule_from(answer: Mapping[str, Any]) -> Schedule:
     """Read a schedule from the service's JSON, or from the cache."""
     values = {**answer, "signature": answer.get("signature") or _released_signature(answer)}
-    return Schedule(**{each.name: values[each.name] for each in fields(Schedule)})
+    return record_from(Schedule, values)
 
 
 def _released_signature(answer: Mapping[str, Any]) -> Any:

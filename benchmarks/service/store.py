@@ -36,6 +36,7 @@ from warmtune._runtime.device import Device
 GPU = Device("cuda", "Synthetic GPU", "sm_90", 132, "synthetic", 80 << 30, 50 << 20, 227 << 10, 3350.0, 67.0, 990.0)
 LONG_SEARCHES = 0.002
 """The share of workloads that had a full 512 trials. They lie together, so that loading there is the worst case."""
+BATCH, BATCHES = 500, 7
 KNOBS = ("block_m", "block_n", "block_k", "warp_m", "warp_n", "stages", "split_k", "raster")
 
 
@@ -141,6 +142,10 @@ def measure(settings: Settings, workload_count: int, trial_count: int, requests:
             answer = client.post("/v1/schedules/lookup", json={"workload": workload.model_dump(mode="json")})
             assert answer.json()["match"] == match, answer.text
 
+        def look_up_many(batch: list[dict[str, Any]], match: str) -> None:
+            answer = client.post("/v1/schedules/lookups", json={"workloads": batch})
+            assert [item["match"] for item in answer.json()["items"]] == [match] * len(batch)
+
         figures["first nearest lookup after a start, ms"] = milliseconds(lambda w: look_up(w, "nearest"), unseen[:1])[0]
         look_up(workloads[0], "exact")
         api = psutil.Process(server.process.pid)
@@ -152,6 +157,14 @@ def measure(settings: Settings, workload_count: int, trial_count: int, requests:
             figures[f"{match} lookup, API's CPU ms"] = 1e3 * (sum(api.cpu_times()[:2]) - used_s) / requests
             figures[f"{match} lookup, median ms"] = statistics.median(times)
             figures[f"{match} lookup, p99 ms"] = statistics.quantiles(times, n=100)[-1]
+        for match, asked in (("exact", workloads), ("nearest", unseen)):
+            batches = [[w.model_dump(mode="json") for w in draw.choices(asked, k=BATCH)] for _ in range(BATCHES)]
+            used_s = sum(api.cpu_times()[:2])
+            times = milliseconds(functools.partial(look_up_many, match=match), batches)
+            figures[f"{BATCH} {match} lookups at once, API's CPU ms"] = (
+                1e3 * (sum(api.cpu_times()[:2]) - used_s) / BATCHES
+            )
+            figures[f"{BATCH} {match} lookups at once, median ms"] = statistics.median(times)
         for path in ("/v1/savings", "/v1/savings?group_by=day", "/v1/jobs", "/metrics"):
             times = milliseconds(lambda path: client.get(path).raise_for_status(), [path] * 5)
             figures[f"GET {path}, median ms"] = statistics.median(times)

@@ -88,7 +88,7 @@ class _Merger:
         return _add(connection, schedules, rows)
 
     def job(self, connection: sa.Connection, batch: Sequence[records.JobRecord]) -> int:
-        batch = _new(connection, jobs, batch)
+        batch = _new(connection, tables.pruned_jobs, _new(connection, jobs, batch))  # A pruned job still counts.
         winners = _pks(connection, schedules.c.id, [record.schedule for record in batch if record.schedule])
         rows = [
             self._columns(record, "schedule", "saving")
@@ -202,7 +202,7 @@ def _pks(connection: sa.Connection, name: sa.Column[str], names: Collection[str]
 
 
 def _new(connection: sa.Connection, table: sa.Table, batch: Sequence[Any]) -> list[Any]:
-    known = _pks(connection, table.c.id, [record.id for record in batch])
+    known = set(connection.scalars(sa.select(table.c.id).where(table.c.id.in_([record.id for record in batch]))))
     return [record for record in batch if record.id not in known]
 
 

@@ -13,7 +13,7 @@ from history_db.database import Row
 from history_db.devices import chosen
 from history_db.jobs import requesters
 from history_db.savings.savings import Saving
-from history_db.tables import devices, jobs, savings, schedules, seeds, workloads
+from history_db.tables import devices, jobs, pruned_jobs, savings, schedules, seeds, workloads
 from history_db.workloads import decode
 from tuner.ops import Workload, WorkloadField
 from tuner.records import Budget, StopReason, StrategyName
@@ -174,15 +174,21 @@ def count(connection: sa.Connection, statuses: Collection[str], *, token_pk: int
 
 
 def totals(connection: sa.Connection) -> Sequence[Row]:
-    """Return a row for each `device` and `status`, with the number of `jobs` and their total `trials` and `seconds`."""
+    """Return a row for each `device` and `status`, with the number of `jobs` and their total `trials` and `seconds`.
+
+    Pruned jobs count too, so the totals never fall.
+    """
+    parts = (sa.select(*table.c["device_pk", "status", "trials", "seconds"]) for table in (jobs, pruned_jobs))
+    every = sa.union_all(*parts).subquery()
     query = sa.select(
         devices.c.id.label("device"),
-        jobs.c.status,
+        every.c.status,
         sa.func.count().label("jobs"),
-        sa.func.sum(jobs.c.trials).label("trials"),
-        sa.func.sum(jobs.c.seconds).label("seconds"),
+        sa.func.sum(every.c.trials).label("trials"),
+        sa.func.sum(every.c.seconds).label("seconds"),
     )
-    return connection.execute(query.join_from(jobs, devices).group_by(devices.c.id, jobs.c.status)).all()
+    query = query.join_from(every, devices, every.c.device_pk == devices.c.pk)
+    return connection.execute(query.group_by(devices.c.id, every.c.status)).all()
 
 
 _WAITING = (

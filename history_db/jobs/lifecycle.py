@@ -53,7 +53,7 @@ def covering(
     query = sa.select(jobs).filter_by(**here, status="succeeded", repeat_of=None)
     query = query.where(jobs.c.max_trials >= budget.max_trials, jobs.c.max_seconds >= budget.max_seconds)
     searches = connection.execute(query.order_by(jobs.c.seconds)).all()
-    job = next((search for search in searches if _could_use(search, families)), None)
+    job = next((search for search in searches if could_use(search, families)), None)
     if job is None:
         return None
     winner = sa.select(tables.schedules.c.pk).filter_by(**here).where(schedules.IS_SERVED, schedules.HAS_LIBRARY)
@@ -61,8 +61,14 @@ def covering(
     return None if schedule_pk is None else (job, schedule_pk)
 
 
-def _could_use(job: JobRow, families: Mapping[str, int]) -> bool:
-    known = _FIRST_RELEASE_FAMILIES if job.families is None else job.families
+def families_of(job: JobRow) -> Mapping[str, int]:
+    """Return the version of each family that an ended job could use."""
+    return _FIRST_RELEASE_FAMILIES if job.families is None else dict(job.families)
+
+
+def could_use(job: JobRow, families: Mapping[str, int]) -> bool:
+    """Return whether an ended job could use each of these families, in this version or a later one."""
+    known = families_of(job)
     return all(known.get(name, 0) >= version for name, version in families.items())
 
 

@@ -9,16 +9,22 @@ from pydantic import BaseModel, Field
 from history_db import pages
 from history_db.database import Query, Row
 from history_db.devices import chosen
-from history_db.tables import devices, jobs, savings, workloads
+from history_db.tables import devices, jobs, pruned_jobs, savings, workloads
 from tuner.records import StrategyName
 
 GroupBy = Literal["day", "hour", "device", "op", "strategy"]
 _PERIOD_S = {"day": 86400, "hour": 3600}
+_NAMES = tuple(column.name for column in pruned_jobs.c if column.name not in ("id", "status", "trials"))
+SAVED = sa.union_all(
+    sa.select(*((jobs if name in jobs.c else savings).c[name] for name in _NAMES)).join_from(savings, jobs),
+    sa.select(*pruned_jobs.c[_NAMES]).where(pruned_jobs.c.kind.is_not(None)),
+).subquery("saved")
+"""Every job that has a saving, pruned or not, together with that saving."""
 SUMS = (
     sa.func.count().label("jobs"),
-    sa.func.count().filter(jobs.c.seeded).label("seeded"),
-    sa.func.sum(jobs.c.seconds).label("seconds"),
-    *(sa.func.sum(savings.c[name]).label(name) for name in ("saved_s", "with_history_s", "without_history_s")),
+    sa.func.count().filter(SAVED.c.seeded).label("seeded"),
+    sa.func.sum(SAVED.c.seconds).label("seconds"),
+    *(sa.func.sum(SAVED.c[name]).label(name) for name in ("saved_s", "with_history_s", "without_history_s")),
 )
 """The columns that `Totals.add` reads, besides `kind`."""
 
@@ -71,19 +77,19 @@ def report(
     strategy: StrategyName | None = None,
     since: datetime | None = None,
 ) -> Savings:
-    source = savings.join(jobs)
+    source: sa.FromClause = SAVED
     if op or group_by == "op":
-        source = source.join(workloads)
+        source = source.join(workloads, workloads.c.pk == SAVED.c.workload_pk)
     if device or group_by == "device":
-        source = source.join(devices)
+        source = source.join(devices, devices.c.pk == SAVED.c.device_pk)
     keys = [_key(connection, group_by).label("key")] if group_by else []
-    query: Query = sa.select(*keys, savings.c.kind, *SUMS).select_from(source)
-    query = pages.matching(query.where(chosen(device)), (workloads.c.op, op), (jobs.c.strategy, strategy))
+    query: Query = sa.select(*keys, SAVED.c.kind, *SUMS).select_from(source)
+    query = pages.matching(query.where(chosen(device)), (workloads.c.op, op), (SAVED.c.strategy, strategy))
     if since is not None:
-        query = query.where(jobs.c.finished_at >= since.replace(tzinfo=since.tzinfo or UTC).timestamp())
+        query = query.where(SAVED.c.finished_at >= since.replace(tzinfo=since.tzinfo or UTC).timestamp())
 
     whole, groups = Savings(), dict[str, Group]()
-    for row in connection.execute(query.group_by(*keys, savings.c.kind)):
+    for row in connection.execute(query.group_by(*keys, SAVED.c.kind)):
         whole.add(row)
         if group_by:
             key = row.key
@@ -96,7 +102,7 @@ def report(
 
 def _key(connection: sa.Connection, group_by: GroupBy) -> sa.ColumnElement[Any]:
     if group_by not in _PERIOD_S:
-        return {"device": devices.c.id, "op": workloads.c.op, "strategy": jobs.c.strategy}[group_by]
-    periods = jobs.c.finished_at / sa.literal_column(str(_PERIOD_S[group_by]), sa.Double)
+        return {"device": devices.c.id, "op": workloads.c.op, "strategy": SAVED.c.strategy}[group_by]
+    periods = SAVED.c.finished_at / sa.literal_column(str(_PERIOD_S[group_by]), sa.Double)
     # PostgreSQL's cast rounds; SQLite's truncates, and it may have been built without floor().
     return sa.cast(sa.func.floor(periods) if connection.dialect.name == "postgresql" else periods, sa.Integer)

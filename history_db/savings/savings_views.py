@@ -10,8 +10,8 @@ import sqlalchemy as sa
 from history_db import pages
 from history_db.database import Query, Row
 from history_db.devices import chosen
-from history_db.savings.savings_report import SUMS, Totals
-from history_db.tables import devices, jobs, savings, workloads
+from history_db.savings.savings_report import SAVED, SUMS, Totals
+from history_db.tables import devices, jobs, workloads
 
 CUTS = ("device", "op", "strategy")
 STEPS = 200
@@ -29,14 +29,14 @@ class Selection:
     strategy: str | None = None
     since: float | None = None
 
-    def narrow(self, query: Query) -> Query:
-        """Apply the filters to a query that reads `jobs`."""
-        query = pages.matching(query, (jobs.c.strategy, self.strategy))
+    def narrow(self, query: Query, source: sa.FromClause = SAVED) -> Query:
+        """Apply the filters to a query that reads `source`, which is `SAVED` or the table of jobs."""
+        query = pages.matching(query, (source.c.strategy, self.strategy))
         if self.device is not None:
-            query = query.where(jobs.c.device_pk.in_(sa.select(devices.c.pk).where(chosen(self.device))))
+            query = query.where(source.c.device_pk.in_(sa.select(devices.c.pk).where(chosen(self.device))))
         if self.op is not None:
-            query = query.where(jobs.c.workload_pk.in_(sa.select(workloads.c.pk).filter_by(op=self.op)))
-        return query if self.since is None else query.where(jobs.c.finished_at >= self.since)
+            query = query.where(source.c.workload_pk.in_(sa.select(workloads.c.pk).filter_by(op=self.op)))
+        return query if self.since is None else query.where(source.c.finished_at >= self.since)
 
 
 @dataclass
@@ -49,13 +49,13 @@ class Breakdown:
 
 def breakdown(connection: sa.Connection, selection: Selection) -> Breakdown:
     """Return what `savings_report.report` gives for each of `CUTS`, in one pass over the jobs rather than three."""
-    keys = (devices.c.id.label("device"), workloads.c.op, jobs.c.strategy, savings.c.kind)
+    keys = (devices.c.id.label("device"), workloads.c.op, SAVED.c.strategy, SAVED.c.kind)
     query: Query = sa.select(
         *keys,
         *SUMS,
-        sa.func.min(jobs.c.finished_at).label("first_at"),
-        sa.func.max(jobs.c.finished_at).label("last_at"),
-    ).select_from(savings.join(jobs).join(workloads).join(devices))
+        sa.func.min(SAVED.c.finished_at).label("first_at"),
+        sa.func.max(SAVED.c.finished_at).label("last_at"),
+    ).where(workloads.c.pk == SAVED.c.workload_pk, devices.c.pk == SAVED.c.device_pk)
     rows = connection.execute(selection.narrow(query).group_by(*keys)).all()
     found = Breakdown(span=(min(r.first_at for r in rows), max(r.last_at for r in rows)) if rows else None)
     for row in rows:
@@ -69,9 +69,9 @@ def over_time(
     connection: sa.Connection, selection: Selection, span: tuple[float, float]
 ) -> dict[str, list[tuple[float, float]]]:
     """Return a line for each kind of saving, whose points are (Unix seconds, the seconds saved until then)."""
-    step = sa.cast((jobs.c.finished_at - span[0]) * (STEPS / max(span[1] - span[0], 1e-3)), sa.Integer)
-    ended = sa.select(savings.c.kind, savings.c.saved_s, jobs.c.finished_at, step.label("step")).join(jobs)
-    each = selection.narrow(ended).where(savings.c.saved_s.is_not(None)).subquery()
+    step = sa.cast((SAVED.c.finished_at - span[0]) * (STEPS / max(span[1] - span[0], 1e-3)), sa.Integer)
+    ended = sa.select(SAVED.c.kind, SAVED.c.saved_s, SAVED.c.finished_at, step.label("step"))
+    each = selection.narrow(ended).where(SAVED.c.saved_s.is_not(None)).subquery()
     query = sa.select(each.c.kind, sa.func.max(each.c.finished_at), sa.func.sum(each.c.saved_s))
     lines: dict[str, list[tuple[float, float]]] = {}
     for kind, at, saved_s in connection.execute(query.group_by(each.c.step, each.c.kind).order_by(each.c.step)):
@@ -91,7 +91,7 @@ def searches(connection: sa.Connection, selection: Selection) -> Sequence[Row]:
     place = numbered.c.nth
     if selection != Selection():  # Sample after filtering, since the filters may leave few searches.
         among = sa.func.row_number(type_=sa.Integer).over(order_by=numbered.c.nth).label("place")
-        numbered = selection.narrow(sa.select(numbered, among).join(jobs, jobs.c.pk == numbered.c.pk)).subquery()
+        numbered = selection.narrow(sa.select(numbered, among).join(jobs, jobs.c.pk == numbered.c.pk), jobs).subquery()
         place = numbered.c.place
     query = sa.select(jobs.c.id, workloads.c.label, jobs.c.seeded, jobs.c.seconds, numbered.c.nth)
     query = query.select_from(numbered.join(jobs, jobs.c.pk == numbered.c.pk).join(workloads))

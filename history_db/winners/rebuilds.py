@@ -38,9 +38,20 @@ def pending(connection: sa.Connection, device_pk: int, *, failed_too: bool) -> d
     """Return the ids of the schedules to rebuild, each with whether lookups give it now or may later."""
     query = sa.select(schedules.c.id, schedules.c.standing.in_(("current", "waiting")))
     query = query.where(sa.or_(schedules.c.imported, schedules.c.standing == "waiting"))
-    query = query.where(schedules.c.device_pk == device_pk, ~HAS_LIBRARY)
+    query = query.where(schedules.c.device_pk == device_pk, schedules.c.pruning.is_(None), ~HAS_LIBRARY)
     query = query if failed_too else query.where(schedules.c.rebuild_error.is_(None))
     return {schedule_id: bool(urgent) for schedule_id, urgent in connection.execute(query)}
+
+
+def ask_for(connection: sa.Connection, schedule_id: str) -> None:
+    """Ask for a pruned library to be built again."""
+    connection.execute(schedules.update().filter_by(id=schedule_id, pruning="dropped").values(pruning="wanted"))
+
+
+def asked_for(connection: sa.Connection, device_pk: int, *, failed_too: bool) -> list[str]:
+    """Return the ids of the schedules whose pruned libraries somebody is waiting for."""
+    query = sa.select(schedules.c.id).filter_by(pruning="wanted", device_pk=device_pk)
+    return list(connection.scalars(query if failed_too else query.filter_by(rebuild_error=None)))
 
 
 def fail(connection: sa.Connection, schedule_id: str, cause: str) -> None:
@@ -58,6 +69,10 @@ def succeed(connection: sa.Connection, schedule_id: str, winner: Winner) -> None
     row = connection.execute(sa.select(schedules).where(this, ~HAS_LIBRARY)).first()
     if row is None:  # another worker was first
         return
+    if row.pruning and (winner.workspace_bytes, winner.packed_bytes) != (row.workspace_bytes, row.packed_bytes):
+        # Clients have cached this schedule's sizes, and its first library.
+        fail(connection, schedule_id, "its family has changed, and now needs buffers of other sizes")
+        return
     schedule_store.attach_library(connection, row.pk, winner)
     columns: dict[str, object] = {"workspace_bytes": winner.workspace_bytes, "packed_bytes": winner.packed_bytes}
     if winner.family_version != row.family_version or row.standing == "waiting":
@@ -67,4 +82,4 @@ def succeed(connection: sa.Connection, schedule_id: str, winner: Winner) -> None
         outdone = sa.or_(schedules.c.latency_us * CLEAR_WIN > winner.latency_us, ~HAS_LIBRARY)
         connection.execute(schedules.update().where(*here, outdone).values(standing="replaced"))
         columns["standing"] = "beaten" if connection.scalar(sa.select(schedules.c.pk).where(*here)) else "current"
-    connection.execute(schedules.update().where(this).values(rebuild_error=None, **columns))
+    connection.execute(schedules.update().where(this).values(rebuild_error=None, pruning=None, **columns))

@@ -47,6 +47,7 @@ class Schedule(BaseModel):
     job_id: str | None
     imported: bool
     has_library: bool = Field(description="False if it is imported, waiting or pruned, until a worker builds it.")
+    pruned: bool = Field(description="Its library was dropped, and is built again when it is asked for.")
     rebuild_error: str | None
     created_at: datetime
 
@@ -86,6 +87,7 @@ def _schedule(row: Row) -> Schedule:
         "workload": workload,
         "config": json.loads(row.config),
         "signature": workload.signature(row.workspace_bytes, row.packed_bytes, row.alignment or ALIGNMENT),
+        "pruned": row.pruning is not None,
         "has_library": row.alignment is not None,
     }
     return Schedule(**row._asdict() | derived)

@@ -2,13 +2,15 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import httpx
 
-from service.problems import ProblemError, bad_field
+from service.problems import ProblemError, bad_field, not_found
 from warmtune._http import BadAddressError, BadTokenError, Endpoint, Policy, RequestError
 
 if TYPE_CHECKING:
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 PATIENCE_S = 30.0
 """How long a service that has answered before may be away, as for a restart."""
+REBUILD_S = 120.0
+"""How long to wait for a pruned library to be built again."""
 MAX_FAILED_STARTS = 6
 _POLICY = Policy(
     accepts=lambda content_type: "html" not in content_type,
@@ -61,6 +65,22 @@ class Connection:
             raise ProblemError(status, error.detail + hint, errors=error.errors) from None
         self._answered = True
         return response
+
+    def built_schedule(self, schedule_id: str) -> Any:
+        """Give a schedule. If its library was pruned, first wait for a worker to build it again."""
+        if not schedule_id.strip("."):
+            raise not_found("schedule", schedule_id)
+        route, deadline = f"/v1/schedules/{quote(schedule_id, safe='')}", time.monotonic() + REBUILD_S
+        while (schedule := self.call("GET", route)).get("pruned"):
+            try:
+                self.send("GET", f"{route}/source")
+            except ProblemError as problem:
+                if problem.status != 409 or schedule["rebuild_error"] or time.monotonic() > deadline:
+                    raise
+                self.offer(schedule["device"])
+                self.need_worker()
+                time.sleep(0.2)
+        return schedule
 
     def offer(self, device: str) -> str:
         """Give the value for the `device` field of a request that tunes on the device that the user chose."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from urllib.parse import quote
 
 from pydantic import ValidationError
 
@@ -17,9 +16,8 @@ from warmtune._runtime.registry import digest
 
 def fetch_kernel(connection: Connection, schedule_id: str, library: Path) -> Kernel:
     """Download a schedule's library to the given path."""
-    route = f"/v1/schedules/{quote(schedule_id, safe='')}"
-    library.write_bytes(connection.send("GET", f"{route}/library").content)
-    schedule = connection.call("GET", route)
+    schedule = connection.built_schedule(schedule_id)
+    library.write_bytes(connection.send("GET", f"/v1/schedules/{schedule['id']}/library").content)
     return Kernel(library, schedule["workspace_bytes"], schedule["packed_bytes"], schedule_id)
 
 

@@ -8,7 +8,20 @@ from prometheus_client import Histogram
 from history_db.health import HealthCheck
 from service.context import Service
 from service.http import dashboard
-from service.http.api import events, fleet, health, history, jobs, models, savings, schedules, studies, tokens, wanted
+from service.http.api import (
+    events,
+    fleet,
+    health,
+    history,
+    jobs,
+    maintenance,
+    models,
+    savings,
+    schedules,
+    studies,
+    tokens,
+    wanted,
+)
 from service.http.api.errors import RESPONSES, answer_with_problems, respond
 from service.http.api.parameters import refuse_stray_parameters
 from service.http.auth import AuthMiddleware, is_browsing
@@ -19,7 +32,8 @@ from service.jobs.watcher import JobWatcher
 from service.problems import ProblemError
 
 _V1_ROUTERS = tuple(
-    part.router for part in (jobs, events, schedules, wanted, models, studies, savings, history, fleet, tokens)
+    part.router
+    for part in (jobs, events, schedules, wanted, models, studies, savings, history, maintenance, fleet, tokens)
 )
 
 

@@ -19,7 +19,7 @@ from service.problems import ProblemError
 COOKIE = "warmtune_token"
 SIGN_IN = "/signin"
 _READING_POSTS = ("/v1/schedules/lookup", "/v1/schedules/lookups", "/signout")
-_ADMIN_PATHS = ("/v1/tokens", "/v1/import")
+_ADMIN_PATHS = ("/v1/tokens", "/v1/import", "/v1/retune", "/v1/prune", "/maintenance")
 _ADMIN_ACTIONS = ("/pin", "/unpin")
 _OTHER_SITES = ("cross-site", "same-site")
 

@@ -101,6 +101,26 @@ class TuneWantedRequest(Selection):
     priority: Priority = 0
 
 
+class RetuneRequest(Selection):
+    limit: Annotated[int, Field(ge=1, le=MAX_BATCH), Number] = Field(
+        default=MAX_BATCH, description="The most jobs to add."
+    )
+    budget: BudgetRequest = BudgetRequest()
+    priority: Priority = -MAX_PRIORITY
+    dry_run: StrictBool = Field(default=False, description="Only list what is stale.")
+
+
+class PruneRequest(Selection):
+    older_than_days: Annotated[float, Field(ge=0, le=100_000, allow_inf_nan=False), Number] = Field(
+        default=30, description="Anything newer is left alone."
+    )
+    keep_trials: Annotated[int, Field(ge=1, le=MAX_TRIALS), Number] = Field(
+        default=32, description="How many old trials stay as seeds, for each workload, device and toolchain."
+    )
+    dry_run: StrictBool = Field(default=False, description="Only count what would be dropped.")
+    cursor: str | None = Field(default=None, pattern=r"^[0-9]{1,18}$", description="The `next` of the answer before.")
+
+
 class LayerRequest(Request):
     workload: BoundedWorkload
     count: Annotated[int, Field(ge=1, le=1_000_000), Number] = 1

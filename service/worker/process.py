@@ -24,7 +24,7 @@ from service.worker.arrivals import JobArrivals
 from service.worker.heartbeat import Heartbeat
 from service.worker.isolation import IsolationGate
 from service.worker.job import Tuning, WorkerContext, run_job
-from service.worker.rebuild import keep_rebuilding
+from service.worker.rebuild import keep_rebuilding, keep_restoring
 from service.worker.retries import retry_transaction
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.device import Device
@@ -107,6 +107,7 @@ class Worker:
         if not self.draining:
             heartbeat.state = "running"
         log.info("worker ready", extra={"worker": self._context.worker_id, "device": self._context.device.id})
+        threading.Thread(target=keep_restoring, args=(self._context,), name="restore", daemon=True).start()
         keep_rebuilding(self._context, lambda: not (self._gate.taken or self.draining or stopping.is_set()))
 
     def _job(self, job_id: str) -> None:

@@ -1,5 +1,6 @@
-"""While a worker has no job, it compiles and checks the libraries of the schedules that lack one."""
+"""Compiles and checks the libraries of the schedules that lack one."""
 
+import functools
 import random
 import time
 from collections.abc import Callable
@@ -33,6 +34,17 @@ def keep_rebuilding(context: WorkerContext, idle: Callable[[], bool]) -> None:
         first = False
         while time.monotonic() < rescan_at and retry_transaction(read, rebuilds.latest) == seen:
             time.sleep(POLL_S)
+
+
+def keep_restoring(context: WorkerContext) -> None:
+    """Rebuild the pruned libraries that are asked for. Somebody is waiting, so this goes on beside the jobs."""
+    service, first = context.service, True
+    while not service.stopping.is_set():
+        asked_for = functools.partial(rebuilds.asked_for, device_pk=context.device_pk, failed_too=first)
+        for schedule_id in retry_transaction(service.database.read, asked_for):
+            rebuild(context, schedule_id, lambda: not service.stopping.is_set())
+        first = False
+        time.sleep(2 * POLL_S)
 
 
 def rebuild(context: WorkerContext, schedule_id: str, idle: Callable[[], bool]) -> None:

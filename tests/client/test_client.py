@@ -11,6 +11,7 @@ import pytest
 
 import warmtune
 from benchmarks.harness.processes import wait_for
+from history_db.winners import rebuilds, schedules
 from tests.client.served import Served, store_kernel
 from tests.fixtures import GPU, Scripted, Store, matmul
 from warmtune import _cache, _http, _transport
@@ -208,3 +209,23 @@ def test_a_kernel_is_pinned_or_loaded_by_its_id_whatever_has_won_since(store, se
         client.kernel(matmul(), schedule="unknown")
     served.stop()
     assert client.kernel(matmul(), schedule=first.id).schedule == first
+
+
+def test_a_client_retunes_prunes_and_waits_for_a_pruned_library(store, served, client, tmp_path):
+    store_kernel(store, HERE, matmul(), tmp_path)
+    first, context = client.lookup(matmul()).schedule, store.contexts[HERE.id]
+    with store.database.read() as connection:
+        _, winner = schedules.incumbent(connection, 1, context.device_pk)
+    store.tune(matmul(), [(1.0, 1.0)], force=True)
+    assert client.prune(older_than_days=0)["libraries"] == 1
+
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(client.kernel, matmul(), schedule=first)
+        wait_for(lambda: store.database.glance(lambda c: rebuilds.asked_for(c, context.device_pk, failed_too=False)))
+        with store.database.write() as connection:
+            rebuilds.succeed(connection, first.id, winner)
+        assert (loading.result()(ONES, ONES) == 64).all()
+
+    store.add_worker(replace(HERE, toolchain="tvm 99"))
+    (stale,) = client.retune()
+    assert (stale.reason, client.job(stale.job_id).status) == ("toolchain", "queued")

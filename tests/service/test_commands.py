@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 
 import pytest
 import sqlalchemy as sa
@@ -201,3 +202,21 @@ def test_wanted_workloads_are_tuned_and_a_winner_is_pinned(warmtune, file, sqlit
     assert "(pinned)" in warmtune("lookup", file)[1]
     assert warmtune("unpin", job["best"]["schedule_id"])[1].endswith("is not pinned\n")
     assert warmtune("pin", "unknown") == (1, "", "warmtune: there is no schedule 'unknown'\n")
+
+
+def test_a_store_is_retuned_and_pruned_and_a_pruned_winner_is_gone_back_to(warmtune, sqlite_settings):
+    store, here = Store(sqlite_settings), local_devices()[-1].device
+    store.add_worker(replace(here, toolchain="tvm 0"), timeout_s=0)
+    store.tune(matmul(), [(1.0, 10.0)])
+    assert warmtune("retune", "--device", "cpu", "--dry-run")[1].endswith(": new toolchain\n")
+    (job,) = lines(warmtune("retune", "--device", "cpu", "--max-trials", 3, "--json")[1])
+    assert warmtune("retune", "--device", "cpu")[:2] == (0, "nothing is stale\n")
+    store.add_worker(here, timeout_s=0)
+    store.tune(matmul(), [(1.0, 1.0)], force=True)
+
+    assert warmtune("prune")[1] == "dropped: trials 0, jobs 0, models 0, libraries 0\n"
+    assert warmtune("prune", "--older-than-days", "nan")[0] == 2
+    (pruned,) = lines(warmtune("prune", "--older-than-days", 0, "--keep-trials", 1, "--json")[1])
+
+    assert (pruned["trials"], pruned["libraries"]) == (3, 1)
+    assert warmtune("pin", job["best"]["schedule_id"])[1].endswith("is pinned\n")

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 
 from history_db.pages import Page
-from history_db.winners import pins, schedules
+from history_db.winners import pins, rebuilds, schedules
 from history_db.winners.schedules import Schedule, Standing
 from service.context import Service
 from service.http.api.parameters import Cursor, DeviceFilter, Limit, TheService, plain_id
@@ -102,8 +102,16 @@ def _part(service: Service, schedule_id: str, name: Literal["source", "library"]
 
 
 def _unbuilt(service: Service, schedule_id: str, name: str) -> ProblemError:
-    """Return the problem that says why a schedule has no source or library."""
+    """Return the problem that says why a schedule has no source or library. A pruned one is asked for."""
     schedule = get_schedule(schedule_id, service)
+    if schedule.pruned and not schedule.rebuild_error:
+        with service.database.write() as connection:
+            rebuilds.ask_for(connection, schedule_id)
+        builder = f"a worker with {schedule.device} under {schedule.toolchain}"
+        detail = f"this schedule's {name} was pruned; ask again once {builder} has rebuilt it"
+        return ProblemError(409, detail, headers={"Retry-After": "1"})
+    if schedule.has_library:  # It was built a moment ago.
+        return ProblemError(409, f"this schedule's {name} is ready now; ask again", headers={"Retry-After": "1"})
     why = f"no worker with {schedule.device} under {schedule.toolchain} has rebuilt and checked it yet"
     if schedule.rebuild_error:
         why = f"it could not be rebuilt: {schedule.rebuild_error}"

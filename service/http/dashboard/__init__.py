@@ -2,19 +2,21 @@
 
 from fastapi import APIRouter
 
-from service.http.dashboard import assets, form, jobs, models, savings, schedules, signin, studies, wanted, workers
-
-router = APIRouter(include_in_schema=False)
-for _part in (
-    savings,
+from service.http.dashboard import (
+    assets,
     form,
     jobs,
-    schedules,
-    wanted,
+    maintenance,
     models,
-    studies,
-    workers,
+    savings,
+    schedules,
     signin,
-    assets,
-):  # /jobs/new before /jobs/{id}
+    studies,
+    wanted,
+    workers,
+)
+
+router = APIRouter(include_in_schema=False)
+# The form is before the jobs, so that /jobs/new is not taken for a job's id.
+for _part in (savings, form, jobs, schedules, wanted, models, studies, workers, maintenance, signin, assets):
     router.include_router(_part.router)

@@ -12,7 +12,7 @@ from pydantic import Field
 from history_db.jobs import jobs
 from history_db.pages import Page
 from history_db.search import outside
-from history_db.winners import schedules
+from history_db.winners import rebuilds, schedules
 from history_db.winners.schedules import Schedule, Standing
 from service.http.api.parameters import MAX_PAGE, Caller, TheService
 from service.http.api.schedules import get_schedule, pin_schedule, unpin_schedule
@@ -117,6 +117,14 @@ def pin_form(id: str, request: Request, service: TheService) -> Response:
 @router.post("/schedules/{id}/unpin")
 def unpin_form(id: str, request: Request, service: TheService) -> Response:
     return see_other(request, f"/schedules/{unpin_schedule(id, service).id}")
+
+
+@router.post("/schedules/{id}/rebuild")
+def rebuild_form(id: str, request: Request, service: TheService) -> Response:
+    schedule = get_schedule(id, service)
+    with service.database.write() as connection:
+        rebuilds.ask_for(connection, schedule.id)
+    return see_other(request, f"/schedules/{schedule.id}")
 
 
 def _speed(schedule: Schedule, devices: dict[str, Device]) -> Speed | None:

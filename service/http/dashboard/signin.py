@@ -72,7 +72,7 @@ async def _page_to_return_to(request: Request) -> str:
         except (ProblemError, ClientDisconnect):
             query = ""
     elif request.method == "POST":
-        path = re.sub("/(cancel|pin|unpin)$", "", path)
+        path = re.sub("/(cancel|pin|unpin|rebuild)$", "", path)
     return f"{path}?{query}" if query else path
 
 

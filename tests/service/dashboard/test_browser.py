@@ -2,11 +2,12 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 from benchmarks.harness.processes import Command, environment
 from history_db import tokens
 from service.http.dashboard import formats
-from tests.fixtures import Scripted, matmul
+from tests.fixtures import CPU, Scripted, matmul
 from tests.service.dashboard.reading import MARKUP, WARM, new_token, populate
 
 X_RANGE = "document.querySelector('.chart').layout.xaxis.range"
@@ -250,3 +251,27 @@ def test_an_earlier_winner_is_pinned_and_unpinned(site, page):
     page.get_by_role("button", name="Unpin").click()
     see(page, ".facts", "replaced")
     assert site.store.lookup(matmul()).json()["schedule"]["id"] == later
+
+
+def test_retuning_and_pruning_are_shown_first_and_then_confirmed(site, page, complaints):
+    earlier, _ = (site.store.tune(matmul(), [(1.0, us)], force=True)["best"]["schedule_id"] for us in (20.0, 10.0))
+    site.store.add_worker(replace(CPU, toolchain="tvm 2"))
+    page.goto(f"{site.url}/schedules")
+    page.get_by_role("link", name="Retune or prune").click()
+    page.get_by_role("button", name="Show what is stale").click()
+    see(page, "#retune .notice", "Stale: 1 workload")
+    assert site.store.get("/v1/jobs", status="queued")["items"] == []
+    page.get_by_role("button", name="Retune them").click()
+    see(page, "#retune td a", "matmul")
+
+    for days, selector, text in (("-1", ".error", "older_than_days"), ("0", "#prune .notice", "1 library")):
+        page.fill("#older_than_days", days)
+        page.get_by_role("button", name="Show what would go").click()
+        see(page, selector, text)
+    forgive(complaints, "422")
+    assert site.store.get(f"/v1/schedules/{earlier}")["has_library"]
+    page.get_by_role("button", name="Drop them").click()
+    see(page, "#prune .notice", "Dropped")
+    page.goto(f"{site.url}/schedules/{earlier}")
+    page.get_by_role("button", name="Build its library again").click()
+    see(page, "#pruned")

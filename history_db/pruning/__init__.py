@@ -1,0 +1,1 @@
+"""Drops old trials, jobs, models and libraries, while the service runs."""
