@@ -9,11 +9,11 @@ from tuner.ops import parse_workload
 from tuner.records import Config
 
 
-def random_case(name, seed, device, *, max_flops, max_elements, operator=None):
+def random_case(name, seed, device, *, max_flops, max_elements, operator=None, tries=20_000):
     """A workload within the limits and a config of the family that fits it; None if the device rules the family out."""
     family, rng = families("cuda")[name], random.Random(f"{name} {seed}")
     operators = [operator] if operator else family.serves
-    for _ in range(20_000):
+    for _ in range(tries):
         try:
             workload = parse_workload(rng.choice(operators).random(rng))
         except ValidationError:

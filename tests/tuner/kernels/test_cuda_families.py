@@ -93,7 +93,7 @@ def test_the_oldest_gpus_get_only_instructions_that_they_have(family, dtype):
 
 
 def test_no_other_family_offers_itself_to_the_oldest_gpus():
-    assert [family for family in FAMILIES if random_case(family, 0, T4, **SMALL)] == ON_TURING
+    assert [family for family in FAMILIES if random_case(family, 0, T4, **SMALL, tries=3000)] == ON_TURING
 
 
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - HOPPER_ONLY))
