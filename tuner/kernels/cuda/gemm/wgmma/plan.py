@@ -6,7 +6,7 @@ import math
 from tuner.kernels.cuda.gemm.finish import describe_output, staged_pitch, with_split
 from tuner.kernels.cuda.gemm.operands import is_pointwise, lowered_duplication
 from tuner.kernels.cuda.gemm.wgmma.boxes import MAX_BOX_SIDE, Box, best_box, line_box
-from tuner.kernels.cuda.gemm.wgmma.repack import Reading, choose_reading
+from tuner.kernels.cuda.gemm.wgmma.repack import Reading, choose_readings
 from tuner.kernels.cuda.gemm.wgmma.static import MAX_STAGES, SWIZZLE_PERIOD, StaticParams
 from tuner.kernels.family import Footprint, Knobs, Plan, Planner, ceil_div, oversized, round_up, splits_evenly
 from tuner.kernels.windows import axes_of, tap_counts, window_sizes
@@ -43,7 +43,7 @@ def planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
     if device.sm != 90 or workload.arithmetic == "float32":
         return None
     product, gate = split_gate(workload)
-    readings = choose_reading(product, 0), choose_reading(product, 1)
+    readings = choose_readings(product)
     if sum(reading.nbytes for reading in readings) > _MAX_REPACKED_BYTES or (gate and readings[1].repack):
         return None
     if isinstance(product, Convolution) and not _suits(product, readings[0]):
@@ -233,7 +233,8 @@ class _Planner:
                 plan = plan._replace(packed_bytes=nbytes)
             elif repack:
                 offset, cost = round_up(plan.workspace_bytes, 256), plan.footprint
-                cost = cost._replace(launches=cost.launches + 1, loaded_bytes=cost.loaded_bytes + 2 * nbytes)
+                launches = cost.launches + (name == "a" or not repack.joined)
+                cost = cost._replace(launches=launches, loaded_bytes=cost.loaded_bytes + 2 * nbytes)
                 plan = Plan(
                     plan.static_params, {**plan.runtime_params, f"{name}_offset": offset}, cost, offset + nbytes
                 )

@@ -12,7 +12,6 @@ from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Array, Expr, Program, select
 from tuner.kernels.tir import tirx
-from tuner.ops.gated_matmul import weight_names
 
 Load = tuple[hopper.TensorMap, int, tuple[Expr, ...]]
 """A box of a tensor: the tensor, the box's offset in the stage, and its corner."""
@@ -24,8 +23,7 @@ class Producer:
     def __init__(self, p: Program, static: StaticParams, s: Any, ring: Ring) -> None:
         self._p, self._static, self._s, self._ring = p, static, s, ring
         self._tf32 = static.dtype == "float32"
-        a = readable(p, "a", static.repacks[0], s)
-        weights = [readable(p, name, static.repacks[1], s) for name in weight_names(static.output.gate)]
+        a, *weights = readable(p, static.repacks, static.output.gate, s)
         a_depth, b_depth = (s.padded_depth if repack else s.depth for repack in static.repacks)
         self._a, self._b = self._map_data(a, a_depth), [self._map_weights(b, b_depth) for b in weights]
         if static.volume:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.cuda.lib.divisor import Divisor
-from tuner.kernels.cuda.lib.launch import launch
+from tuner.kernels.cuda.lib.launch import Position, launch
 from tuner.kernels.family import round_up
-from tuner.kernels.program import Array, Expr, Program, cast, every
+from tuner.kernels.program import Array, Program, cast, every
+from tuner.ops.gated_matmul import weight_names
 from tuner.ops.lib.convolution import Convolution
 from tuner.ops.lib.product import Product
 from tuner.ops.lib.transposed import TransposedConvolution
@@ -31,6 +32,8 @@ class Repack(NamedTuple):
     prepared: bool
     taps_outermost: bool
     """The rows of the copy are in the order of tap and then output channel, as in transposed channels-last weights."""
+    joined: bool = False
+    """Both operands are copied by one launch."""
 
 
 class Reading(NamedTuple):
@@ -42,7 +45,15 @@ class Reading(NamedTuple):
     sizes: tuple[tuple[str, int], ...] = ()
 
 
-def choose_reading(workload: Product, side: int) -> Reading:
+def choose_readings(workload: Product) -> tuple[Reading, Reading]:
+    """How the kernel gets `a` and `b`. matmul and conv2d keep two launches, as in their recorded timings."""
+    a, b = _choose_reading(workload, 0), _choose_reading(workload, 1)
+    if a.repack and b.repack and not b.repack.prepared and workload.op not in ("matmul", "conv2d"):
+        return a._replace(repack=a.repack._replace(joined=True)), b._replace(repack=b.repack._replace(joined=True))
+    return a, b
+
+
+def _choose_reading(workload: Product, side: int) -> Reading:
     name, shape, item = "ab"[side], workload.shapes[side], size_in_bytes(workload.dtype)
     if isinstance(workload, Matmul):
         k_major = workload.transpose_b if side else not workload.transpose_a
@@ -67,28 +78,48 @@ def choose_reading(workload: Product, side: int) -> Reading:
     return Reading(True, repack, round_up(matrices * rows * padded * item, 256), sizes)
 
 
-def readable(p: Program, name: str, repack: Repack | None, s: Any) -> Array:
-    """The operand for the main kernel, after writing the kernel that repacks it, if it needs one."""
+def readable(p: Program, repacks: tuple[Repack | None, Repack | None], gate: str | None, s: Any) -> list[Array]:
+    """`a` and the weights for the main kernel, after writing the kernels that repack those that need it."""
+    if not (repacks[0] and repacks[1] and repacks[0].joined):
+        return [_alone(p, "a", repacks[0], s), *(_alone(p, name, repacks[1], s) for name in weight_names(gate))]
+    a, b = _Copy(p, "a", repacks[0], s), _Copy(p, "b", repacks[1], s)
+    with launch(p, b.blocks + a.blocks, _THREADS, max(a.shared_bytes, b.shared_bytes)) as at:
+        with p.when(at.block < b.blocks):
+            b.write(at)
+        with p.otherwise():
+            a.write(at._replace(block=at.block - b.blocks))
+    return [a.target, b.target]
+
+
+def _alone(p: Program, name: str, repack: Repack | None, s: Any) -> Array:
     if repack is None:
         return p.tensor(name)
-    place = ("packed", 0) if repack.prepared else ("workspace", getattr(s, f"{name}_offset"))
     with p.preparing() if repack.prepared else contextlib.nullcontext():
-        source = p.tensor(name)
-        target = p.tensor(place[0], source.dtype, place[1])
-        _copy(p, source, target, (getattr(s, f"{name}_matrices"), getattr(s, f"{name}_rows")), repack.transposes, s)
-    return p.tensor("packed", source.dtype) if repack.prepared else target
+        copy = _Copy(p, name, repack, s)
+        with launch(p, copy.blocks, _THREADS, copy.shared_bytes) as at:
+            copy.write(at)
+    return p.tensor("packed", copy.target.dtype) if repack.prepared else copy.target
 
 
-def _copy(p: Program, source: Array, target: Array, shape: tuple[Expr, Expr], transposes: bool, s: Any) -> None:
-    """Write the kernel that repacks an operand, a square to a block.
+class _Copy:
+    """The copy of one operand. Create it outside the launch."""
 
-    To transpose, a block reads along the rows and turns the square round in shared memory.
-    """
-    matrices, rows = shape
-    by_across, by_down = (Divisor(p, (extent + _SIDE - 1) // _SIDE) for extent in (s.padded_depth, rows))
-    with launch(p, matrices * by_across.size * by_down.size, _THREADS, _SIDE * _PITCH * transposes) as at:
-        rest, across = by_across.divmod(at.block)
-        matrix, down = by_down.divmod(rest)
+    def __init__(self, p: Program, name: str, repack: Repack, s: Any) -> None:
+        self._p, self._s, self._transposes, self._rows = p, s, repack.transposes, getattr(s, f"{name}_rows")
+        place = ("packed", 0) if repack.prepared else ("workspace", getattr(s, f"{name}_offset"))
+        self._source = p.tensor(name)
+        self.target = p.tensor(place[0], self._source.dtype, place[1])
+        self._by_across, self._by_down = (
+            Divisor(p, (side + _SIDE - 1) // _SIDE) for side in (s.padded_depth, self._rows)
+        )
+        self.blocks = getattr(s, f"{name}_matrices") * self._by_across.size * self._by_down.size
+        self.shared_bytes = _SIDE * _PITCH * repack.transposes
+
+    def write(self, at: Position) -> None:
+        """A block takes a square. To transpose, it reads along the rows and turns the square round in shared memory."""
+        p, s, source, rows, transposes = self._p, self._s, self._source, self._rows, self._transposes
+        rest, across = self._by_across.divmod(at.block)
+        matrix, down = self._by_down.divmod(rest)
         line, place = p.divmod(at.thread, _SIDE)
         held = p.filled(source.dtype, _TURNS, "held")
         with p.unrolled(_TURNS) as turn:
@@ -109,4 +140,4 @@ def _copy(p: Program, source: Array, target: Array, shape: tuple[Expr, Expr], tr
         with p.unrolled(_TURNS) as turn:
             row, k = down * _SIDE + line + turn * _LINES, across * _SIDE + place
             with p.when(every(row < rows, k < s.padded_depth)):
-                target[(matrix * rows + row) * s.padded_depth + k] = held[turn]
+                self.target[(matrix * rows + row) * s.padded_depth + k] = held[turn]
