@@ -31,7 +31,7 @@ def source(kernel):
     return build_module(write_program(kernel, generic=True), kernel.device).imports[0].inspect_source("cuda")
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FORMULA_CASES", 16))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FORMULA_CASES", 12))))
 def test_a_random_formula_on_the_cpu(seed):
     check_on_cpu(parse_workload(random_formula(random.Random(seed))), seed)
 

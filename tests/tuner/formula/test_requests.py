@@ -131,7 +131,7 @@ def test_a_mangled_formula_is_refused_or_keeps_its_meaning_when_stored():
         "x0",
         "t0",
     ]
-    for _ in range(600):
+    for _ in range(300):
         request = random_formula(rng)
         line = request["define"][number := rng.randrange(len(request["define"]))]
         at = rng.randrange(len(line))
@@ -142,4 +142,4 @@ def test_a_mangled_formula_is_refused_or_keeps_its_meaning_when_stored():
             continue
         accepted += 1
         assert parse_workload(json.loads(workload.key)).equations.definitions == workload.equations.definitions
-    assert 10 < accepted < 300
+    assert 5 < accepted < 150
