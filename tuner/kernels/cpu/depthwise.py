@@ -2,7 +2,8 @@
 
 A task copies the input for `tile_height` output rows of `register_n` vectors of channels into scratch that stays in
 cache, widened and with its zero border. `register_m` outputs of a row then build up in registers with no test for an
-edge; a filter row is unrolled, so that neighbouring outputs share their loads.
+edge; a filter row is unrolled, so that neighbouring outputs share their loads. A conv1d has one long row, and
+there a task takes `tile_height` times `register_m` of its outputs.
 """
 
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from tuner.kernels.cpu.vectors import UNITS, span, splat
 from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div, round_up
 from tuner.kernels.program import Array, Expr, Program, every, minimum
 from tuner.kernels.tir import tirx
+from tuner.ops.conv1d import Conv1d
 from tuner.ops.conv2d import Conv2d
 from warmtune._runtime.device import Device
 
@@ -37,6 +39,12 @@ class StaticParams(NamedTuple):
     band: int
     """The output rows of a task."""
     raster: int
+    length: int
+    """The outputs that a task takes from each of its rows."""
+
+    @property
+    def segments(self) -> int:
+        return ceil_div(self.problem.out_size[1], self.length)
 
     @property
     def blocks(self) -> int:
@@ -49,7 +57,7 @@ class StaticParams(NamedTuple):
     @property
     def pitch(self) -> int:
         """The pixels in a row of scratch."""
-        return int(self.problem.seen(1, round_up(self.problem.out_size[1], self.pixels)))
+        return int(self.problem.seen(1, round_up(self.length, self.pixels)))
 
     @property
     def scratch_size(self) -> int:
@@ -61,7 +69,7 @@ class StaticParams(NamedTuple):
         return round_up(4 * self.blocks * self.width * self.problem.taps, 64)
 
 
-def _planner(w: Conv2d, device: Device) -> Planner | None:
+def _planner(w: Conv1d | Conv2d, device: Device) -> Planner | None:
     if not 1 < w.groups == w.in_channels == w.out_channels:
         return None
     q, unit = problem_of(w), UNITS[device.arch]
@@ -73,14 +81,17 @@ def _planner(w: Conv2d, device: Device) -> Planner | None:
         registers = pixels * count + count + 1
         if registers > unit.registers or (count - 1) * unit.lanes >= q.groups:
             return None
-        if pixels > max(2, w.out_width) or (band > KNOBS["tile_height"][0] and band >= 4 * w.out_height):
+        height, length = q.out_size
+        extent = ceil_div(length, pixels) if w.rank == 1 else height
+        if pixels > max(2, length) or (band > KNOBS["tile_height"][0] and band >= 4 * extent):
             return None
-        band = ceil_div(w.out_height, ceil_div(w.out_height, band))
-        f = StaticParams(q, unit.lanes, device.cores, pixels, count * unit.lanes, band, knobs["raster"])
+        length = min(length, band * pixels) if w.rank == 1 else length
+        band = ceil_div(height, ceil_div(height, band))
+        f = StaticParams(q, unit.lanes, device.cores, pixels, count * unit.lanes, band, knobs["raster"], length)
         if f.raster and min(f.blocks, f.bands) == 1:
             return None
-        tasks = q.images * f.bands * f.blocks
-        flops = 2.0 * tasks * band * round_up(w.out_width, pixels) * f.width * q.taps
+        tasks = q.images * f.segments * f.bands * f.blocks
+        flops = 2.0 * tasks * band * round_up(length, pixels) * f.width * q.taps
         share = min(1.0, pixels * count / 8) / 2
         footprint = Footprint(
             tasks, 1, registers, 4 * f.scratch_size, q.taps, flops, 4.0 * tasks * f.scratch_size, share
@@ -117,14 +128,16 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
         _pack(p, f, b)
     a, scratch, epilogue = p.tensor("a"), p.tensor("workspace", dtype), Epilogue(p, q.epilogue, q.dtype)
     order = (f.blocks, f.bands) if f.raster else (f.bands, f.blocks)
-    with shared_loop(p, f.cores, q.images, *order) as (thread, (image, outer, inner)):
+    with shared_loop(p, f.cores, q.images, f.segments, *order) as (thread, (image, segment, outer, inner)):
+        left = p.let(segment * f.length, "left")
+        length = p.let(minimum(q.out_size[1] - left, f.length), "length")
         block, top = (outer, inner * f.band) if f.raster else (inner, outer * f.band)
         rows, channels = p.let(minimum(q.out_size[0] - top, f.band), "rows"), _channels(p, f, block)
         staged, first = p.let(thread * f.scratch_size, "staged"), p.let(block * f.width, "first")
         sums = p.let(staged + q.seen(0, f.band) * f.pitch * f.width, "sums")
 
         with loop(p, q.seen(0, rows), "y") as row, loop(p, f.pitch, "x") as column:
-            y, x = top * q.stride[0] + row - q.padding[0], column - q.padding[1]
+            y, x = top * q.stride[0] + row - q.padding[0], left * q.stride[1] + column - q.padding[1]
             target = p.let(staged + (row * f.pitch + column) * f.width, "target")
             inside = every(y >= 0, y < q.size[0], x >= 0, x < q.size[1])
             with p.when(True if q.groups % f.width else tirx.Not(tirx.convert(inside))):
@@ -138,23 +151,23 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
 
         with loop(p, rows, "row") as row:
             _filter_row(p, f, scratch, staged + row * (q.stride[0] * f.pitch * f.width), sums, b, first * q.taps)
-            corner = p.let(image * q.out.image + (top + row) * q.out.y + first * q.out.group, "corner")
+            corner = p.let(image * q.out.image + (top + row) * q.out.y + left * q.out.x + first * q.out.group, "corner")
             if q.out.group == 1:
-                with loop(p, q.out_size[1], "x") as x:
+                with loop(p, length, "x") as x:
                     for at, lanes in sweep(p, channels, f.lanes):
                         epilogue.store(
                             scratch[span(sums + x * f.width + at, lanes)], corner + x * q.out.x + at, first + at
                         )
             else:
                 with loop(p, channels, "c") as c:
-                    for at, lanes in sweep(p, q.out_size[1], f.lanes):
+                    for at, lanes in sweep(p, length, f.lanes):
                         values = scratch[span(sums + at * f.width + c, lanes, f.width)]
                         epilogue.store(values, corner + c * q.out.group + at, first + c, along_channels=False)
 
 
 def _filter_row(p: Program, f: StaticParams, scratch: Array, inputs: Expr, sums: Expr, b: Array, weights: Expr) -> None:
     q, count = f.problem, f.width // f.lanes
-    with loop(p, ceil_div(q.out_size[1], f.pixels), "strip") as strip:
+    with loop(p, ceil_div(f.length, f.pixels), "strip") as strip:
         zero = splat(0, f.lanes, scratch.dtype)
         held = p.filled(vectors.vector_type(scratch.dtype, f.lanes), f.pixels * count, "held", zero)
         across = p.unrolled(q.kernel[1]) if q.kernel[1] <= _LONGEST_UNROLLED else loop(p, q.kernel[1], "x")
@@ -168,4 +181,4 @@ def _filter_row(p: Program, f: StaticParams, scratch: Array, inputs: Expr, sums:
             scratch[span(sums + strip * (f.pixels * f.width) + at * f.lanes, f.lanes)] = held[at]
 
 
-FAMILY = Family("cpu_depthwise", 1, (Conv2d,), KNOBS, _planner, _emit, generic=False)
+FAMILY = Family("cpu_depthwise", 1, (Conv1d, Conv2d), KNOBS, _planner, _emit, generic=False)
