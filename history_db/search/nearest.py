@@ -75,6 +75,18 @@ class NearestIndex:
     ) -> list[Near]:
         """Return the `count` nearest workloads of each device, nearest first. `only_here` keeps to this device."""
         self.refresh(connection, but_job_id)
+        return self.nearest_known(workload, device, count, only_here=only_here, first_release_only=first_release_only)
+
+    def nearest_known(
+        self,
+        workload: Workload,
+        device: Device,
+        count: int,
+        *,
+        only_here: bool = False,
+        first_release_only: bool = False,
+    ) -> list[Near]:
+        """Return what `nearest` would, as of the last refresh. A batch refreshes once."""
         with self._lock:
             groups = [
                 (group.device_pk, self._devices[group.device_pk], points)

@@ -73,8 +73,8 @@ _SELECT = sa.select(
     devices.c.toolchain,
 ).select_from(schedules.join(workloads).join(devices))
 _ON_DEVICE = _SELECT.where(schedules.c.device_pk == sa.bindparam("device_pk"))
-_IN_PLACE = _ON_DEVICE.where(schedules.c.workload_pk == sa.bindparam("workload_pk"))
-_CURRENT_BY_PK, _SERVED_BY_PK = _IN_PLACE.where(IS_CURRENT), _IN_PLACE.where(IS_SERVED)
+_CURRENT_BY_PK = _ON_DEVICE.where(IS_CURRENT, schedules.c.workload_pk == sa.bindparam("workload_pk"))
+_SERVED_BY_PKS = _SELECT.where(IS_SERVED, schedules.c.workload_pk.in_(sa.bindparam("pks", expanding=True)))
 _NAMED = workloads.alias("named")
 _NAMED_PKS = sa.select(_NAMED.c.pk).where(_NAMED.c.key.in_(sa.bindparam("keys", expanding=True)))
 _IS_LOGGED = sa.exists().where(outside_records.c.workload_pk == workloads.c.pk).label("is_logged")
@@ -107,9 +107,10 @@ def exact(connection: sa.Connection, keys: Collection[str], device_pk: int) -> d
     return {row.key: (_schedule(row), row.is_logged) for row in rows}
 
 
-def served(connection: sa.Connection, workload_pk: int, device_pk: int) -> Schedule | None:
-    row = connection.execute(_SERVED_BY_PK, {"workload_pk": workload_pk, "device_pk": device_pk}).first()
-    return _schedule(row) if row else None
+def served(connection: sa.Connection, places: Collection[tuple[int, int]]) -> dict[tuple[int, int], Schedule]:
+    """Return the schedule that is served at each of these (workload_pk, device_pk) that has one."""
+    rows = connection.execute(_SERVED_BY_PKS, {"pks": list({workload_pk for workload_pk, _ in places})})
+    return {place: _schedule(row) for row in rows if (place := (row.workload_pk, row.device_pk)) in places}
 
 
 def _current_row(connection: sa.Connection, workload_pk: int, device_pk: int) -> Row | None:

@@ -1,7 +1,6 @@
 """Finds the stored schedule for a workload, or else that of the nearest workload."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import sqlalchemy as sa
@@ -62,23 +61,40 @@ def _matches(
     service: Service, connection: sa.Connection, workloads: Sequence[Workload], target: StoredDevice
 ) -> list[Match | None]:
     winners = schedules.exact(connection, {workload.key for workload in workloads}, target.pk)
-    logged = outside.logged_among(connection, {workload.key for workload in workloads} - winners.keys())
-    logged |= {key for key, (_, is_logged) in winners.items() if is_logged}
-    served = functools.cache(functools.partial(schedules.served, connection))  # Many workloads share a neighbour.
+    missed = {workload.key: workload for workload in workloads if workload.key not in winners}
+    neighbours = _neighbours(service, connection, missed, target) if missed else {}
+    logged = outside.logged_among(connection, missed) | {key for key, (_, is_logged) in winners.items() if is_logged}
 
     def match(workload: Workload) -> Match | None:
         figures = outside.figures(connection, workload) if workload.key in logged else []
         if workload.key in winners:
             return Match(match="exact", distance=0.0, schedule=winners[workload.key][0], outside=figures)
-        # A client of the first release parses the neighbour's workload, so it must get an operator that it knows.
-        old_client = workload.in_first_release
-        # More than one is asked for, since a workload whose only schedule is waiting has no winner yet.
-        for near in service.index.nearest(connection, workload, target.device, 8, first_release_only=old_client):
-            if schedule := served(near.workload_pk, near.device_pk):
-                return Match(match="nearest", distance=near.distance, schedule=schedule, outside=figures)
+        if workload.key in neighbours:
+            distance, schedule = neighbours[workload.key]
+            return Match(match="nearest", distance=distance, schedule=schedule, outside=figures)
         return None
 
     return [match(workload) for workload in workloads]
+
+
+def _neighbours(
+    service: Service, connection: sa.Connection, missed: Mapping[str, Workload], target: StoredDevice
+) -> dict[str, tuple[float, Schedule]]:
+    """Return, by workload key, the distance and the schedule of the nearest workload that has a winner."""
+    service.index.refresh(connection)
+    # A client of the first release parses the neighbour's workload, so it must get one of the operators that it knows.
+    ranked = {
+        key: service.index.nearest_known(workload, target.device, 8, first_release_only=workload.in_first_release)
+        for key, workload in missed.items()
+    }
+    found: dict[str, tuple[float, Schedule]] = {}
+    # One round nearly always suffices, but a workload whose only schedule is waiting has no winner yet.
+    while tried := {key: nears.pop(0) for key, nears in ranked.items() if nears and key not in found}:
+        served = schedules.served(connection, {(near.workload_pk, near.device_pk) for near in tried.values()})
+        for key, near in tried.items():
+            if schedule := served.get((near.workload_pk, near.device_pk)):
+                found[key] = near.distance, schedule
+    return found
 
 
 def _named(connection: sa.Connection, workload: Workload, schedule_id: str) -> Match:
