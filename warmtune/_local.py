@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import site
 import socket
 import subprocess
 import sys
@@ -15,16 +14,16 @@ import httpx
 
 from warmtune._cache import Cache, default_folder
 from warmtune._client import Client
+from warmtune._runtime.children import ROOT, python_path
 from warmtune._transport import Transport
 
-_ROOT = Path(__file__).parents[1]
 _ADDRESS = "http://local-store.localhost"
 _STOP_S = 15.0
 
 
 def is_installed() -> bool:
     """Say whether this distribution has the service. The light one does not."""
-    return (_ROOT / "service" / "child.py").is_file()
+    return (ROOT / "service" / "child.py").is_file()
 
 
 class LocalClient(Client):
@@ -67,9 +66,6 @@ class ChildService(httpx.BaseTransport):
     def _start(self) -> None:
         if not is_installed():
             raise FileNotFoundError("it is not part of warmtune-client; set WARMTUNE_SERVER, or install warmtune")
-        # Named in PYTHONPATH, a folder of installed packages would come before the standard library.
-        in_site = str(_ROOT) in (*site.getsitepackages(), site.getusersitepackages())
-        search_path = filter(None, [None if in_site else str(_ROOT), os.environ.get("PYTHONPATH")])
         folder = Path(tempfile.mkdtemp(prefix="warmtune-"))
         try:
             # The socket listens before the child exists, so a request simply waits until the child is ready.
@@ -80,7 +76,7 @@ class ChildService(httpx.BaseTransport):
                     stdout=subprocess.DEVNULL,
                     pass_fds=[listener.fileno()],
                     start_new_session=True,
-                    env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path)},
+                    env={**os.environ, "PYTHONPATH": python_path()},
                 )
         except OSError:
             shutil.rmtree(folder)

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner.records import Config, StrategyName, Trial
-from tuner.search.seeds import choose_seeds
 from tuner.studies.knobs import Knobs
-from tuner.studies.search import StudySearch, new_cost_model, recall, timed
+from tuner.studies.search import StudySearch, new_cost_model, opening, recall, timed
 from tuner.studies.space import KnobSpace, Subject
 
 TABLE = Path(__file__).parents[1] / "results" / "triton-matmul-h100.json.gz"
@@ -59,7 +58,7 @@ def study(shape: Shape, history: Sequence[Run], count: int = 8, strategy: Strate
         timings = [(space.knobs.settings(trial.config), trial.latency_us) for trial in run.trials]
         pasts.append(recall(space, str(number), run.shape.space.subject, timings))
     prior = new_cost_model().informed_by(pasts)
-    seeds = list(choose_seeds(space, pasts, prior))
+    seeds = list(opening(space, pasts, prior, strategy))
     trials: list[Trial] = []
     while batch := StudySearch(space, strategy, space.knobs.size, seeds, prior, trials).propose(count):
         trials += [timed(config, shape.latencies_us[config], origin) for config, origin in batch]

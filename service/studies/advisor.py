@@ -11,10 +11,8 @@ from history_db.studies import studies, trials
 from service.studies.requests import StudyRequest
 from tuner.learning.cost_model import CostModel
 from tuner.search.progress import Candidate
-from tuner.search.seeds import choose_seeds
-from tuner.search.strategies import REQUIRED_SEEDS
 from tuner.studies.knobs import Knobs
-from tuner.studies.search import PastStudy, StudySearch, new_cost_model, recall, timed
+from tuner.studies.search import PastStudy, StudySearch, new_cost_model, opening, recall, timed
 from tuner.studies.space import KnobSpace
 
 NEIGHBOURS = 128
@@ -35,10 +33,10 @@ class Advisor:
         """Return the `seed_configs` of a new study, and as `seeds` the earlier studies that gave them."""
         space = KnobSpace(request.knobs, request.subject)
         neighbours, prior = self._history(request.kernel, space) if request.history else ([], None)
-        chosen = list(choose_seeds(space, neighbours, prior).items())[: REQUIRED_SEEDS[request.strategy]]
-        givers = sorted({past.key: past for _, past in chosen}.values(), key=lambda past: past.distance)
+        chosen = opening(space, neighbours, prior, request.strategy)
+        givers = sorted({past.key: past for past in chosen.values() if past}.values(), key=lambda past: past.distance)
         return {
-            "seed_configs": [space.knobs.settings(config) for config, _ in chosen],
+            "seed_configs": [space.knobs.settings(config) for config in chosen],
             "seeds": [{"study": past.key, "distance": past.distance, **vars(past.space.subject)} for past in givers],
         }
 

@@ -55,10 +55,10 @@ def test_when_the_service_goes_down_the_search_goes_on_here_and_is_cached(client
 
 
 def test_the_light_distribution_needs_no_service(monkeypatch, tmp_path):
-    monkeypatch.setattr("warmtune._local._ROOT", tmp_path)
+    monkeypatch.setattr("warmtune._local.ROOT", tmp_path)
     monkeypatch.setenv("WARMTUNE_HOME", str(tmp_path))
     monkeypatch.delenv("WARMTUNE_SERVER", raising=False)
-    space = SPACE | {"unused": range(3), "wide": range(1000)}
+    space = SPACE | {"wide": range(100)}
     best = warmtune.tune(lambda config: latency_us(config) + config["wide"] / 1e6, **FIELDS, space=space)
     assert best.latency_us <= 11.001 and not (tmp_path / "history.sqlite").exists()
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import site
 import socket
 import subprocess
 import sys
@@ -12,6 +11,8 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+from warmtune._runtime.children import python_path
 
 STOPPED_S = 3.0
 """How long a process that is being waited for may stay stopped."""
@@ -59,10 +60,6 @@ class Child:
     """Runs a module in a process group of its own, joined to this process by `connection`."""
 
     def __init__(self, module: str, environment: Mapping[str, str]) -> None:
-        root = str(Path(__file__).parents[2])
-        # Named in PYTHONPATH, a folder of installed packages would come before the standard library.
-        installed = root in (*site.getsitepackages(), site.getusersitepackages())
-        path = filter(None, [None if installed else root, os.environ.get("PYTHONPATH")])
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -71,7 +68,7 @@ class Child:
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(path), "OPENBLAS_NUM_THREADS": "1", **environment},
+                env={**os.environ, "PYTHONPATH": python_path(), "OPENBLAS_NUM_THREADS": "1", **environment},
             )
         self.pid = self._process.pid
         self.connection = Connection(ours.detach())

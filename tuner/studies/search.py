@@ -8,16 +8,18 @@ from dataclasses import dataclass
 
 import xgboost
 
-from tuner.learning.cost_model import CostModel
+from tuner.learning.cost_model import CostModel, predict
 from tuner.records import Config, Origin, StopReason, StrategyName, Trial
 from tuner.search.progress import Candidate, Progress
+from tuner.search.seeds import choose_seeds
 from tuner.search.stopping import Patience
 from tuner.search.strategies import REQUIRED_SEEDS, Strategy, make_strategy
 from tuner.studies.knobs import Settings
 from tuner.studies.space import VERSION, KnobSpace, Subject
 
-PATIENCE = {True: Patience(8, 16, 0.01), False: Patience(24, 32, 0.005)}
+PATIENCE = {True: Patience(8, 12, 0.02), False: Patience(24, 32, 0.005)}
 """When a study ends, with history and without. Its trials cost far more than a job's, so it ends sooner."""
+FIRST_ROUND = 8
 _LEAST_ROUND = 2
 
 
@@ -49,6 +51,25 @@ def new_cost_model() -> CostModel[PastStudy]:
     return CostModel(lambda past: past.space)
 
 
+def opening(
+    space: KnobSpace, neighbours: Sequence[PastStudy], prior: xgboost.Booster | None, strategy: StrategyName
+) -> dict[Config, PastStudy | None]:
+    """The configs that a study tries first, each with the neighbour that it came from, if any.
+
+    The cost model's favourites resemble each other, so they are all slow when it is wrong. The neighbours' fastest
+    configs are therefore chosen without it. It fills the round, and sorts all but the closest neighbour's fastest.
+    """
+    chosen: dict[Config, PastStudy | None] = {}
+    chosen |= itertools.islice(choose_seeds(space, neighbours, None).items(), REQUIRED_SEEDS[strategy])
+    if not chosen or prior is None:
+        return chosen
+    configs = list(dict.fromkeys([*chosen, *space.sample()]))
+    ranking = [configs[place] for place in predict(prior, space.features(configs)).argsort(kind="stable")]
+    favourites = [config for config in ranking if config not in chosen][: max(FIRST_ROUND - len(chosen), 0)]
+    first, *others = *chosen, *favourites
+    return {config: chosen.get(config) for config in (first, *sorted(others, key=ranking.index))}
+
+
 class StudySearch:
     """Says what a study should try next, and whether it has ended."""
 
@@ -64,8 +85,7 @@ class StudySearch:
     ) -> None:
         """`trials` are in the order in which they were told. The `pending` configs were offered and not yet told."""
         self._space, self._strategy_name, self._max_trials = space, strategy, max_trials
-        self._seeded, self._prior, self._pending = bool(seeds), prior, len(pending)
-        self._required_seeds = seeds[: REQUIRED_SEEDS[strategy]]
+        self._seeds, self._prior, self._pending = seeds, prior, len(pending)
         self._patience = PATIENCE[bool(seeds) and prior is not None]
         self._progress = Progress(cheap_trial=1.0)
         for trial in trials:
@@ -90,7 +110,7 @@ class StudySearch:
             return []
         needed = max(math.ceil(self._patience.least - progress.stale_trials), _LEAST_ROUND)
         room = min(count, needed - self._pending, self._max_trials - len(progress.taken))
-        seeds = [Candidate(config, "seed") for config in self._required_seeds]
+        seeds = [Candidate(config, "seed") for config in self._seeds]
         chosen: list[Candidate] = []
         for candidate in itertools.chain(seeds, self._strategy.proposals()):
             if len(chosen) >= room:
@@ -102,7 +122,7 @@ class StudySearch:
 
     def _has_converged(self) -> bool:
         progress = self._progress
-        may_end = progress.stale_trials >= self._patience.least and progress.taken.issuperset(self._required_seeds)
+        may_end = progress.stale_trials >= self._patience.least and progress.taken.issuperset(self._seeds)
         return may_end and self._strategy.converged()
 
     @functools.cached_property
@@ -111,5 +131,5 @@ class StudySearch:
         seed = len(self._progress.trials)
         name, patience = self._strategy_name, self._patience
         return make_strategy(
-            name, self._space, self._progress, seed, self._prior, seeded=self._seeded, patience=patience
+            name, self._space, self._progress, seed, self._prior, seeded=bool(self._seeds), patience=patience
         )
