@@ -11,19 +11,24 @@ from tuner.models.network import read_network
 from warmtune._runtime.detect import local_devices
 from warmtune._runtime.model import CompiledModel
 
-CPU = local_devices()[-1]
 LOWEST = float(np.finfo(np.float32).min)
 TRIANGLE = np.tri(12, dtype=bool)
 
 
-def checked(folder, builder, *outputs, opset=17):
-    """Return the network, having compared it with ONNX Runtime both with tuned kernels and without."""
-    network = read_network(builder.save(folder / "m.onnx", *outputs, opset=opset), {})
-    for kernels in (any_kernels(network, CPU.device, folder), {}):
-        manifest = compile_network(network, kernels, CPU, folder / "out")
-        assert set(manifest.kernels.values()) == {workload.label for workload in kernels}
-        assert worst_error(CompiledModel(folder / "out"), network) < 1e-5
-    return network
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def checked(request, tmp_path):
+    """Give a function that returns a network, having compared it with ONNX Runtime with tuned kernels and without."""
+    local = next((each for each in local_devices() if each.device.kind == request.param), None) or pytest.skip("no GPU")
+
+    def check(builder, *outputs):
+        network = read_network(builder.save(tmp_path / "m.onnx", *outputs, opset=17), {})
+        for kernels in (any_kernels(network, local.device, tmp_path), {}):
+            manifest = compile_network(network, kernels, local, tmp_path / "out")
+            assert set(manifest.kernels.values()) == {workload.label for workload in kernels}
+            assert worst_error(CompiledModel(tmp_path / "out"), network) < 1e-5
+        return network
+
+    return check
 
 
 def of_kind(network, op):
@@ -61,52 +66,52 @@ MASKS = {
 
 
 @pytest.mark.parametrize(("masked", "wanted"), MASKS.values(), ids=MASKS)
-def test_a_mask_becomes_the_least_that_means_the_same(tmp_path, masked, wanted):
+def test_a_mask_becomes_the_least_that_means_the_same(checked, masked, wanted):
     b = Builder()
     q, k, v = (b.input(name, [2, 4, 12, 8]) for name in "qkv")
-    (attention,) = of_kind(checked(tmp_path, b, attend(b, q, k, v, lambda scores: masked(b, scores))), "attention")
+    (attention,) = of_kind(checked(b, attend(b, q, k, v, lambda scores: masked(b, scores))), "attention")
     assert (attention.causal, attention.window, attention.mask) == wanted
     assert attention.scale == pytest.approx(1 / 3)
 
 
-def test_repeated_key_heads_are_read_once(tmp_path):
+def test_repeated_key_heads_are_read_once(checked):
     b = Builder()
     k, v = (b.Reshape(b.Expand(b.input(name, [2, 2, 1, 20, 8]), [2, 2, 3, 20, 8]), [2, 6, 20, 8]) for name in "kv")
-    (attention,) = of_kind(checked(tmp_path, b, attend(b, b.input("q", [2, 6, 5, 8]), k, v)), "attention")
+    (attention,) = of_kind(checked(b, attend(b, b.input("q", [2, 6, 5, 8]), k, v)), "attention")
     assert (attention.heads, attention.kv_heads, attention.q_len, attention.kv_len) == (6, 2, 5, 20)
 
 
-def test_three_projections_of_one_tensor_become_one_that_attention_reads_in_place(tmp_path):
+def test_three_projections_of_one_tensor_become_one_that_attention_reads_in_place(checked):
     b = Builder()
     x = b.input("x", [2, 40, 32])
     projections = (b.Add(b.MatMul(x, b.random(32, 32, scale=0.2)), b.random(32)) for _ in "qkv")
     mixed = attend(b, *(b.Transpose(b.Reshape(each, [2, 40, 4, 8]), perm=[0, 2, 1, 3]) for each in projections))
     merged = b.Reshape(b.Transpose(mixed, perm=[0, 2, 1, 3]), [80, 32])
-    network = checked(tmp_path, b, b.MatMul(merged, b.random(32, 32)))
+    network = checked(b, b.MatMul(merged, b.random(32, 32)))
     assert [workload.op for workload in network.workloads] == ["matmul", "attention", "matmul"]
     assert not network.inventory.untuned
 
 
-def test_attention_whose_weights_are_an_output_is_not_fused(tmp_path):
+def test_attention_whose_weights_are_an_output_is_not_fused(checked):
     b = Builder()
     weights = b.Softmax(b.MatMul(b.input("q", [2, 12, 8]), b.input("k", [2, 8, 12])), axis=-1)
-    assert not of_kind(checked(tmp_path, b, b.MatMul(weights, b.input("v", [2, 12, 8])), weights), "attention")
+    assert not of_kind(checked(b, b.MatMul(weights, b.input("v", [2, 12, 8])), weights), "attention")
 
 
-def test_a_gate_and_its_two_products_are_one_kernel(tmp_path):
+def test_a_gate_and_its_two_products_are_one_kernel(checked):
     b = Builder()
     x = b.input("x", [3, 5, 16])
     up, gate = b.MatMul(x, b.random(16, 24)), b.MatMul(x, b.random(16, 24))
-    network = checked(tmp_path, b, b.Mul(up, b.Mul(gate, b.Sigmoid(gate))))
+    network = checked(b, b.Mul(up, b.Mul(gate, b.Sigmoid(gate))))
     assert [(workload.op, workload.activation) for workload in network.workloads] == [("gated_matmul", "silu")]
 
 
-def test_any_function_of_a_product_joins_it_unless_a_step_is_used_elsewhere(tmp_path):
+def test_any_function_of_a_product_joins_it_unless_a_step_is_used_elsewhere(checked):
     b = Builder()
     x = b.input("x", [6, 16])
     first, second = b.MatMul(x, b.random(16, 8)), b.MatMul(x, b.random(16, 12))
     shared = b.Tanh(second)
-    network = checked(tmp_path, b, b.Mul(first, b.Tanh(first)), b.Mul(second, shared), shared)
+    network = checked(b, b.Mul(first, b.Tanh(first)), b.Mul(second, shared), shared)
     assert [workload.epilogue for workload in of_kind(network, "matmul")] == [("x * tanh(x)",), ()]
 
 
@@ -119,11 +124,11 @@ CONVOLUTIONS = {
 
 
 @pytest.mark.parametrize("op", CONVOLUTIONS)
-def test_every_convolution_has_channels_last_and_takes_in_its_batch_norm(tmp_path, op):
+def test_every_convolution_has_channels_last_and_takes_in_its_batch_norm(checked, op):
     b, (node, shape, filters, window) = Builder(), CONVOLUTIONS[op]
     y = getattr(b, node)(b.input("x", shape), b.random(*filters), group=2, **window)
     y = b.BatchNormalization(y, *(b.random(6, scale=0.2, mean=mean) for mean in (1, 0, 0, 1)))
-    (convolution,) = of_kind(checked(tmp_path, b, b.Relu(y)), op)
+    (convolution,) = of_kind(checked(b, b.Relu(y)), op)
     assert (convolution.layout[-1], convolution.epilogue) == ("C", ("bias", "relu"))
 
 
@@ -143,15 +148,15 @@ LEFTOVERS = {
 
 
 @pytest.mark.parametrize("spell", LEFTOVERS.values(), ids=LEFTOVERS)
-def test_what_no_other_operator_covers_is_tuned_as_formulas(tmp_path, spell):
+def test_what_no_other_operator_covers_is_tuned_as_formulas(checked, spell):
     b = Builder()
-    assert of_kind(checked(tmp_path, b, spell(b, b.input("x", [2, 8, 16, 16]))), "formula")
+    assert of_kind(checked(b, spell(b, b.input("x", [2, 8, 16, 16]))), "formula")
 
 
-def test_equal_formulas_are_one_workload_and_a_scan_is_reported_as_untuned(tmp_path):
+def test_equal_formulas_are_one_workload_and_a_scan_is_reported_as_untuned(checked):
     b = Builder()
     x, y = b.input("x", [64, 64]), b.input("y", [64, 64])
-    network = checked(tmp_path, b, b.Sin(x), b.Sin(y), b.CumSum(x, np.int64(1)))
+    network = checked(b, b.Sin(x), b.Sin(y), b.CumSum(x, np.int64(1)))
     assert list(network.workloads.values()) == [2]
     assert list(network.inventory.untuned) == ["cumsum 64×64 float32"]
 
