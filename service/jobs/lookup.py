@@ -60,21 +60,22 @@ def _look_up(service: Service, workloads: Sequence[Workload], device: str) -> tu
 def _matches(
     service: Service, connection: sa.Connection, workloads: Sequence[Workload], target: StoredDevice
 ) -> list[Match | None]:
-    winners = schedules.exact(connection, {workload.key for workload in workloads}, target.pk)
-    missed = {workload.key: workload for workload in workloads if workload.key not in winners}
+    keys = [workload.key for workload in workloads]
+    winners = schedules.exact(connection, set(keys), target.pk)
+    missed = {key: workload for key, workload in zip(keys, workloads, strict=True) if key not in winners}
     neighbours = _neighbours(service, connection, missed, target) if missed else {}
     logged = outside.logged_among(connection, missed) | {key for key, (_, is_logged) in winners.items() if is_logged}
 
-    def match(workload: Workload) -> Match | None:
-        figures = outside.figures(connection, workload) if workload.key in logged else []
-        if workload.key in winners:
-            return Match(match="exact", distance=0.0, schedule=winners[workload.key][0], outside=figures)
-        if workload.key in neighbours:
-            distance, schedule = neighbours[workload.key]
+    def match(key: str, workload: Workload) -> Match | None:
+        figures = outside.figures(connection, workload) if key in logged else []
+        if key in winners:
+            return Match(match="exact", distance=0.0, schedule=winners[key][0], outside=figures)
+        if key in neighbours:
+            distance, schedule = neighbours[key]
             return Match(match="nearest", distance=distance, schedule=schedule, outside=figures)
         return None
 
-    return [match(workload) for workload in workloads]
+    return list(map(match, keys, workloads))
 
 
 def _neighbours(
