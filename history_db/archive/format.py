@@ -219,6 +219,10 @@ class OutsideRecord(_Part):
 class KnobsPart(_Part):
     values: study_fields.Grid
     rows: Annotated[list[Annotated[list[int], Field(fail_fast=True)]], Field(fail_fast=True)] | None
+    """Each row has a place for each knob, in the order of the knobs' names."""
+
+    def parsed(self) -> Knobs:
+        return Knobs({name: self.values[name] for name in sorted(self.values)}, self.rows)
 
 
 class StudyRecord(_Part):
@@ -243,7 +247,7 @@ class StudyRecord(_Part):
 
     @model_validator(mode="after")
     def _check_best(self) -> Self:
-        knobs = Knobs(**dict(self.knobs))
+        knobs = self.knobs.parsed()
         if (self.status == "succeeded") != (self.best is not None):
             raise ValueError("a study has a best config if it has succeeded, and only then")
         if self.best and knobs.find(self.best.config) is None:

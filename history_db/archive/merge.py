@@ -23,7 +23,6 @@ from history_db.tables import jobs, schedules, workloads
 from history_db.winners.schedules import CLEAR_WIN, HAS_LIBRARY, IS_CURRENT
 from history_db.workloads import decode
 from tuner.ops import Workload
-from tuner.studies.knobs import Knobs
 from tuner.studies.space import Subject
 
 _BATCH = 500
@@ -146,7 +145,7 @@ class _Merger:
         for record in batch:
             subject = Subject(record.version, record.device_name, record.shape)
             columns = record.model_dump(exclude={"type", "kernel", "version", "device_name", "shape", "knobs"})
-            knobs = Knobs(**dict(record.knobs))
+            knobs = record.knobs.parsed()
             studies.add(connection, record.kernel, subject, knobs, **columns, seed_configs=[], imported=True)
         return len(batch)
 

@@ -192,6 +192,8 @@ def test_an_export_is_of_version_2_only_if_it_has_studies(store, tmp_path):
         "/v1/import", content=content.replace(b'"best":{"config":{"depth":3', b'"best":{"config":{"depth":9')
     )
     assert tampered.status_code == 422 and "not one of the study's" in tampered.text
+    reordered = (json.loads(line, object_pairs_hook=lambda pairs: dict(pairs[::-1])) for line in content.splitlines())
+    content = "\n".join(map(json.dumps, reordered))
     assert version == 2 and other.client.post("/v1/import", content=content).json()["added"]["study"] == 2
     for study in studies:
         path = f"/v1/studies/{study['id']}"

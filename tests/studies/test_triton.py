@@ -235,3 +235,19 @@ def test_torch_compile_tunes_and_checks_too(tuned, monkeypatch, dynamic):
         assert torch.equal(compiled(x, y), 2 * (x + y))
     (winner,) = kernel.traced_cache.values()
     assert len(timed) == 2 and winner.kwargs["FAULT"] == RIGHT
+
+
+def test_a_kernel_inside_an_operator_is_tuned_when_that_is_traced(tuned, timer):
+    from torch._higher_order_ops.triton_kernel_wrap import TraceableTritonKernelWrapper
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    kernel = tuned(add if DEVICE == "cuda" else Traceable(add.fn), FAULTY)
+
+    def the_sum(x, y):
+        out = torch.empty_like(x)
+        TraceableTritonKernelWrapper(kernel, None, None)[timer.grid](x, y, out, 100)  # as `wrap_triton` does on a GPU
+        return out
+
+    x, y, _ = vectors()
+    assert torch.equal(make_fx(the_sum, tracing_mode="fake")(x, y)(x, y), x + y)
+    assert len(timer.timed) == 2 and next(iter(kernel.traced_cache.values())).kwargs["FAULT"] == RIGHT

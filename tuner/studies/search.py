@@ -66,7 +66,7 @@ def opening(
     configs = list(dict.fromkeys([*chosen, *space.sample()]))
     ranking = [configs[place] for place in predict(prior, space.features(configs)).argsort(kind="stable")]
     favourites = [config for config in ranking if config not in chosen][: max(FIRST_ROUND - len(chosen), 0)]
-    first, *others = [*chosen, *favourites]
+    first, *others = list(chosen) + favourites
     return {config: chosen.get(config) for config in (first, *sorted(others, key=ranking.index))}
 
 
