@@ -95,11 +95,9 @@ class Case(NamedTuple):
     shapes: Sequence[tuple[int, ...]]
     """The first is tuned from nothing and again after an edit. The last is the new shape."""
     space: Mapping[str, Sequence[int]]
-    wider: Mapping[str, Sequence[int]]
-    """The knobs that have more values in the wide list of configs."""
 
-    def configs(self, wide: bool) -> list[Any]:
-        return list(map(make_config, sample({**self.space, **(self.wider if wide else {})}, 4096)))
+    def configs(self) -> list[Any]:
+        return list(map(make_config, sample(self.space, 4096)))
 
 
 CASES = {
@@ -109,7 +107,6 @@ CASES = {
         _call_matmul,
         [(2048, 4096, 4096), (256, 4096, 4096), (1024, 1024, 2048), (4096, 2048, 1024), (1536, 3072, 2048)],
         {"BM": [32, 64, 128], "BN": [64, 128], "BK": [64, 128], "num_warps": [4, 8], "num_stages": [2, 3, 4, 5]},
-        {"BM": [16, 32, 64, 128], "BN": [32, 64, 128], "BK": [32, 64, 128]},
     ),
     "attention": Case(
         attention,
@@ -117,7 +114,6 @@ CASES = {
         _call_attention,
         [(32, 2048), (64, 512), (16, 4096), (128, 1024), (48, 1536)],
         {"BM": [32, 64, 128], "BN": [32, 64, 128], "num_warps": [4, 8], "num_stages": [2, 3, 4]},
-        {"BM": [16, 32, 64, 128], "BN": [16, 32, 64, 128], "num_stages": [1, 2, 3, 4, 5]},
     ),
     "norm": Case(
         norm,
@@ -125,6 +121,5 @@ CASES = {
         _call_norm,
         [(8192, 4096), (2048, 8192), (16384, 1024), (4096, 2048), (6144, 3072)],
         {"ROWS": [1, 2, 4], "BLOCK": [256, 512, 1024, 2048, 4096], "num_warps": [2, 4, 8, 16]},
-        {"BLOCK": [64, 128, 256, 512, 1024, 2048, 4096], "ROWS": [1, 2, 4, 8], "num_warps": [2, 4, 8, 16, 32]},
     ),
 }

@@ -1,10 +1,9 @@
 """Times `warmtune.autotune` against `triton.autotune` on a GPU, with the same kernels and configs.
 
-    python -m benchmarks.studies.live [--wide] [matmul attention norm]
+    python -m benchmarks.studies.live [matmul attention norm]
 
 Each kernel and tuner has a process and an empty cache of its own. The processes compile side by side and take turns on
-the GPU, and waiting for a turn is not counted. With `--wide` there are more configs, and only the new shape is
-compared, so Triton's tuner has its configs compiled beforehand.
+the GPU, and waiting for a turn is not counted.
 """
 
 import argparse
@@ -16,7 +15,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,10 +73,10 @@ def edited(kernel: Any) -> Any:
     return copy
 
 
-def run_triton(name: str, wide: bool, folder: Path, results: Any) -> None:
+def run_triton(name: str, folder: Path, results: Any) -> None:
     """Tune an edited kernel, which for Triton is the same as a new one, and then a new shape."""
     case, turns = CASES[name], _set_up(folder, f"{name}-triton")
-    tuner = triton.autotune(case.configs(wide), case.key)(edited(case.kernel))
+    tuner = triton.autotune(case.configs(), case.key)(edited(case.kernel))
     bench = tuner._bench
 
     def bench_in_turn(*args: Any, config: Any, **kwargs: Any) -> Any:
@@ -86,16 +84,8 @@ def run_triton(name: str, wide: bool, folder: Path, results: Any) -> None:
         with turns.turn():
             return bench(*args, config=config, **kwargs)
 
-    def only_compile(*args: Any, config: Any, **kwargs: Any) -> list[float]:
-        tuner.fn.run(*args, **kwargs | {"warmup": True}, **config.all_kwargs())
-        return [0.0]
-
     with turns.turn():
         launches = {"edited kernel": case.call(*case.shapes[0]), "new shape": case.call(*case.shapes[-1])}
-    if wide:
-        tuner._bench = only_compile
-        with ThreadPoolExecutor(8) as pool, triton.AsyncCompileMode(pool):
-            launches.pop("edited kernel")(tuner)
     tuner._bench = bench_in_turn
     for phase, launch in launches.items():
         tuned = Tuned(turns.seconds(launch, tuner), tuner.best_config)
@@ -104,7 +94,7 @@ def run_triton(name: str, wide: bool, folder: Path, results: Any) -> None:
     results.put(None)
 
 
-def run_warmtune(name: str, wide: bool, folder: Path, results: Any) -> None:
+def run_warmtune(name: str, folder: Path, results: Any) -> None:
     """Tune the shapes in order from an empty store, then an edited kernel, and compare with Triton's results."""
     case, turns = CASES[name], _set_up(folder, f"{name}-warmtune")
     compile_configs = Call.compile
@@ -122,7 +112,7 @@ def run_warmtune(name: str, wide: bool, folder: Path, results: Any) -> None:
     warmtune.tune(lambda _: 1.0, kernel="start", version="1", device="any", shape={}, space={"a": [1]}, client=client)
     print(f"{name}, warmtune: its service started in {time.perf_counter() - began:.1f} s", flush=True)
 
-    decorate = warmtune.autotune(case.configs(wide), case.key, client=client)
+    decorate = warmtune.autotune(case.configs(), case.key, client=client)
     original = decorate(case.kernel)
     steps = [(f"shape {shape}", original, shape) for shape in case.shapes[:-1]]
     steps += [
@@ -172,13 +162,12 @@ def _set_up(folder: Path, name: str) -> Turns:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", nargs="*", default=list(CASES))
-    parser.add_argument("--wide", action="store_true")
     options = parser.parse_args()
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
         queues = {name: context.Queue() for name in options.kernels}
         processes = [
-            context.Process(target=run, args=(name, options.wide, Path(folder), queue))
+            context.Process(target=run, args=(name, Path(folder), queue))
             for name, queue in queues.items()
             for run in (run_triton, run_warmtune)
         ]
