@@ -65,6 +65,11 @@ def test_an_edit_retires_only_the_binaries_that_depend_on_it(monkeypatch, edited
     assert {name for name in before if before[name] != after[name]} == stale
 
 
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_every_family_has_a_digest_of_its_code(kind):
+    assert {len(sources.source_digest(family.emit.__module__)) for family in families(kind).values()} == {64}
+
+
 def test_families_can_be_listed_and_planned_without_tvm():
     program = """
 import sys
