@@ -26,7 +26,8 @@ from tuner.ops import OPERATORS, Workload, parse_workload
 
 _SWITCHES = ("history", "compare", "force")
 _WHOLE_NUMBERS = ("max_trials", "seed", "priority")
-_FIRST_OP = "matmul"
+_USUAL_OPS = ("matmul", "conv2d")
+"""The form starts on the first of these, and their examples fill the fields that other operators share."""
 
 router = APIRouter(route_class=PageRoute)
 
@@ -41,7 +42,7 @@ def form_page(request: Request, service: TheService) -> Response:
     if "op" not in fields:
         workload = fields.pop("workload", "")
         again = _spelled(_pasted_workload(workload)) | {"force": "on"} if workload else {}
-        fields = _examples() | {"op": _FIRST_OP, "history": "on"} | again | fields
+        fields = _examples() | {"op": _USUAL_OPS[0], "history": "on"} | again | fields
     return _show(request, service, fields, {})
 
 
@@ -131,8 +132,13 @@ def _spelled(workload: Workload) -> dict[str, str]:
 
 def _examples() -> dict[str, str]:
     """Return the required fields of every operator's first example, so that the form is valid whichever is chosen."""
-    examples = (parse_workload(OPERATORS[op].examples[0]) for op in (*OPS, _FIRST_OP))
-    return {name: text for example in examples for name, text in _spelled(example).items()}
+    fields: dict[str, str] = {}
+    for op in (*_USUAL_OPS, *OPS):
+        example, declared = OPERATORS[op].examples[0], OPERATORS[op].request_fields()
+        for name, text in _spelled(parse_workload(example)).items():
+            if declared[name].is_required():  # One number for all axes suits convolutions of every rank.
+                fields.setdefault(name, text.partition("x")[0] if FIELDS[name].kind == "sizes" else text)
+    return fields
 
 
 def _in_form_order() -> list[WorkloadFieldInfo]:

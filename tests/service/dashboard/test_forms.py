@@ -4,11 +4,14 @@ import csv
 import io
 import json
 
+import pytest
+
 from service.http.auth import COOKIE
+from service.http.dashboard import form
 from service.reader import read_workloads
 from tests.fixtures import matmul
 from tests.service.dashboard.reading import MARKUP, element, new_token, part, populate, table, visit
-from tuner.ops import parse_workload
+from tuner.ops import OPERATORS, parse_workload
 
 MATMUL = {"op": "matmul", "m": "8", "n": "8", "k": "8", "history": "on"}
 CONV = {"op": "conv2d", "height": "9", "width": "9", "in_channels": "4", "out_channels": "4", "kernel": "3"}
@@ -180,3 +183,9 @@ def test_with_tokens_the_snippets_say_what_to_set(sqlite_store):
     assert all(
         "WARMTUNE_TOKEN to your token" in part(visit(sqlite_store, path), id) for id in ("with-client", "with-tvm")
     )
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_the_empty_form_is_valid_whichever_operator_is_chosen_and_sets_no_option(op):
+    workload = form._request(form._examples() | {"op": op}).workload
+    assert (workload.op, workload.dtype) == (op, "float32")
