@@ -36,7 +36,8 @@ def test_a_cnn_is_tuned_compiled_and_checked_and_a_second_run_searches_nothing(t
     assert first.returncode == 0, first.stderr
     rows = {line.split("  ")[0]: line.split()[-1] for line in first.stdout.splitlines() if line}
     assert rows["conv2d 2×5×5 16→16 1×1 NHWC float32 constant bias residual relu"] == "yes"
-    assert rows["max pool2d 2×5×5×16"] == "no"
+    assert [tuned for label, tuned in rows.items() if "max(" in label] == ["yes"]
+    assert rows["mean 2×1×1×16"] == "no"
     assert "against ONNX Runtime" in first.stdout
     assert "of the model's time is in tuned kernels" in first.stdout.splitlines()[0]
 
@@ -63,15 +64,15 @@ def test_a_transformer_block_is_tuned_compiled_and_checked(tmp_path):
     done = warmtune(tmp_path, transformer(tmp_path / "block.onnx"), *options)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    assert sum(layer["count"] for layer in report["layers"] if layer["tuned"]) == 9
+    assert sum(layer["count"] for layer in report["layers"] if layer["tuned"]) == 8
     assert len(report["errors"]) == 2
     assert max(report["errors"].values()) < 1e-5
 
 
 def test_a_dry_run_prints_workloads_and_touches_no_store(tmp_path):
     done = warmtune(tmp_path, cnn(tmp_path / "cnn.onnx"), "--dry-run", "--dtype", "float16")
-    assert [parse_workload(json.loads(line)).dtype for line in done.stdout.splitlines()] == ["float16"] * 4
-    assert "not tuned: 1 × max_pool2d 2×5×5×16 float16" in done.stderr
+    assert [parse_workload(json.loads(line)).dtype for line in done.stdout.splitlines()] == ["float16"] * 6
+    assert "not tuned: 1 × mean" in done.stderr
     assert not (tmp_path / "home").exists()
 
 

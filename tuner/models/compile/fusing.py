@@ -25,7 +25,7 @@ Larger constants go to the weights file, because a library cannot hold 2 GiB and
 
 def fuse_untuned(module: Any, target: Any, write: Callable[[memoryview], object]) -> tuple[Any, list[Tensor]]:
     """Return the fused module, and the weights that it takes after its inputs. `write` gets their bytes in order."""
-    module = settle(lower_untuned(rewrite(module, remove_markers)), rearrangements)
+    module = lower_untuned(rewrite(settle(module, rearrangements), remove_markers))
     module, weights = _lift_weights(module, write)
     passes = relax.transform
     pipeline = [
