@@ -1,7 +1,7 @@
 """Every CUDA family, on seeded random shapes, types, epilogues and knobs. Odd seeds test the generic build.
 
-On a GPU, `pytest -m gpu -n 8` shares the cases among processes, and `compute-sanitizer --target-processes all` in front
-of it checks their memory accesses.
+On a GPU, `pytest -m gpu -n 8` shares the cases among processes. To check their memory accesses, put
+`compute-sanitizer --target-processes all --report-api-errors no` in front and use `-n 3`, as many start too slowly.
 """
 
 import dataclasses

@@ -17,7 +17,9 @@ VALUES = np.arange(THREADS, dtype=np.float32)
 def reversed_by_a_block(flaw=None):
     """Reverses VALUES through shared memory."""
     require("g++")
-    p = Program({"main": {n: tirx.decl_buffer((THREADS,), "float32", n, layout=None) for n in ("x", "out")}}, [], 90)
+    p = Program(
+        {"main": {n: tirx.decl_buffer((THREADS,), "float32", n, layout=None) for n in ("x", "out")}}, [], {}, 90
+    )
     x, out = p.tensor("x"), p.tensor("out")
     with launch(p, 1, THREADS, 4 * THREADS, await_previous=flaw != "early") as at:
         ptx.copy_async(p, at.shared + 4 * at.thread + 2 * (flaw == "misaligned"), x.address(at.thread), 4)
