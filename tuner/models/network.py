@@ -18,6 +18,7 @@ from tuner.models.passes import folding, idioms, precision
 from tuner.models.passes.attention import fuse_attention
 from tuner.models.passes.graph import main_graph, name_of, rewrite, settle, without_repeats
 from tuner.models.passes.heads import join_projections
+from tuner.models.passes.rounding import mark_round_trips
 from tuner.models.passes.sharing import share_tied_weights
 from tuner.ops import Workload
 
@@ -80,4 +81,6 @@ def _rewritten(module: Any, dtype: str | None) -> Any:
         module = settle(module, folding.late_permutations, folding.rearrangements, folding.affine)
     if dtype is not None:
         module = without_repeats(precision.to_half(precision.narrow_masks(module, dtype), dtype))
+    else:
+        module = rewrite(module, mark_round_trips)
     return share_tied_weights(settle(module, join_projections, folding.rearrangements))

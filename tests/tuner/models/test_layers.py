@@ -166,3 +166,16 @@ def test_a_function_that_no_test_input_keeps_finite_stays_out_of_the_kernel(tmp_
     product = b.MatMul(b.input("x", [6, 16]), b.random(16, 8))
     network = read_network(b.save(tmp_path / "m.onnx", b.Log(b.Sub(product, 1e4))), {})
     assert [workload.epilogue for workload in network.workloads] == [()]
+
+
+def test_a_cast_to_a_half_type_and_back_still_rounds(checked):
+    b = Builder()
+    x = b.input("x", [64, 64])
+
+    def rounding_error(exact):
+        rounded = b.Transpose(b.Cast(exact, to=TensorProto.FLOAT16))
+        return b.Sub(b.Transpose(exact), b.Cast(rounded, to=TensorProto.FLOAT))
+
+    product = b.MatMul(x, np.eye(64, dtype=np.float32))
+    direct = b.Sub(product, b.Cast(b.Cast(product, to=TensorProto.FLOAT16), to=TensorProto.FLOAT))
+    assert of_kind(checked(b, rounding_error(x), direct), "formula")

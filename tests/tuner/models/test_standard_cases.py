@@ -24,6 +24,8 @@ from tuner.models.network import prepare_network
 from tuner.models.onnx.importer import translates
 from tuner.models.onnx.onnx_file import OnnxFile, fixed_inputs
 from tuner.models.onnx.simplify import simplify
+from tuner.models.passes.graph import rewrite
+from tuner.models.passes.sharing import remove_markers
 
 NOT_FOR_INFERENCE = re.compile(
     "ai_onnx|adagrad|adam|momentum|loss|entropy|string|regex|tfidf|image_decoder|window|melweight|sequence|optional"
@@ -58,7 +60,9 @@ def translate(case):
     proto.graph.initializer.extend(numpy_helper.from_array(as_array(given[name]), name) for name in sizes if name)
     file = OnnxFile(Path(case.name), proto, fixed_inputs(proto.graph, {}))
     network = prepare_network(file, simplify(file, translates), None)
-    return lower_untuned(network.module), [as_array(given[tensor.name]) for tensor in file.inputs]
+    return rewrite(lower_untuned(network.module), remove_markers), [
+        as_array(given[tensor.name]) for tensor in file.inputs
+    ]
 
 
 @relax.expr_functor.mutator

@@ -25,7 +25,7 @@ Larger constants go to the weights file, because a library cannot hold 2 GiB and
 
 def fuse_untuned(module: Any, target: Any, write: Callable[[memoryview], object]) -> tuple[Any, list[Tensor]]:
     """Return the fused module, and the weights that it takes after its inputs. `write` gets their bytes in order."""
-    module = lower_untuned(rewrite(settle(module, rearrangements), remove_markers))
+    module = lower_untuned(settle(module, rearrangements))
     module, weights = _lift_weights(module, write)
     passes = relax.transform
     pipeline = [
@@ -41,7 +41,7 @@ def fuse_untuned(module: Any, target: Any, write: Callable[[memoryview], object]
     ]
     try:
         with target:
-            return tvm.transform.Sequential(pipeline)(without_repeats(module)), weights
+            return rewrite(tvm.transform.Sequential(pipeline)(without_repeats(module)), remove_markers), weights
     except Exception as error:  # TVM's exceptions have no common base class.
         raise ModelError(f"TVM could not fuse the operators that have no tuned kernel: {first_line(error)}") from error
 

@@ -271,7 +271,11 @@ def compute_in_float32(module: Any) -> Any:
     def rule(graph: Graph, var: Expr, emit: Emit) -> Expr:
         call, name = graph.calls[var], name_of(graph.calls[var])
         operands = list(_operands(call))
-        if not any(dtype_of(x) in HALF_TYPES for x in operands) or name == "astype" or name.startswith("call_"):
+        if (
+            not any(dtype_of(x) in HALF_TYPES for x in operands)
+            or name == "astype"
+            or name.startswith(("call_", "builtin."))
+        ):
             return None
         is_exact = name in _MOVES or name.startswith("nn.max_pool")
         if not dtype_of(var) or (is_exact and not any(x in unrounded for x in operands)):

@@ -55,6 +55,6 @@ def share_tied_weights(module: Any) -> Any:
 
 
 def remove_markers(graph: Graph, var: Expr, _emit: Emit) -> Expr:
-    """Give the layers their tied weights back, once the winners are linked."""
+    """Remove the markers of tied weights and of roundings, once nothing more will be folded or fused."""
     marker = graph.call(var, "builtin.stop_lift_params")
     return None if marker is None else marker.args[0]
