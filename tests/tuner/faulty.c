@@ -6,9 +6,14 @@
 
 #define TENSOR(i) ((DLTensor*)((char*)args[i].v_obj + sizeof(TVMFFIObject)))
 
+static long elements(DLTensor* tensor) { return tensor->shape[0] * (tensor->ndim > 1 ? tensor->shape[1] : 1); }
+
 int __tvm_ffi_main(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
   float *a = TENSOR(0)->data, *b = TENSOR(1)->data, *out = TENSOR(2)->data, *workspace = TENSOR(3)->data;
-  int m = TENSOR(0)->shape[0], k = TENSOR(0)->shape[1], n = TENSOR(1)->shape[1], outputs = m * n, terms = k;
+  // A generic binary gets flat tensors, so the sizes come from the counts of their elements.
+  int outputs = elements(TENSOR(2)), k = 1;
+  while (k * k * outputs < elements(TENSOR(0)) * elements(TENSOR(1))) k++;
+  int n = elements(TENSOR(1)) / k, terms = k;
   static int calls;
 #if defined(CRASH)
   *(volatile int*)0 = 0;

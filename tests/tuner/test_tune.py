@@ -39,8 +39,8 @@ def remembering(workload, *configs):
     return (Neighbour(workload, CPU.device, 0.0, tuple(trials)),)
 
 
-def entry(tuner, workload, config):
-    return tuner.pools.binaries / f"{KernelSpace(workload, CPU.device).kernel(config).binary_key(generic=True)}.so"
+def entry(tuner, workload, config, *, generic=False):
+    return tuner.pools.binaries / f"{KernelSpace(workload, CPU.device).kernel(config).binary_key(generic=generic)}.so"
 
 
 @pytest.mark.parametrize("strategy", ["xgboost", "genetic"])
@@ -82,9 +82,11 @@ def test_seeds_come_first_and_a_control_uses_neither_them_nor_the_cache(tuner):
 @pytest.mark.parametrize(("fault", "status"), [("DROPS_A_TERM", "wrong"), ("CRASH", "crash")])
 def test_a_faulty_candidate_costs_one_trial_and_is_never_the_winner(tuner, tmp_path, fault, status):
     workload = SMALL.model_copy(update={"k": 40 + len(fault)})
-    config = KernelSpace(workload, CPU.device).sample()[0]
-    cache.publish(faulty_library(tmp_path, fault), "", entry(tuner, workload, config))
-    result, trials, _ = run(tuner, workload, neighbours=remembering(workload, config), trials=2)
+    config, *_, other = KernelSpace(workload, CPU.device).sample()
+    for generic in (False, True):
+        cache.publish(faulty_library(tmp_path, fault), "", entry(tuner, workload, config, generic=generic))
+    result, trials, _ = run(tuner, workload, neighbours=remembering(workload, config, other), trials=2)
+    entry(tuner, workload, config, generic=True).unlink()  # Other tests' shapes share it.
     assert [trial.status for trial in trials] == [status, "ok"]
     assert result.winner.config == trials[1].config
     with pytest.raises(KernelError, match=status):

@@ -23,6 +23,7 @@ from warmtune._runtime.views import view
 
 CPU = local_devices()[-1].device
 AWKWARD = (Path(__file__).parents[3] / "benchmarks/workloads/awkward.jsonl").read_text().splitlines()
+CONV = {"op": "conv2d", "height": 28, "width": 28, "in_channels": 64, "kernel": 3, "padding": 1, "layout": "NHWC"}
 
 
 def plans(name, workload, device):
@@ -31,28 +32,28 @@ def plans(name, workload, device):
     return [(Config.of(name, knobs), plan) for knobs in family.settings() if planner and (plan := planner(knobs))]
 
 
-def program(workload, device, config):
-    return write_program(KernelSpace(workload, device).kernel(config), generic=False)
+def program(workload, device, config, *, generic=False):
+    return write_program(KernelSpace(workload, device).kernel(config), generic=generic)
 
 
-def run(workload, device, config, inputs):
+def run(workload, device, config, inputs, *, generic=False):
     """The only output. Whichever vector set the program is written for, it is compiled for this host's."""
-    library = tvm.runtime.Executable(build_module(program(workload, device, config), CPU)).jit()
+    library = tvm.runtime.Executable(build_module(program(workload, device, config, generic=generic), CPU)).jit()
 
-    def call(function, inputs, outputs, _sizes):
-        library[function](*(view(x.ctypes.data, x.shape, x.dtype.name, "cpu", 0) for x in (*inputs, *outputs)))
+    def call(function, inputs, outputs, sizes):
+        library[function](*(view(x.ctypes.data, x.shape, x.dtype.name, "cpu", 0) for x in (*inputs, *outputs)), *sizes)
 
-    (out,) = run_kernel(KernelSpace(workload, device).kernel(config), call, inputs)
+    (out,) = run_kernel(KernelSpace(workload, device).kernel(config), call, inputs, generic=generic)
     return out
 
 
-def check(name, fields, rng):
+def check(name, fields, rng, *, generic=False):
     workload = parse_workload(fields)
     device = dataclasses.replace(CPU, arch=rng.choice(["avx512", "avx2", "neon"]), cores=rng.randint(1, CPU.cores))
     config, _ = rng.choice(plans(name, workload, device))
     inputs = reference.random_inputs(workload, rng.getrandbits(32))
-    out = run(workload, device, config, inputs)
-    assert reference.mismatch(workload, inputs, out) is None, (workload.key, device.arch, config)
+    out = run(workload, device, config, inputs, generic=generic)
+    assert reference.mismatch(workload, inputs, out) is None, (workload.key, device.arch, config, generic)
 
 
 def random_product(rng):
@@ -140,7 +141,28 @@ CASES = [
 )
 def test_random_shapes_and_knobs_match_the_reference(name, draw, seed):
     rng = random.Random(seed)
-    check(name, draw(rng), rng)
+    check(name, draw(rng), rng, generic=seed % 2 == 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "other_sizes"),
+    [
+        ("cpu_gemm", {"op": "matmul", "m": 128, "n": 768, "k": 768}, {"m": 201, "n": 50, "k": 1024, "batch": 3}),
+        ("cpu_gemm", {**CONV, "out_channels": 64}, {"height": 21, "out_channels": 96, "kernel": 5, "batch": 2}),
+        ("cpu_depthwise", {**CONV, "out_channels": 64, "groups": 64}, {"height": 45, "width": 17, "padding": 0}),
+        ("cpu_dot", {"op": "matmul", "m": 8, "n": 99, "k": 64, "transpose_b": True}, {"m": 70, "n": 9, "k": 33}),
+        ("cpu_rowwise", {"op": "softmax", "rows": 8, "cols": 128}, {"rows": 77, "cols": 1001}),
+        ("cpu_attention", {"op": "attention", "heads": 2, "q_len": 128, "head_dim": 64}, {"heads": 3, "q_len": 301}),
+    ],
+)
+def test_other_sizes_need_no_other_generic_binary(name, fields, other_sizes):
+    device = dataclasses.replace(CPU, cores=2)
+
+    def binaries(fields):
+        space = KernelSpace(parse_workload(fields), device)
+        return {space.kernel(config).binary_key(generic=True) for config in space.sample() if config.family == name}
+
+    assert binaries(fields) <= binaries(fields | other_sizes)
 
 
 @pytest.mark.parametrize("groups", [1, 8])

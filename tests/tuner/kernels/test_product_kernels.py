@@ -145,8 +145,9 @@ def test_a_strided_transposed_convolution_multiplies_no_inserted_zeros(family):
 @pytest.mark.parametrize("op", [*CONVOLUTIONS, "gated_matmul"])
 def test_cpu_output_matches_the_reference(op):
     rng = random.Random(0)
-    for workload in small_workloads(op, 3, **({} if op == "gated_matmul" else {"epilogue": ["bias", "residual"]})):
-        cpu.check("cpu_gemm", workload.model_dump(), rng)
+    fields = {} if op == "gated_matmul" else {"epilogue": ["bias", "residual"]}
+    for turn, workload in enumerate(small_workloads(op, 3, **fields)):
+        cpu.check("cpu_gemm", workload.model_dump(), rng, generic=turn == 1)
 
 
 @pytest.mark.parametrize(
@@ -158,8 +159,9 @@ def test_cpu_output_matches_the_reference(op):
         ("cpu_lines", LINE | {"in_channels": 1, "length": 5003, "kernel": 10, "stride": 3, "padding": [20, 7]}),
     ],
 )
-def test_the_cpus_special_families_match_the_reference(family, fields):
-    cpu.check(family, fields, random.Random(0))
+@pytest.mark.parametrize("generic", [False, True])
+def test_the_cpus_special_families_match_the_reference(family, fields, generic):
+    cpu.check(family, fields, random.Random(0), generic=generic)
 
 
 @pytest.mark.parametrize("fields", AWKWARD, ids=lambda fields: parse_workload(fields).label)

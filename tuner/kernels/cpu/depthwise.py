@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.epilogue import Epilogue
-from tuner.kernels.cpu.loops import loop, shared_loop, sweep
+from tuner.kernels.cpu.loops import is_one, loop, shared_loop, sweep
 from tuner.kernels.cpu.problem import Problem, problem_of
+from tuner.kernels.cpu.sizes import CompiledIn, join, split
 from tuner.kernels.cpu.vectors import UNITS, span, splat
 from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div, round_up
-from tuner.kernels.program import Array, Expr, Program, every, minimum
+from tuner.kernels.program import Array, Expr, Program, every, minimum, select
 from tuner.kernels.tir import tirx
 from tuner.ops.conv1d import Conv1d
 from tuner.ops.conv2d import Conv2d
@@ -29,10 +30,10 @@ With wider gaps nearly all would go unread, and `cpu_gemm` skips them.
 """
 
 
-class StaticParams(NamedTuple):
+class Params(NamedTuple):
     problem: Problem
     lanes: int
-    cores: int
+    threads: int
     pixels: int
     width: int
     """The channels of a task."""
@@ -41,6 +42,8 @@ class StaticParams(NamedTuple):
     raster: int
     length: int
     """The outputs that a task takes from each of its rows."""
+    ragged: bool
+    """Whether the last task has fewer channels."""
 
     @property
     def segments(self) -> int:
@@ -57,7 +60,8 @@ class StaticParams(NamedTuple):
     @property
     def pitch(self) -> int:
         """The pixels in a row of scratch."""
-        return int(self.problem.seen(1, round_up(self.length, self.pixels)))
+        pitch: int = self.problem.seen(1, round_up(self.length, self.pixels))
+        return pitch
 
     @property
     def scratch_size(self) -> int:
@@ -67,6 +71,12 @@ class StaticParams(NamedTuple):
     @property
     def weight_bytes(self) -> int:
         return round_up(4 * self.blocks * self.width * self.problem.taps, 64)
+
+
+_COMPILED_IN = CompiledIn(
+    always=("lanes", "pixels", "width", "problem.kernel", "problem.stride", "problem.dilation"),
+    if_one=("threads", "problem.a.group", "problem.out.group"),
+)
 
 
 def _planner(w: Conv1d | Conv2d, device: Device) -> Planner | None:
@@ -87,22 +97,24 @@ def _planner(w: Conv1d | Conv2d, device: Device) -> Planner | None:
             return None
         length = min(length, band * pixels) if w.rank == 1 else length
         band = ceil_div(height, ceil_div(height, band))
-        f = StaticParams(q, unit.lanes, device.cores, pixels, count * unit.lanes, band, knobs["raster"], length)
+        width = count * unit.lanes
+        f = Params(q, unit.lanes, device.cores, pixels, width, band, knobs["raster"], length, q.groups % width > 0)
         if f.raster and min(f.blocks, f.bands) == 1:
             return None
         tasks = q.images * f.segments * f.bands * f.blocks
+        f = f._replace(threads=min(device.cores, tasks))
         flops = 2.0 * tasks * band * round_up(length, pixels) * f.width * q.taps
         share = min(1.0, pixels * count / 8) / 2
         footprint = Footprint(
             tasks, 1, registers, 4 * f.scratch_size, q.taps, flops, 4.0 * tasks * f.scratch_size, share
         )
-        workspace = 4 * f.cores * f.scratch_size + (not q.constant_weights) * f.weight_bytes
-        return Plan(f, {}, footprint, workspace, q.constant_weights * f.weight_bytes)
+        workspace = 4 * f.threads * f.scratch_size + (not q.constant_weights) * f.weight_bytes
+        return Plan(*split(f, _COMPILED_IN), footprint, workspace, q.constant_weights * f.weight_bytes)
 
     return plan
 
 
-def _pack(p: Program, f: StaticParams, packed: Array) -> None:
+def _pack(p: Program, f: Params, packed: Array) -> None:
     """Write the weights as [block, tap, channel], zeros past the last channel."""
     q, source = f.problem, p.tensor("b")
     with loop(p, f.blocks, "block") as block, loop(p, q.taps, "tap") as tap:
@@ -112,26 +124,27 @@ def _pack(p: Program, f: StaticParams, packed: Array) -> None:
             packed[target + c] = vectors.load(source, (block * f.width + c) * q.taps + tap, 1, q.dtype)
 
 
-def _channels(p: Program, f: StaticParams, block: Expr) -> Expr:
-    groups = f.problem.groups
-    return p.let(minimum(groups - block * f.width, f.width), "channels") if groups % f.width else f.width
+def _channels(p: Program, f: Params, block: Expr) -> Expr:
+    return p.let(minimum(f.problem.groups - block * f.width, f.width), "channels") if f.ragged else f.width
 
 
-def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
+def _emit(p: Program, static: Params, sizes: Any) -> None:
+    f = join(static, sizes)
     q, dtype = f.problem, vectors.sum_type(f.problem.dtype)
     if q.constant_weights:
         with p.preparing():
             _pack(p, f, p.tensor("packed", dtype))
         b = p.tensor("packed", dtype)
     else:
-        b = p.tensor("workspace", dtype, 4 * f.cores * f.scratch_size)
+        b = p.tensor("workspace", dtype, 4 * f.threads * f.scratch_size)
         _pack(p, f, b)
     a, scratch, epilogue = p.tensor("a"), p.tensor("workspace", dtype), Epilogue(p, q.epilogue, q.dtype)
-    order = (f.blocks, f.bands) if f.raster else (f.bands, f.blocks)
-    with shared_loop(p, f.cores, q.images, f.segments, *order) as (thread, (image, segment, outer, inner)):
+    by_channels = f.raster > 0
+    order = p.let(select(by_channels, f.blocks, f.bands)), p.let(select(by_channels, f.bands, f.blocks))
+    with shared_loop(p, f.threads, q.images, p.let(f.segments), *order) as (thread, (image, segment, outer, inner)):
         left = p.let(segment * f.length, "left")
         length = p.let(minimum(q.out_size[1] - left, f.length), "length")
-        block, top = (outer, inner * f.band) if f.raster else (inner, outer * f.band)
+        block, top = select(by_channels, outer, inner), select(by_channels, inner, outer) * f.band
         rows, channels = p.let(minimum(q.out_size[0] - top, f.band), "rows"), _channels(p, f, block)
         staged, first = p.let(thread * f.scratch_size, "staged"), p.let(block * f.width, "first")
         sums = p.let(staged + q.seen(0, f.band) * f.pitch * f.width, "sums")
@@ -140,7 +153,7 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
             y, x = top * q.stride[0] + row - q.padding[0], left * q.stride[1] + column - q.padding[1]
             target = p.let(staged + (row * f.pitch + column) * f.width, "target")
             inside = every(y >= 0, y < q.size[0], x >= 0, x < q.size[1])
-            with p.when(True if q.groups % f.width else tirx.Not(tirx.convert(inside))):
+            with p.when(True if f.ragged else tirx.Not(tirx.convert(inside))):
                 scratch[span(target, f.width)] = splat(0, f.width, dtype)
             with p.when(inside):
                 start = p.let(image * q.a.image + y * q.a.y + x * q.a.x + first * q.a.group, "start")
@@ -152,7 +165,7 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
         with loop(p, rows, "row") as row:
             _filter_row(p, f, scratch, staged + row * (q.stride[0] * f.pitch * f.width), sums, b, first * q.taps)
             corner = p.let(image * q.out.image + (top + row) * q.out.y + left * q.out.x + first * q.out.group, "corner")
-            if q.out.group == 1:
+            if is_one(q.out.group):
                 with loop(p, length, "x") as x:
                     for at, lanes in sweep(p, channels, f.lanes):
                         epilogue.store(
@@ -165,7 +178,7 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
                         epilogue.store(values, corner + c * q.out.group + at, first + c, along_channels=False)
 
 
-def _filter_row(p: Program, f: StaticParams, scratch: Array, inputs: Expr, sums: Expr, b: Array, weights: Expr) -> None:
+def _filter_row(p: Program, f: Params, scratch: Array, inputs: Expr, sums: Expr, b: Array, weights: Expr) -> None:
     q, count = f.problem, f.width // f.lanes
     with loop(p, ceil_div(f.length, f.pixels), "strip") as strip:
         zero = splat(0, f.lanes, scratch.dtype)
@@ -181,4 +194,4 @@ def _filter_row(p: Program, f: StaticParams, scratch: Array, inputs: Expr, sums:
             scratch[span(sums + strip * (f.pixels * f.width) + at * f.lanes, f.lanes)] = held[at]
 
 
-FAMILY = Family("cpu_depthwise", 1, (Conv1d, Conv2d), KNOBS, _planner, _emit, generic=False)
+FAMILY = Family("cpu_depthwise", 1, (Conv1d, Conv2d), KNOBS, _planner, _emit)

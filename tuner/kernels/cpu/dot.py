@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.epilogue import Epilogue
 from tuner.kernels.cpu.loops import loop, shared_loop, sweep
-from tuner.kernels.cpu.problem import Problem, problem_of
+from tuner.kernels.cpu.problem import problem_of
+from tuner.kernels.cpu.sizes import CompiledIn, join, split
 from tuner.kernels.cpu.vectors import UNITS, splat
 from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div
-from tuner.kernels.program import Expr, Program, minimum
+from tuner.kernels.program import Expr, Program, minimum, select
 from tuner.ops.gated_matmul import GatedMatmul, weight_names
 from tuner.ops.matmul import Matmul
 from warmtune._runtime.device import Device
@@ -24,12 +25,21 @@ _SKINNY = 32
 """With both m and n above this, packing pays for itself."""
 
 
-class StaticParams(NamedTuple):
-    problem: Problem
+class Params(NamedTuple):
+    dtype: str
+    epilogue: tuple[str, ...]
+    gate: str | None
+    batch: int
+    m: int
+    n: int
+    k: int
     lanes: int
     threads: int
     rows: int
     columns: int
+
+
+_COMPILED_IN = CompiledIn(always=("lanes", "rows", "columns"), if_one=("threads",))
 
 
 def _planner(w: Matmul | GatedMatmul, device: Device) -> Planner | None:
@@ -51,42 +61,43 @@ def _planner(w: Matmul | GatedMatmul, device: Device) -> Planner | None:
         cached = min(w.m, w.n) * w.k * size_in_bytes(w.dtype)
         share = min(1.0, rows * width / 8, rows * width / (rows + width))
         footprint = Footprint(threads, 1, registers, cached, ceil_div(w.k, unit.lanes), flops, loaded, share)
-        return Plan(StaticParams(q, unit.lanes, threads, rows, columns), {}, footprint)
+        f = Params(q.dtype, q.epilogue, q.gate, q.groups, w.m, w.n, w.k, unit.lanes, threads, rows, columns)
+        return Plan(*split(f, _COMPILED_IN), footprint)
 
     return plan
 
 
-def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
-    q, dtype = f.problem, vectors.sum_type(f.problem.dtype)
-    a, weights = p.tensor("a"), [p.tensor(name) for name in weight_names(q.gate)]
-    epilogue, width = Epilogue(p, q.epilogue, q.dtype), f.columns * q.products
-    counts = (ceil_div(q.pixels, f.rows), ceil_div(q.n, f.columns))
-    wide = q.n > q.pixels
-    with shared_loop(p, f.threads, q.groups, *(counts[::-1] if wide else counts)) as (_, (group, outer, inner)):
-        row, column = (inner if wide else outer) * f.rows, (outer if wide else inner) * f.columns
+def _emit(p: Program, static: Params, sizes: Any) -> None:
+    f = join(static, sizes)
+    a, weights, dtype = p.tensor("a"), [p.tensor(name) for name in weight_names(f.gate)], vectors.sum_type(f.dtype)
+    epilogue, width = Epilogue(p, f.epilogue, f.dtype), f.columns * len(weights)
+    down, across, wide = ceil_div(f.m, f.rows), ceil_div(f.n, f.columns), f.n > f.m
+    order = select(wide, across, down), select(wide, down, across)
+    with shared_loop(p, f.threads, f.batch, *order) as (_, (group, outer, inner)):
+        row, column = select(wide, inner, outer) * f.rows, select(wide, outer, inner) * f.columns
 
-        def starts(base: Expr, first: Expr, count: int, extent: int) -> list[Expr]:
+        def starts(base: Expr, first: Expr, count: int, extent: Expr) -> list[Expr]:
             """Where each line starts. Lines past the end repeat the last one, and are never stored."""
-            return [p.let(base + minimum(first + line, extent - 1) * q.k, "start") for line in range(count)]
+            return [p.let(base + minimum(first + line, extent - 1) * f.k, "start") for line in range(count)]
 
-        rows = starts(group * q.a.group, row, f.rows, q.pixels)
-        columns = starts(group * q.b.group, column, f.columns, q.n)
+        rows = starts(group * (f.m * f.k), row, f.rows, f.m)
+        columns = starts(group * (f.n * f.k), column, f.columns, f.n)
         size = f.rows * width
         held = {n: p.filled(vectors.vector_type(dtype, n), size, "held", splat(0, n, dtype)) for n in (f.lanes, 1)}
-        for at, lanes in sweep(p, q.k, f.lanes):
-            left = [p.let(vectors.load(a, start + at, lanes, q.dtype), "a") for start in rows]
+        for at, lanes in sweep(p, f.k, f.lanes):
+            left = [p.let(vectors.load(a, start + at, lanes, f.dtype), "a") for start in rows]
             for j, (b, start) in enumerate(itertools.product(weights, columns)):
-                right = p.let(vectors.load(b, start + at, lanes, q.dtype), "b")
+                right = p.let(vectors.load(b, start + at, lanes, f.dtype), "b")
                 for i, value in enumerate(left):
                     held[lanes][i * width + j] = value * right + held[lanes][i * width + j]
         sums = p.array(dtype, size, "sums")
         for place in range(size):
             sums[place] = vectors.fold(p, held[f.lanes][place]) + held[1][place]
-        with loop(p, minimum(q.pixels - row, f.rows), "i") as i, loop(p, minimum(q.n - column, f.columns), "j") as j:
+        with loop(p, minimum(f.m - row, f.rows), "i") as i, loop(p, minimum(f.n - column, f.columns), "j") as j:
             value = sums[i * width + j]
-            if q.gate:
-                value = epilogue.gate(q.gate, value, sums[i * width + f.columns + j])
-            epilogue.store(value, group * q.out.group + (row + i) * q.n + column + j, column + j)
+            if f.gate:
+                value = epilogue.gate(f.gate, value, sums[i * width + f.columns + j])
+            epilogue.store(value, group * (f.m * f.n) + (row + i) * f.n + column + j, column + j)
 
 
-FAMILY = Family("cpu_dot", 1, (Matmul, GatedMatmul), KNOBS, _planner, _emit, generic=False)
+FAMILY = Family("cpu_dot", 1, (Matmul, GatedMatmul), KNOBS, _planner, _emit)

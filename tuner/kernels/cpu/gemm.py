@@ -10,70 +10,70 @@ copy; padding, a narrow type or `stage_input` has them copied once first. A thre
 A block of a transposed convolution belongs to one phase, and loops over that phase's taps only.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tuner.kernels.cpu import packing, vectors
 from tuner.kernels.cpu.epilogue import Epilogue
-from tuner.kernels.cpu.gemm_plan import KNOBS, StaticParams, planner
-from tuner.kernels.cpu.loops import index, loop, share, shared_loop, sweep, tap_loops, unravel
+from tuner.kernels.cpu.gemm_plan import KNOBS, Params, input_steps, planner
+from tuner.kernels.cpu.loops import index, is_one, is_ragged, loop, share, shared_loop, sweep, tap_loops, unravel
 from tuner.kernels.cpu.problem import Strides
+from tuner.kernels.cpu.sizes import join
 from tuner.kernels.cpu.vectors import span, splat
 from tuner.kernels.family import Family, ceil_div
 from tuner.kernels.products import PRODUCTS
 from tuner.kernels.program import Array, Expr, Program, cast, every, minimum, select
 from tuner.kernels.windows import Axis, Phase, Phases, flatten
 
-_UNROLL = 4
 _LINE = 16
 """The sums in a cache line."""
 _AHEAD = 24
 """The steps by which a panel is prefetched."""
 
 
-def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
+def _emit(p: Program, static: Params, sizes: Any) -> None:
+    f = join(static, sizes)
     q = f.problem
     dtype = vectors.sum_type(q.dtype)
     sums = p.tensor("workspace", dtype)
     a = p.tensor("workspace", dtype, f.offsets[0]) if f.staged else p.tensor("a")
     if f.staged:
-        packing.stage_input(p, q, a, f.lanes, f.cores)
+        packing.stage_input(p, q, a, f.lanes, f.staging_threads)
     if not f.packed:
         b = p.tensor("b")
     elif q.constant_weights:
         with p.preparing():
-            packing.pack_panels(p, q, p.tensor("packed", dtype), f.width, f.depth, f.lanes, f.cores)
+            packing.pack_panels(p, q, p.tensor("packed", dtype), f.width, f.depth, f.lanes, f.packing_threads)
         b = p.tensor("packed", dtype)
     else:
         b = p.tensor("workspace", dtype, f.offsets[1])
-        packing.pack_panels(p, q, b, f.width, f.depth, f.lanes, f.cores)
+        packing.pack_panels(p, q, b, f.width, f.depth, f.lanes, f.packing_threads)
     epilogue = Epilogue(p, q.epilogue, q.dtype)
-    turns = ceil_div(q.channels, f.depth)
 
     axes = list(map(Axis, q.size, q.out_size, q.phase_kernel, q.stride, q.padding, q.dilation))
     phases = Phases(p, axes, q.interleavings) if q.interleavings else None
-    order = (f.blocks_n, f.blocks_m) if f.raster else (f.blocks_m, f.blocks_n)
-    with shared_loop(p, f.cores, q.groups, *order, q.phases) as (thread, (group, outer, inner, number)):
+    by_panels = f.raster > 0
+    order = select(by_panels, f.blocks_n, f.blocks_m), select(by_panels, f.blocks_m, f.blocks_n)
+    with shared_loop(p, f.threads, q.groups, *order, q.phases) as (thread, (group, outer, inner, number)):
         phase = phases.split(number if isinstance(number, int) else cast(number, "int32"))[1] if phases else None
-        first_strip, strips = share(p, inner if f.raster else outer, f.blocks_m, f.strips)
-        first_panel, panels = share(p, outer if f.raster else inner, f.blocks_n, f.panels)
-        with loop(p, turns, "turn") as turn, loop(p, panels, "panel") as j, loop(p, strips, "strip") as i:
-            run, strip = unravel(p, first_strip + i, f.runs[0], f.strips // f.runs[0])
+        first_strip, strips = share(p, select(by_panels, inner, outer), f.blocks_m, f.strips)
+        first_panel, panels = share(p, select(by_panels, outer, inner), f.blocks_n, f.panels)
+        with loop(p, f.turns, "turn") as turn, loop(p, panels, "panel") as j, loop(p, strips, "strip") as i:
+            run, strip = unravel(p, first_strip + i, f.runs[0], f.strips_in_run)
             tile = _Tile(group, phase, run, p.let(strip * f.rows, "row"), p.let(first_panel + j, "panel"))
-            place = (j * f.block_size[0] + i) * (f.rows * f.width) if turns > 1 else 0
+            place = select(f.turns > 1, (j * f.strips_in_block + i) * (f.rows * f.width), 0)
             saved = p.let(thread * f.sums_size + place, "saved")
             held = p.filled(
                 vectors.vector_type(dtype, f.lanes), f.rows * f.width // f.lanes, "held", splat(0, f.lanes, dtype)
             )
             with p.when(turn > 0), p.unrolled(f.rows * f.width // f.lanes) as at:
                 held[at] = sums[span(saved + at * f.lanes, f.lanes)]
-            with p.when(turn >= turns - 1 if q.out.channel == 1 and not phase else False):
+            with p.when(turn >= f.turns - 1 if is_one(q.out.channel) and not phase else False):
                 _prefetch_outputs(p, f, tile, epilogue)
             _multiply(p, f, tile, p.let(turn * f.depth, "channel"), a, b, held)
             with p.unrolled(f.rows * f.width // f.lanes) as at:
                 sums[span(saved + at * f.lanes, f.lanes)] = held[at]
-            with p.when(turn >= turns - 1):
+            with p.when(turn >= f.turns - 1):
                 _finish(p, f, tile, sums, saved + _overlap(f, tile), epilogue)
 
 
@@ -90,35 +90,29 @@ Reader = Callable[[Sequence[Expr]], tuple[list[Expr], Expr]]
 """From a tap to where each row of a tile starts in the input, and an offset that all of them add."""
 
 
-def _pixels(f: StaticParams, tile: _Tile) -> list[Expr]:
+def _pixels(f: Params, tile: _Tile) -> list[Expr]:
     """Rows past the end repeat the last one, and are never stored."""
-    whole = f.runs[1] % f.rows or f.rows
+    whole = (f.runs[1] % f.rows or f.rows) if isinstance(f.runs[1], int) else 1
     rows = (tile.row + row if row < whole else minimum(tile.row + row, f.runs[1] - 1) for row in range(f.rows))
     return [row + tile.run * f.runs[1] for row in rows]
 
 
-def _window_reader(p: Program, f: StaticParams, tile: _Tile, first: Expr, strides: Strides) -> Reader:
+def _window_reader(p: Program, f: Params, tile: _Tile, first: Expr) -> Reader:
     """A forward convolution's rows all move by the same amount from tap to tap."""
     q = f.problem
-    axes = [q.staged(axis) if f.staged else q.padded(axis) for axis in range(len(q.size))]
-    outputs = strides._replace(axes=tuple(step * axis.stride for step, axis in zip(strides.axes, axes, strict=True)))
-    taps = strides._replace(axes=tuple(step * axis.dilation for step, axis in zip(strides.axes, axes, strict=True)))
-    extents, steps = (q.images, *q.out_size), (strides.image, *outputs.axes)
-    evenly_spaced = all(
-        extents[axis] == 1 or steps[axis] == outputs.x * math.prod(extents[axis + 1 :]) for axis in range(len(axes))
-    )
+    outputs, taps = input_steps(q, staged=f.staged)
     starts = []
     for pixel in _pixels(f, tile):
-        if evenly_spaced:
+        if f.evenly_spaced:
             offset = pixel * outputs.x
         else:
-            image, *place = unravel(p, pixel, *extents)
-            offset = outputs.moved(image * strides.image, place)
+            image, *place = unravel(p, pixel, q.images, *q.out_size)
+            offset = outputs.moved(image * outputs.image, place)
         starts.append(p.let(first + offset, "start"))
     return lambda tap: (starts, taps.moved(0, tap))
 
 
-def _phase_reader(p: Program, f: StaticParams, tile: _Tile, first: Expr, strides: Strides, phase: Phase) -> Reader:
+def _phase_reader(p: Program, f: Params, tile: _Tile, first: Expr, strides: Strides, phase: Phase) -> Reader:
     """Under each tap, a row of a phase reads either a pixel of the image or the line of zeros after it."""
     pixels = [unravel(p, pixel, f.problem.images, *f.problem.out_size) for pixel in _pixels(f, tile)]
 
@@ -133,24 +127,23 @@ def _phase_reader(p: Program, f: StaticParams, tile: _Tile, first: Expr, strides
     return read
 
 
-def _multiply(p: Program, f: StaticParams, tile: _Tile, channel: Expr, a: Array, b: Array, held: Array) -> None:
+def _multiply(p: Program, f: Params, tile: _Tile, channel: Expr, a: Array, b: Array, held: Array) -> None:
     """Add the products of one block of channels, from `channel` on, to `held`."""
     q, count, phase = f.problem, f.width // f.lanes, tile.phase
     strides = packing.staged_strides(q) if f.staged else q.a
     first = tile.group * strides.group + channel * strides.channel
-    read = _phase_reader(p, f, tile, first, strides, phase) if phase else _window_reader(p, f, tile, first, strides)
+    read = _phase_reader(p, f, tile, first, strides, phase) if phase else _window_reader(p, f, tile, first)
     length = p.let(packing.block_length(q, channel, f.depth), "length")
     if f.packed:
         panel, pitch = ((tile.group * f.panels + tile.panel) * q.k + channel * q.taps) * f.width, f.width
     else:
         panel, pitch = tile.group * q.b.group + channel * q.n + tile.panel * f.width - _overlap(f, tile), q.n
     panel, stored = p.let(panel, "weights"), b.dtype if f.packed else q.dtype
-    unroll = next(u for u in range(_UNROLL, 0, -1) if q.channels % u == f.depth % u == 0)
     with tap_loops(p, [axis.kernel for axis in phase.axes] if phase else q.kernel) as taps:
         starts, shift = read(taps)
         position = index(phase.filter_tap(taps)) if phase else flatten(0, taps, q.kernel)
-        with loop(p, length // unroll, "c") as outer, p.unrolled(unroll) as inner:
-            c = outer * unroll + inner
+        with loop(p, length // f.unroll, "c") as outer, p.unrolled(f.unroll) as inner:
+            c = outer * f.unroll + inner
             step = p.let(panel + (position * length + c) * pitch, "step")
             tap = p.let(shift + c * strides.channel, "tap")
             for line in range(0, f.width, _LINE):
@@ -162,31 +155,31 @@ def _multiply(p: Program, f: StaticParams, tile: _Tile, channel: Expr, a: Array,
                     held[row * count + column] = value * weight + held[row * count + column]
 
 
-def _overlap(f: StaticParams, tile: _Tile) -> Expr:
+def _overlap(f: Params, tile: _Tile) -> Expr:
     """How early a ragged last panel starts when it is read in place, so as to stay inside its rows."""
     n = f.problem.n
-    return 0 if f.packed or n % f.width == 0 else f.width - minimum(n - tile.panel * f.width, f.width)
+    return 0 if f.packed or not is_ragged(n, f.width) else f.width - minimum(n - tile.panel * f.width, f.width)
 
 
-def _corner(f: StaticParams, tile: _Tile) -> Expr:
+def _corner(f: Params, tile: _Tile) -> Expr:
     """Where the tile's first output is."""
     out = f.problem.out
     return tile.group * out.group + tile.run * out.image + tile.row * out.x + tile.panel * (f.columns * out.channel)
 
 
-def _prefetch_outputs(p: Program, f: StaticParams, tile: _Tile, epilogue: Epilogue) -> None:
+def _prefetch_outputs(p: Program, f: Params, tile: _Tile, epilogue: Epilogue) -> None:
     """Fetch the outputs' cache lines during the multiplication, so that they do not stall the stores after it."""
     with p.unrolled(f.rows) as row, p.unrolled(ceil_div(f.columns, _LINE)) as line:
         epilogue.prefetch(_corner(f, tile) + index(row) * f.problem.out.x + line * _LINE)
 
 
-def _finish(p: Program, f: StaticParams, tile: _Tile, sums: Array, saved: Expr, epilogue: Epilogue) -> None:
+def _finish(p: Program, f: Params, tile: _Tile, sums: Array, saved: Expr, epilogue: Epilogue) -> None:
     q = f.problem
     first = p.let(tile.panel * f.columns, "column")
-    rows = p.let(minimum(f.runs[1] - tile.row, f.rows), "rows") if f.runs[1] % f.rows else f.rows
-    columns = p.let(minimum(q.n - first, f.columns), "columns") if q.n % f.columns else f.columns
+    rows = p.let(minimum(f.runs[1] - tile.row, f.rows), "rows") if is_ragged(f.runs[1], f.rows) else f.rows
+    columns = p.let(minimum(q.n - first, f.columns), "columns") if is_ragged(q.n, f.columns) else f.columns
     corner, channel = p.let(_corner(f, tile), "corner"), p.let(tile.group * q.bias_stride + first, "channel")
-    if q.out.channel == 1 or tile.phase:
+    if is_one(q.out.channel) or tile.phase:
         with loop(p, rows, "row") as row:
             exists, start = True, corner + row * q.out.x
             if tile.phase:
@@ -194,7 +187,7 @@ def _finish(p: Program, f: StaticParams, tile: _Tile, sums: Array, saved: Expr, 
                 exists, pixel = tile.phase.output(0, place)
                 start = p.let(image * q.out.image + channel * q.out.channel + index(pixel) * q.out.x, "start")
             with p.when(exists):
-                for at, lanes in sweep(p, columns, f.lanes if q.out.channel == 1 else 1):
+                for at, lanes in sweep(p, columns, f.lanes if is_one(q.out.channel) else 1):
                     values = sums[span(saved + row * f.width + at, lanes)]
                     if q.gate:
                         values = epilogue.gate(
@@ -208,4 +201,4 @@ def _finish(p: Program, f: StaticParams, tile: _Tile, sums: Array, saved: Expr, 
             epilogue.store(values, corner + column * q.out.channel + at, channel + column, along_channels=False)
 
 
-FAMILY = Family("cpu_gemm", 2, PRODUCTS, KNOBS, planner, _emit, generic=False)
+FAMILY = Family("cpu_gemm", 2, PRODUCTS, KNOBS, planner, _emit)

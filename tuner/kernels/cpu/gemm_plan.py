@@ -4,9 +4,12 @@ import math
 from typing import NamedTuple
 
 from tuner.kernels.cpu import packing
-from tuner.kernels.cpu.problem import Problem, problem_of
+from tuner.kernels.cpu.loops import is_one
+from tuner.kernels.cpu.problem import Problem, Strides, problem_of
+from tuner.kernels.cpu.sizes import CompiledIn, split
 from tuner.kernels.cpu.vectors import UNITS, VectorUnit
 from tuner.kernels.family import Footprint, Knobs, Plan, Planner, ceil_div, round_up
+from tuner.kernels.windows import Interleaving
 from tuner.ops.gated_matmul import GatedMatmul
 from tuner.ops.lib.product import Product
 from warmtune._runtime.device import Device
@@ -23,24 +26,40 @@ KNOBS = {
 }
 _SUMS_IN_FLIGHT = 8
 """How many independent sums keep a core busy: it has two multiply-add pipes, each four cycles deep."""
+_UNROLL = 4
 _FEW_ROWS = 256
 """With more rows than this, packing the weights costs too little to be worth avoiding."""
 
 
-class StaticParams(NamedTuple):
+class Params(NamedTuple):
+    """A setting, fitted to a workload. It holds the results of divisions, so that no loop of a generic build has to."""
+
     problem: Problem
     lanes: int
-    cores: int
     rows: int
     width: int
-    """The sums that the micro-kernel holds."""
-    blocks_m: int
-    blocks_n: int
+    """With `rows`, the sums that the micro-kernel holds."""
     depth: int
     """The channels in a block; every tap goes with them."""
+    turns: int
+    """The blocks of channels."""
+    unroll: int
     raster: int
     staged: bool
     packed: bool
+    evenly_spaced: bool
+    """Whether the inputs of any two neighbouring rows of outputs are the same distance apart."""
+    strips_in_run: int
+    panels: int
+    blocks_m: int = 1
+    blocks_n: int = 1
+    strips_in_block: int = 1
+    """The most that a block has."""
+    sums_size: int = 0
+    """A thread's scratch, in elements."""
+    threads: int = 1
+    staging_threads: int = 1
+    packing_threads: int = 1
 
     @property
     def columns(self) -> int:
@@ -49,7 +68,7 @@ class StaticParams(NamedTuple):
 
     @property
     def panel_bytes(self) -> int:
-        return self.packed * packing.panel_bytes(self.problem, self.width)
+        return packing.panel_bytes(self.problem, self.width) if self.packed else 0
 
     @property
     def runs(self) -> tuple[int, int]:
@@ -58,34 +77,46 @@ class StaticParams(NamedTuple):
 
     @property
     def strips(self) -> int:
-        return self.runs[0] * ceil_div(self.runs[1], self.rows)
-
-    @property
-    def panels(self) -> int:
-        return ceil_div(self.problem.n, self.columns)
-
-    @property
-    def block_size(self) -> tuple[int, int]:
-        """The most strips and panels in a block."""
-        return ceil_div(self.strips, self.blocks_m), ceil_div(self.panels, self.blocks_n)
-
-    @property
-    def sums_size(self) -> int:
-        """A thread's scratch, in elements."""
-        strips, panels = self.block_size if self.depth < self.problem.channels else (1, 1)
-        return round_up(strips * panels * self.rows * self.width, 32)
+        return self.runs[0] * self.strips_in_run
 
     @property
     def offsets(self) -> tuple[int, int, int]:
         """Where the staged input and the panels start in the workspace, after the sums, and where it ends."""
-        q = self.problem
-        staged = 4 * self.cores * self.sums_size
-        panels = staged + self.staged * packing.staged_bytes(q)
-        return staged, panels, panels + (not q.constant_weights) * self.panel_bytes
+        staged = 4 * self.threads * self.sums_size
+        panels = staged + (packing.staged_bytes(self.problem) if self.staged else 0)
+        return staged, panels, panels + (0 if self.problem.constant_weights else self.panel_bytes)
+
+
+_COMPILED_IN = CompiledIn(
+    always=("lanes", "rows", "width", "unroll"),
+    if_one=(
+        *("threads", "staging_threads", "packing_threads", "problem.kernel"),
+        *("problem.a.channel", "problem.b.image", "problem.b.channel", "problem.out.channel"),
+    ),
+)
+_WINDOW = ("problem.kernel", "problem.stride", "problem.dilation", "problem.padding")
+_PHASES = (f"problem.interleavings.{axis}.{name}" for axis in range(3) for name in Interleaving._fields[1:])
+_COMPILED_IN_WITH_PHASES = _COMPILED_IN._replace(always=(*_COMPILED_IN.always, *_WINDOW, *_PHASES))
 
 
 def _runs(q: Problem) -> tuple[int, int]:
-    return (1, q.images * q.pixels) if q.out.channel == 1 or q.interleavings else (q.images, q.pixels)
+    return (1, q.images * q.pixels) if is_one(q.out.channel) or q.interleavings else (q.images, q.pixels)
+
+
+def input_steps(q: Problem, *, staged: bool) -> tuple[Strides, Strides]:
+    """The steps in the input, or in its staged copy, from output to output and from tap to tap."""
+    strides = packing.staged_strides(q) if staged else q.a
+    axes = [(step, q.staged(axis) if staged else q.padded(axis)) for axis, step in enumerate(strides.axes)]
+    outputs = strides._replace(axes=tuple(step * axis.stride for step, axis in axes))
+    return outputs, strides._replace(axes=tuple(step * axis.dilation for step, axis in axes))
+
+
+def _is_evenly_spaced(q: Problem, *, staged: bool) -> bool:
+    outputs, extents = input_steps(q, staged=staged)[0], (q.images, *q.out_size)
+    return all(
+        extents[axis] == 1 or step == outputs.x * math.prod(extents[axis + 1 :])
+        for axis, step in enumerate((outputs.image, *outputs.axes[:-1]))
+    )
 
 
 def _register_tiles(m: int, n: int, products: int, unit: VectorUnit) -> set[tuple[int, int]]:
@@ -111,6 +142,8 @@ def planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
     must_stage = q.dtype != "float32" or any(q.padding) or bool(q.interleavings)
     must_pack = q.constant_weights or q.gate or q.interleavings
     stagings = (1,) if must_stage else (0,) if q.a.channel == 1 else (0, 1)
+    evenly_spaced = [_is_evenly_spaced(q, staged=staged) for staged in (False, True)]
+    compiled_in = _COMPILED_IN_WITH_PHASES if q.interleavings else _COMPILED_IN
 
     def plan(knobs: Knobs) -> Plan | None:
         rows, count, raster = knobs["register_m"], knobs["register_n"], knobs["raster"]
@@ -124,26 +157,40 @@ def planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
         if packed and knobs["tile_k"] < min(limits["tile_k"], KNOBS["tile_k"][1]):  # only strided weights gain from it
             return None
         depth = min(q.channels, round_up(ceil_div(knobs["tile_k"], q.taps), 16))
-        f = StaticParams(q, unit.lanes, device.cores, rows, width, 1, 1, depth, raster, staged, packed)
-        extents = (f.strips, f.panels)
-        if min(extents) == 1 and raster != (f.panels > 1):
+        unroll = next(u for u in range(_UNROLL, 0, -1) if q.channels % u == depth % u == 0)
+        micro_kernel = (unit.lanes, rows, width, depth, ceil_div(q.channels, depth), unroll)
+        counts = ceil_div(_runs(q)[1], rows), ceil_div(q.n * q.products, width)
+        f = Params(q, *micro_kernel, raster, staged, packed, evenly_spaced[staged], *counts)
+        if min(f.strips, f.panels) == 1 and raster != (f.panels > 1):
             return None
-        blocks = [
-            ceil_div(f.strips, max(1, knobs["tile_m"] // rows)),
-            ceil_div(f.panels, max(1, knobs["tile_n"] // f.width)),
-        ]
-        if q.groups % device.cores:  # give every thread as many blocks
-            blocks[raster] = min(extents[raster], round_up(blocks[raster], device.cores))
-        f = f._replace(blocks_m=blocks[0], blocks_n=blocks[1])
-        return Plan(f, {}, _footprint(f), f.offsets[2], q.constant_weights * f.panel_bytes)
+        f = _in_blocks(f, knobs["tile_m"], knobs["tile_n"], device.cores)
+        return Plan(*split(f, compiled_in), _footprint(f), f.offsets[2], q.constant_weights * f.panel_bytes)
 
     return plan
 
 
-def _footprint(f: StaticParams) -> Footprint:
+def _in_blocks(f: Params, tile_m: int, tile_n: int, cores: int) -> Params:
+    """Divide the strips and the panels into blocks, and those among the threads."""
+    q, extents = f.problem, (f.strips, f.panels)
+    blocks = [ceil_div(extents[0], max(1, tile_m // f.rows)), ceil_div(extents[1], max(1, tile_n // f.width))]
+    if q.groups % cores:  # give every thread as many blocks
+        blocks[f.raster] = min(extents[f.raster], round_up(blocks[f.raster], cores))
+    strips, panels = map(ceil_div, extents, blocks)
+    return f._replace(
+        blocks_m=blocks[0],
+        blocks_n=blocks[1],
+        strips_in_block=strips,
+        sums_size=round_up((strips * panels if f.turns > 1 else 1) * f.rows * f.width, 32),
+        threads=min(cores, q.groups * q.phases * math.prod(blocks)),
+        staging_threads=packing.staging_threads(q, cores) if f.staged else 1,
+        packing_threads=packing.packing_threads(q, f.width, cores) if f.packed else 1,
+    )
+
+
+def _footprint(f: Params) -> Footprint:
     q, count = f.problem, f.width // f.lanes
     m, n, k = q.phases * f.strips * f.rows, f.panels * f.width, math.prod(q.phase_kernel) * q.channels
-    strips, panels = f.block_size
+    strips, panels = f.strips_in_block, ceil_div(f.panels, f.blocks_n)
     steps = f.depth * math.prod(q.phase_kernel)
     copied = f.offsets[2] - f.offsets[0]
     return Footprint(

@@ -11,6 +11,7 @@ from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.epilogue import Epilogue
 from tuner.kernels.cpu.loops import loop, shared_loop, sweep, unravel
 from tuner.kernels.cpu.problem import Problem, problem_of
+from tuner.kernels.cpu.sizes import CompiledIn, join, split
 from tuner.kernels.cpu.vectors import UNITS, span, splat
 from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, ceil_div, oversized, round_up
 from tuner.kernels.program import Array, Expr, Program, maximum, minimum
@@ -22,10 +23,10 @@ _MOST_COPIED_A_TAP = 16
 """With wider gaps, nearly all that a task copies goes unread. `cpu_gemm` skips them."""
 
 
-class StaticParams(NamedTuple):
+class Params(NamedTuple):
     problem: Problem
     lanes: int
-    cores: int
+    threads: int
     strip_vectors: int
     """The vectors of sums in registers."""
     tile: int
@@ -41,6 +42,11 @@ class StaticParams(NamedTuple):
         return round_up((self.problem.stride[1] + 1) * self.pitch, 32)
 
 
+_COMPILED_IN = CompiledIn(
+    always=("lanes", "strip_vectors", "problem.kernel", "problem.stride", "problem.dilation"), if_one=("threads",)
+)
+
+
 def _planner(w: Conv1d, device: Device) -> Planner | None:
     if w.channels_last or w.groups != w.in_channels:
         return None
@@ -49,18 +55,18 @@ def _planner(w: Conv1d, device: Device) -> Planner | None:
     def plan(knobs: Knobs) -> Plan | None:
         count = knobs["register_m"]
         tile = min(knobs["tile_m"], round_up(q.pixels, count * unit.lanes))
-        f = StaticParams(q, unit.lanes, device.cores, count, tile)
+        tasks = q.images * q.groups * ceil_div(q.pixels, tile)
+        f = Params(q, unit.lanes, min(device.cores, tasks), count, tile)
         if oversized(knobs["tile_m"], q.pixels, KNOBS["tile_m"]) or f.scratch_size > _MOST_COPIED_A_TAP * tile * q.taps:
             return None
-        tasks = q.images * q.groups * ceil_div(q.pixels, tile)
         flops, scratch_bytes = 2.0 * tasks * tile * q.n * q.taps, 4 * f.scratch_size
         footprint = Footprint(tasks, 1, count + 2, scratch_bytes, q.taps, flops, tasks * scratch_bytes, count / 16)
-        return Plan(f, {}, footprint, f.cores * scratch_bytes)
+        return Plan(*split(f, _COMPILED_IN), footprint, f.threads * scratch_bytes)
 
     return plan
 
 
-def _stage(p: Program, f: StaticParams, a: Array, line: Expr, first: Expr, scratch: Array, staged: Expr) -> None:
+def _stage(p: Program, f: Params, a: Array, line: Expr, first: Expr, scratch: Array, staged: Expr) -> None:
     """Fill the rows of scratch with the inputs of a line from `first` on, which may lie before its start."""
     q, stride = f.problem, f.problem.stride[1]
     with loop(p, stride, "row") as row:
@@ -75,11 +81,12 @@ def _stage(p: Program, f: StaticParams, a: Array, line: Expr, first: Expr, scrat
             scratch[span(target + begin + at, lanes)] = values
 
 
-def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
+def _emit(p: Program, static: Params, sizes: Any) -> None:
+    f = join(static, sizes)
     q, dtype, stride = f.problem, vectors.sum_type(f.problem.dtype), f.problem.stride[1]
     a, b, scratch = p.tensor("a"), p.tensor("b"), p.tensor("workspace", dtype)
     epilogue, strip = Epilogue(p, q.epilogue, q.dtype), f.strip_vectors * f.lanes
-    with shared_loop(p, f.cores, q.images, q.groups, ceil_div(q.pixels, f.tile)) as (thread, (image, group, tile)):
+    with shared_loop(p, f.threads, q.images, q.groups, ceil_div(q.pixels, f.tile)) as (thread, (image, group, tile)):
         staged, first = p.let(thread * f.scratch_size, "staged"), p.let(tile * f.tile, "first")
         sums, outputs = staged + stride * f.pitch, p.let(minimum(q.pixels - first, f.tile), "outputs")
         _stage(p, f, a, (image * q.groups + group) * q.size[1], first * stride - q.padding[1], scratch, staged)
@@ -100,4 +107,4 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
                 epilogue.store(scratch[span(sums + at, lanes)], target + at, channel, along_channels=False)
 
 
-FAMILY = Family("cpu_lines", 1, (Conv1d,), KNOBS, _planner, _emit, generic=False)
+FAMILY = Family("cpu_lines", 1, (Conv1d,), KNOBS, _planner, _emit)

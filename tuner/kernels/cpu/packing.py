@@ -3,7 +3,7 @@
 import math
 
 from tuner.kernels.cpu import vectors
-from tuner.kernels.cpu.loops import loop, shared_loop, sweep, tap_loops, threads_for, unravel
+from tuner.kernels.cpu.loops import is_ragged, loop, shared_loop, sweep, tap_loops, threads_for, unravel
 from tuner.kernels.cpu.problem import Problem, Strides
 from tuner.kernels.family import ceil_div, round_up
 from tuner.kernels.program import Array, Expr, Program, every, minimum
@@ -25,10 +25,13 @@ def staged_bytes(q: Problem) -> int:
     return round_up(4 * q.groups * staged_strides(q).group, 64)
 
 
-def stage_input(p: Program, q: Problem, staged: Array, lanes: int, cores: int) -> None:
+def staging_threads(q: Problem, cores: int) -> int:
+    return threads_for(staged_bytes(q) // 4, cores)
+
+
+def stage_input(p: Program, q: Problem, staged: Array, lanes: int, threads: Expr) -> None:
     """Copy the input once, widened and with its zero border. Unlike im2col, it never outgrows the padded image."""
     source, to = p.tensor("a"), staged_strides(q)
-    threads = threads_for(staged_bytes(q) // 4, cores)
     with shared_loop(p, threads, q.groups, q.images, *q.staged_size) as (_, (group, image, *place)):
         target = p.let(to.moved(group * to.group + image * to.image, place), "target")
         place = [_source(p, q, axis, at) for axis, at in enumerate(place)]
@@ -48,7 +51,7 @@ def _source(p: Program, q: Problem, axis: int, place: Expr) -> Expr:
     """The coordinate in the input that belongs at a place in the staged copy."""
     if q.interleavings:
         return place
-    if q.staged(axis) != q.padded(axis):
+    if q.skips_gaps[axis]:
         output, tap = unravel(p, place, q.out_size[axis], q.kernel[axis])
         place = output * q.stride[axis] + tap * q.dilation[axis]
     return place - q.padding[axis]
@@ -58,14 +61,17 @@ def panel_bytes(q: Problem, width: int) -> int:
     return round_up(4 * q.groups * round_up(q.n * q.products, width) * q.k, 64)
 
 
-def pack_panels(p: Program, q: Problem, panels: Array, width: int, depth: int, lanes: int, cores: int) -> None:
+def packing_threads(q: Problem, width: int, cores: int) -> int:
+    return threads_for(panel_bytes(q, width) // 4, cores)
+
+
+def pack_panels(p: Program, q: Problem, panels: Array, width: int, depth: Expr, lanes: int, threads: Expr) -> None:
     """Write the weights as [group, panel, block of `depth` channels, tap, channel, `width` outputs], zeros past n.
 
     A gated product's panel holds outputs of `gate` in its first half, and the same outputs of `up` in its second.
     """
     sources, columns = [p.tensor(name) for name in weight_names(q.gate)], width // q.products
-    count, blocks = ceil_div(q.n, columns), ceil_div(q.channels, depth)
-    threads = threads_for(math.prod((q.groups, count, width, q.k)), cores)
+    count, blocks = p.let(ceil_div(q.n, columns), "panels"), p.let(ceil_div(q.channels, depth), "blocks")
     with shared_loop(p, threads, q.groups, count, blocks) as (_, (group, panel, block)):
         first = p.let(block * depth, "first")
         length = p.let(block_length(q, first, depth), "length")
@@ -74,12 +80,12 @@ def pack_panels(p: Program, q: Problem, panels: Array, width: int, depth: int, l
             target = p.let(((group * count + panel) * q.k + step) * width, "target")
             start = q.b.moved(group * q.b.group + panel * columns * q.b.image, taps) + (first + c) * q.b.channel
             start = p.let(start, "start")
-            with p.when(tirx.convert(panel < q.n // columns if q.n % columns else True)):
+            with p.when(tirx.convert(panel < q.n // columns if is_ragged(q.n, columns) else True)):
                 for half, source in enumerate(sources):
                     for at in range(0, columns, lanes):
                         values = vectors.load(source, start + at * q.b.image, lanes, q.dtype, q.b.image)
                         panels[vectors.span(target + (half * columns + at), lanes)] = values
-            if q.n % columns:
+            if is_ragged(q.n, columns):
                 with p.otherwise():
                     panels[vectors.span(target, width)] = vectors.splat(0, width, panels.dtype)
                     with loop(p, q.n % columns, "at") as column:
@@ -88,5 +94,5 @@ def pack_panels(p: Program, q: Problem, panels: Array, width: int, depth: int, l
                             panels[target + half * columns + column] = value
 
 
-def block_length(q: Problem, first: Expr, depth: int) -> Expr:
-    return minimum(q.channels - first, depth) if q.channels % depth else depth
+def block_length(q: Problem, first: Expr, depth: Expr) -> Expr:
+    return minimum(q.channels - first, depth) if is_ragged(q.channels, depth) else depth

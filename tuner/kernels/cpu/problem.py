@@ -69,6 +69,8 @@ class Problem(NamedTuple):
     """The activation of a gated product."""
     interleavings: tuple[Interleaving, ...] = ()
     """Only a transposed convolution has them."""
+    skips_gaps: tuple[bool, ...] = (False, False)
+    """Along each axis, whether a staged copy has each output's taps side by side. With wide gaps, that is shorter."""
 
     @property
     def products(self) -> int:
@@ -106,14 +108,14 @@ class Problem(NamedTuple):
         return Axis(self.seen(axis, self.out_size[axis]), self.stride[axis], self.dilation[axis])
 
     def staged(self, axis: int) -> Axis:
-        """The padded image, or each output's taps side by side if that is shorter, as it is with wide gaps.
+        """The padded image, or each output's taps side by side.
 
         A transposed convolution's image gains only a last line of zeros, which stands for everything outside it.
         """
         if self.interleavings:
             return Axis(self.size[axis] + 1, 1, self.dilation[axis])
-        padded, taps = self.padded(axis), self.kernel[axis]
-        return Axis(self.out_size[axis] * taps, taps, 1) if self.out_size[axis] * taps < padded.extent else padded
+        taps = self.kernel[axis]
+        return Axis(self.out_size[axis] * taps, taps, 1) if self.skips_gaps[axis] else self.padded(axis)
 
     @property
     def staged_size(self) -> tuple[int, ...]:
@@ -150,7 +152,7 @@ def _convolution(w: Convolution) -> Problem:
         w.dtype, w.epilogue, w.constant_weights, w.groups, w.batch, size, out_size, channels, n, a, b, out, n, *window
     )
     if not isinstance(w, TransposedConvolution):
-        return q
+        return q._replace(skips_gaps=tuple(out_size[i] * kernel[i] < q.padded(i).extent for i in range(rank)))
     interleavings = tuple(interleavings_of(w, rank))
     b, kernel = b._replace(image=b.channel, channel=b.image), tuple(axis.filter for axis in interleavings)
     return q._replace(b=b, kernel=kernel, interleavings=interleavings)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.loops import shared_loop, sweep
+from tuner.kernels.cpu.sizes import CompiledIn, join, split
 from tuner.kernels.cpu.vectors import UNITS, span, splat
 from tuner.kernels.family import Family, Footprint, Knobs, Plan, Planner, round_up
-from tuner.kernels.program import Expr, Program
+from tuner.kernels.program import Expr, Program, cast
 from tuner.kernels.tir import tirx
 from tuner.ops.rowwise import Rowwise
 from warmtune._runtime.device import Device
@@ -23,7 +24,7 @@ _SMALLEST = 2.0**-126
 """The least `eps`, so that a row with no spread gives zeros rather than 0/0."""
 
 
-class StaticParams(NamedTuple):
+class Params(NamedTuple):
     op: str
     dtype: str
     rows: int
@@ -32,6 +33,9 @@ class StaticParams(NamedTuple):
     lanes: int
     """The lanes of all `register_n` vectors together."""
     threads: int
+
+
+_COMPILED_IN = CompiledIn(always=("lanes",), if_one=("threads",))
 
 
 def _planner(w: Rowwise, device: Device) -> Planner | None:
@@ -43,13 +47,14 @@ def _planner(w: Rowwise, device: Device) -> Planner | None:
         steps = w.cols // lanes + w.cols % lanes
         footprint = Footprint(threads, 1, 4 * knobs["register_n"], 8 * w.cols, steps, w.flops, w.nbytes)
         scratch = 4 * threads * round_up(w.cols, 32) if w.op == "softmax" else 64
-        return Plan(StaticParams(w.op, w.dtype, w.rows, w.cols, w.eps, lanes, threads), {}, footprint, scratch)
+        f = Params(w.op, w.dtype, w.rows, w.cols, w.eps, lanes, threads)
+        return Plan(*split(f, _COMPILED_IN), footprint, scratch)
 
     return plan
 
 
 def _reduce(
-    p: Program, f: StaticParams, term: Callable[[Expr, int], Expr], combine: Any = operator.add, start: float = 0
+    p: Program, f: Params, term: Callable[[Expr, int], Expr], combine: Any = operator.add, start: float = 0
 ) -> Expr:
     """Combine `term(column, lanes)` over a row."""
     partial = {lanes: p.variable(splat(start, lanes), "partial") for lanes in (f.lanes, 1)}
@@ -58,9 +63,11 @@ def _reduce(
     return p.let(combine(vectors.fold(p, partial[f.lanes][0], combine), partial[1][0]), "total")
 
 
-def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
+def _emit(p: Program, static: Params, sizes: Any) -> None:
+    f = join(static, sizes)
     x, out, scratch = p.tensor("x"), p.tensor("out"), p.tensor("workspace", "float32")
     scales = {name: p.tensor(name) for name in ("gamma", "beta") if p.has(name)}
+    count = cast(f.cols, "float32")
     with shared_loop(p, f.threads, f.rows) as (thread, (row,)):
         start, kept = p.let(row * f.cols, "start"), thread * round_up(f.cols, 32)
 
@@ -83,8 +90,8 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
             centre = _reduce(p, f, value, tirx.Max, _LOWEST)
             scale = p.let(1.0 / _reduce(p, f, exponential), "scale")
         else:
-            centre = p.let(_reduce(p, f, value) / float(f.cols), "mean") if f.op == "layer_norm" else 0.0
-            scale = p.let(1.0 / tirx.sqrt(_reduce(p, f, square) / float(f.cols) + max(f.eps, _SMALLEST)), "scale")
+            centre = p.let(_reduce(p, f, value) / count, "mean") if f.op == "layer_norm" else 0.0
+            scale = p.let(1.0 / tirx.sqrt(_reduce(p, f, square) / count + max(f.eps, _SMALLEST)), "scale")
         for at, lanes in sweep(p, f.cols, f.lanes):
             result = scratch[span(kept + at, lanes)] if f.op == "softmax" else centred(at, lanes)
             result *= splat(scale, lanes)
@@ -95,4 +102,4 @@ def _emit(p: Program, f: StaticParams, _sizes: Any) -> None:
             vectors.store(p, out, start + at, result, f.dtype)
 
 
-FAMILY = Family("cpu_rowwise", 1, (Rowwise,), KNOBS, _planner, _emit, generic=False)
+FAMILY = Family("cpu_rowwise", 1, (Rowwise,), KNOBS, _planner, _emit)

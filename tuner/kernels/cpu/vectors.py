@@ -39,13 +39,13 @@ def splat(value: Expr, lanes: int, dtype: str = "float32") -> Expr:
     return value if lanes == 1 else tirx.Broadcast(value, lanes)
 
 
-def span(start: Expr, lanes: int, stride: int = 1) -> Expr:
+def span(start: Expr, lanes: int, stride: Expr = 1) -> Expr:
     """The index of `lanes` elements at once."""
     start = cast(start, "int64")
     return start if lanes == 1 else tirx.Ramp(start, const(stride, "int64"), lanes)
 
 
-def load(array: Array, index: Expr, lanes: int, dtype: str, stride: int = 1) -> Expr:
+def load(array: Array, index: Expr, lanes: int, dtype: str, stride: Expr = 1) -> Expr:
     """Elements of `dtype`, widened to the type of their sums."""
     stored = array[span(index, lanes, stride)]
     if dtype == "bfloat16":

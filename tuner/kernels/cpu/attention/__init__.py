@@ -9,4 +9,4 @@ from tuner.kernels.cpu.attention.plan import KNOBS, planner
 from tuner.kernels.family import Family
 from tuner.ops.attention import Attention
 
-FAMILY = Family("cpu_attention", 1, (Attention,), KNOBS, planner, emit, generic=False)
+FAMILY = Family("cpu_attention", 1, (Attention,), KNOBS, planner, emit)

@@ -23,8 +23,8 @@ class StripTile(Tile):
         factor: Expr | None,
     ) -> None:
         """`target[line] = target[line] * factor + Σ left(line, k) * right[k]`. Both are strips in scratch."""
-        p, lanes, scratch = self._p, self._static.lanes, self._scratch
-        for first, height in sweep(p, lines, self._static.register_m):
+        p, lanes, scratch = self._p, self._params.lanes, self._scratch
+        for first, height in sweep(p, lines, self._params.register_m):
             held = p.filled(vector_type("float32", lanes), height, "held", splat(0.0, lanes))
             with loop(p, depth, "k") as k:
                 strip = p.let(scratch[span(right + k * lanes, lanes)], "strip")
@@ -47,7 +47,7 @@ class StripTile(Tile):
         )
 
     def _softmax(self, row: Expr, count: Expr) -> Expr:
-        p, lanes, scratch, strip = self._p, self._static.lanes, self._scratch, span(row, self._static.lanes)
+        p, lanes, scratch, strip = self._p, self._params.lanes, self._scratch, span(row, self._params.lanes)
         top = p.variable(self._tops[strip], "top")
         with loop(p, count, "at") as at:
             top[0] = tirx.Max(scratch[span(self._starts["scores"] + at * lanes, lanes)], top[0])
@@ -65,7 +65,7 @@ class RowTile(Tile):
     """For the few rows of decoding, which would leave most lanes idle. Lanes run along the head, or along the keys."""
 
     def _score(self, row: Expr, keys: Reader, count: Expr) -> None:
-        p, scratch, vector = self._p, self._scratch, self._static.vector
+        p, scratch, vector = self._p, self._scratch, self._params.vector
         query = p.let(self._starts["queries"] + row * self._w.head_dim, "query")
         with loop(p, count, "at") as at:
             partial = {lanes: p.variable(splat(0.0, lanes), "partial") for lanes in (vector, 1)}
@@ -74,7 +74,7 @@ class RowTile(Tile):
             scratch[self._starts["scores"] + at] = vectors.fold(p, partial[vector][0]) + partial[1][0]
 
     def _softmax(self, row: Expr, count: Expr) -> Expr:
-        p, scratch, vector, scores = self._p, self._scratch, self._static.vector, self._starts["scores"]
+        p, scratch, vector, scores = self._p, self._scratch, self._params.vector, self._starts["scores"]
         tops = {lanes: p.variable(splat(self._tops[row], lanes), "tops") for lanes in (vector, 1)}
         for at, lanes in sweep(p, count, vector):
             tops[lanes][0] = tirx.Max(scratch[span(scores + at, lanes)], tops[lanes][0])
@@ -91,7 +91,7 @@ class RowTile(Tile):
     def _add_values(self, row: Expr, values: Reader, count: Expr, factor: Expr) -> None:
         p, scratch = self._p, self._scratch
         sums = p.let(self._starts["sums"] + row * self._w.head_dim, "sums")
-        for column, lanes in sweep(p, self._w.head_dim, self._static.vector):
+        for column, lanes in sweep(p, self._w.head_dim, self._params.vector):
             held = p.variable(scratch[span(sums + column, lanes)] * splat(factor, lanes), "held")
             with loop(p, count, "at") as at:
                 held[0] += values(at, column, lanes) * splat(scratch[self._starts["scores"] + at], lanes)

@@ -3,21 +3,22 @@
 from typing import Any
 
 from tuner.kernels.cpu.attention.arithmetic import RowTile, StripTile
-from tuner.kernels.cpu.attention.plan import StaticParams
-from tuner.kernels.cpu.loops import index, loop, unravel
+from tuner.kernels.cpu.attention.plan import Params
+from tuner.kernels.cpu.loops import loop, parallel, unravel
+from tuner.kernels.cpu.sizes import join
 from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Program
 
 
-def emit(p: Program, static: StaticParams, _sizes: Any) -> None:
+def emit(p: Program, static: Params, sizes: Any) -> None:
     """Tiles are dealt to the threads in turn, since under a causal mask their lengths differ."""
-    w = static.workload
-    names = [each.name for each in w.tensors]
-    tensors = {name: p.tensor(name) for name in names} | {"workspace": p.tensor("workspace", "float32")}
-    kind = RowTile if static.lanes == 1 else StripTile
-    tasks = w.batch * w.kv_heads * static.tiles
-    with p.parallel(static.threads, "thread") as thread, loop(p, ceil_div(tasks, static.threads), "turn") as turn:
-        place = index(thread) + turn % 2 * (static.threads - 1 - 2 * index(thread))
-        task = p.let(turn * static.threads + place, "task")
+    params = join(static, sizes)
+    w = params.shape
+    tensors = {name: p.tensor(name) for name in w.tensor_names} | {"workspace": p.tensor("workspace", "float32")}
+    kind = RowTile if params.lanes == 1 else StripTile
+    tasks = w.batch * w.kv_heads * params.tiles
+    with parallel(p, params.threads) as thread, loop(p, ceil_div(tasks, params.threads), "turn") as turn:
+        place = thread + turn % 2 * (params.threads - 1 - 2 * thread)
+        task = p.let(turn * params.threads + place, "task")
         with p.when(task < tasks):
-            kind(p, static, tensors, index(thread), *unravel(p, task, w.batch, w.kv_heads, static.tiles)).compute()
+            kind(p, params, tensors, thread, *unravel(p, task, w.batch, w.kv_heads, params.tiles)).compute()

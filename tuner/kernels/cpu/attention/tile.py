@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tuner.kernels.cpu import vectors
-from tuner.kernels.cpu.attention.plan import StaticParams
+from tuner.kernels.cpu.attention.plan import Params
 from tuner.kernels.cpu.loops import index, loop, sweep, unravel
 from tuner.kernels.cpu.vectors import span, splat
 from tuner.kernels.program import Array, Expr, Program, cast, const, maximum, minimum
@@ -25,40 +25,40 @@ class Tile(ABC):
     def __init__(
         self,
         p: Program,
-        static: StaticParams,
+        params: Params,
         tensors: dict[str, Array],
         thread: Expr,
         batch: Expr,
         kv_head: Expr,
         tile: Expr,
     ) -> None:
-        self._p, self._static, self._w, self._tensors = p, static, static.workload, tensors
-        self._batch, self._kv_head, self._first_row = batch, kv_head, p.let(tile * static.tile_m, "first_row")
-        self._scratch, self._starts, start = tensors["workspace"], {}, thread * sum(static.scratch.values())
-        for name, size in static.scratch.items():
+        self._p, self._params, self._w, self._tensors = p, params, params.shape, tensors
+        self._batch, self._kv_head, self._first_row = batch, kv_head, p.let(tile * params.tile_m, "first_row")
+        self._scratch, self._starts, start = tensors["workspace"], {}, thread * sum(params.scratch.values())
+        for name, size in params.scratch.items():
             self._starts[name], start = p.let(start, name), start + size
         self._length = const(self._w.kv_len, "int64")
         if self._w.kv_lengths:
             self._length = p.let(minimum(maximum(index(tensors["kv_lengths"][batch]), 0), self._length), "length")
-        self._tops = p.filled("float32", static.tile_m, "tops", _LOWEST)
-        self._totals = p.filled("float32", static.tile_m, "totals")
+        self._tops = p.filled("float32", params.tile_m, "tops", _LOWEST)
+        self._totals = p.filled("float32", params.tile_m, "totals")
         self._ends, self._mask_starts = (
-            p.array("int32", static.tile_m, "ends"),
-            p.array("int64", static.tile_m, "mask_starts"),
+            p.array("int32", params.tile_m, "ends"),
+            p.array("int64", params.tile_m, "mask_starts"),
         )
 
     def compute(self) -> None:
-        p, static = self._p, self._static
+        p, params = self._p, self._params
         self._load_queries()
         first = p.let(maximum(self._start(index(self._ends[0])), 0), "first")
-        end = p.let(maximum(index(self._ends[static.tile_m - 1]), first), "end")
-        with loop(p, tirx.truncdiv(end - first + static.tile_n - 1, static.tile_n), "block") as block:
-            key = p.let(first + block * static.tile_n, "key")
-            count = p.let(minimum(end - key, static.tile_n), "count")
+        end = p.let(maximum(index(self._ends[params.tile_m - 1]), first), "end")
+        with loop(p, tirx.truncdiv(end - first + params.tile_n - 1, params.tile_n), "block") as block:
+            key = p.let(first + block * params.tile_n, "key")
+            count = p.let(minimum(end - key, params.tile_n), "count")
             keys, values = (self._block(name, key, count) for name in "kv")
-            with loop(p, static.strips, "strip") as strip:
-                row = p.let(strip * static.lanes, "row")
-                seen = p.let(minimum(index(self._ends[row + static.lanes - 1]) - key, count), "seen")
+            with loop(p, params.strips, "strip") as strip:
+                row = p.let(strip * params.lanes, "row")
+                seen = p.let(minimum(index(self._ends[row + params.lanes - 1]) - key, count), "seen")
                 with p.when(
                     tirx.And(seen > 0, tirx.convert(self._first_row + row < self._w.q_len * self._w.group_size))
                 ):
@@ -69,13 +69,13 @@ class Tile(ABC):
 
     def _start(self, end: Expr) -> Expr:
         """The first key that a query sees, given the key after its last."""
-        return end - self._w.window if self._w.window else const(0, "int64")
+        return end - self._w.window if self._w.window is not None else const(0, "int64")
 
     @contextmanager
     def _each_row(self) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
         """Yields a row, where its first column lies in scratch, its head and its query. Spare rows repeat the last."""
-        p, w, lanes = self._p, self._w, self._static.lanes
-        with loop(p, self._static.tile_m, "row") as row:
+        p, w, lanes = self._p, self._w, self._params.lanes
+        with loop(p, self._params.tile_m, "row") as row:
             query, head = unravel(p, minimum(self._first_row + row, w.q_len * w.group_size - 1), w.q_len, w.group_size)
             yield (
                 row,
@@ -91,7 +91,7 @@ class Tile(ABC):
         )
 
     def _load_queries(self) -> None:
-        p, w, lanes = self._p, self._w, self._static.lanes
+        p, w, lanes = self._p, self._w, self._params.lanes
         with self._each_row() as (row, place, head, query):
             self._ends[row] = cast(self._length + (query + 1 - w.q_len if w.causal else 0), "int32")
             steps = zip((self._batch, head, query), w.mask_strides, strict=True)
@@ -105,7 +105,7 @@ class Tile(ABC):
     def _block(self, name: str, key: Expr, count: Expr) -> Reader:
         """A reader for a block of k or v. One that is narrow, paged or spread out is first copied to scratch."""
         p, w = self._p, self._w
-        if w.dtype == "float32" and not w.page_size and w.placement(name).position == w.head_dim:
+        if w.reads_in_place:
             tensor, start = self._element(name, self._batch, self._kv_head, key)
         else:
             tensor, start = self._scratch, self._starts[name]
@@ -141,10 +141,9 @@ class Tile(ABC):
 
     def _mask(self, row: Expr, key: Expr, count: Expr) -> None:
         """Add the mask, and hide the keys that lie beyond a row's causal edge or before its window."""
-        p, w, lanes, scratch, scores = self._p, self._w, self._static.lanes, self._scratch, self._starts["scores"]
-        if w.mask:
-            varies = w.mask[2] > 1 or (w.mask[1] > 1 and w.group_size > 1)
-            width = 1 if varies else lanes
+        p, w, lanes, scratch, scores = self._p, self._w, self._params.lanes, self._scratch, self._starts["scores"]
+        if "mask" in self._tensors:
+            width = 1 if w.mask_varies else lanes
             with loop(p, lanes // width, "lane") as lane:
                 start = p.let(self._mask_starts[row + lane] + key, "start")
                 with loop(p, count, "at") as at:
@@ -152,11 +151,12 @@ class Tile(ABC):
                     scratch[span(scores + at * lanes + lane, width)] += addend
         if w.causal:
             ends, hidden = p.let(self._ends[span(row, lanes)], "ends"), splat(-math.inf, lanes)
-            first = p.let(maximum(index(self._ends[row]) - key, 0) * (not w.window), "first")
+            first = p.let(maximum(index(self._ends[row]) - key, 0) * (w.window is None), "first")
             with loop(p, count - first, "at") as at:
                 behind = p.let(ends - splat(cast(key + first + at + 1, "int32"), lanes), "behind")
                 seen = behind >= splat(0, lanes, "int32")
-                seen = tirx.And(seen, behind < splat(w.window, lanes, "int32")) if w.window else seen
+                if w.window is not None:
+                    seen = tirx.And(seen, behind < splat(cast(w.window, "int32"), lanes))
                 place = span(scores + (first + at) * lanes, lanes)
                 scratch[place] = tirx.Select(seen, scratch[place], hidden)
 
@@ -168,5 +168,5 @@ class Tile(ABC):
             )
             out, start = self._element("out", self._batch, head, query)
             with loop(p, w.head_dim, "column") as column:
-                value = self._scratch[self._starts["sums"] + place + column * self._static.lanes] * inverse
+                value = self._scratch[self._starts["sums"] + place + column * self._params.lanes] * inverse
                 vectors.store(p, out, start + column, value, w.dtype)
