@@ -1,6 +1,7 @@
 """Whether a device can hold a workload."""
 
 from tuner.ops import Workload
+from tuner.ops.lib.linear import Linear
 from tuner.ops.lib.product import Product
 from warmtune._runtime.device import Device
 
@@ -15,6 +16,6 @@ def refusal(device: Device, workload: Workload) -> str | None:
     for tensor in workload.tensors:
         if tensor.size > MAX_TENSOR_ELEMENTS:
             return f"tensor {tensor.name} has {tensor.size:,} elements; the limit is {MAX_TENSOR_ELEMENTS:,}"
-    if isinstance(workload, Product) and workload.gemm.k > workload.longest_sum:
+    if isinstance(workload, Product | Linear) and workload.gemm.k > workload.longest_sum:
         return f"each output sums {workload.gemm.k:,} terms; the limit for {workload.op} is {workload.longest_sum:,}"
     return None

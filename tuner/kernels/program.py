@@ -16,7 +16,7 @@ Expr = Any
 """A TIR expression, or a Python number in its place."""
 
 _UNBOUNDED = 2**31 - 1
-_HALF_TYPES = ("float16", "bfloat16")
+_HELD_AS_BITS = {"float16": "uint16", "bfloat16": "uint16", "float8_e4m3fn": "uint8"}
 
 
 def const(value: Expr, dtype: str) -> Expr:
@@ -116,7 +116,7 @@ class Program:
         return math.prod(cast(extent, "int64") for extent in self._signatures[self._function][name].shape)
 
     def tensor(self, name: str, dtype: str | None = None, byte_offset: Expr = 0) -> Array:
-        """An argument's elements, as `dtype` if given. Half types come as their bits, in uint16.
+        """An argument's elements, as `dtype` if given. Half types come as their bits in uint16, and FP8 in uint8.
 
         In `main`, a constant input's name gives its place in `packed`. Call this outside any loop or launch.
         """
@@ -125,7 +125,7 @@ class Program:
         else:
             declared, parameter = self._signatures["prepare"][name], self._signatures["main"]["packed"]
             byte_offset += self.packed_offsets[name]
-        dtype = dtype or ("uint16" if str(declared.dtype) in _HALF_TYPES else str(declared.dtype))
+        dtype = dtype or _HELD_AS_BITS.get(str(declared.dtype), str(declared.dtype))
         data = parameter.data
         if not (isinstance(byte_offset, int) and byte_offset == 0):
             data = tirx.handle_add_byte_offset(data, byte_offset)

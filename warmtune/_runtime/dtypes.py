@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_INT, _UINT, _FLOAT, _BFLOAT, _BOOL = 0, 1, 2, 4, 6
+_INT, _UINT, _FLOAT, _BFLOAT, _BOOL, _FLOAT8_E4M3FN = 0, 1, 2, 4, 6, 10
 
 
 class DType(NamedTuple):
@@ -35,6 +35,7 @@ DTYPES = {
     "float32": DType(32, _FLOAT, 23, ("fp32", "f32", "float", "single")),
     "float16": DType(16, _FLOAT, 10, ("fp16", "f16", "half")),
     "bfloat16": DType(16, _BFLOAT, 7, ("bf16",)),
+    "float8_e4m3fn": DType(8, _FLOAT8_E4M3FN, 3, ("float8_e4m3", "e4m3", "fp8")),
     "int64": DType(64, _INT),
     "int32": DType(32, _INT),
     "int16": DType(16, _INT),
@@ -54,6 +55,6 @@ def size_in_bytes(dtype: str, count: int = 1) -> int:
 
 @functools.cache
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
-    import ml_dtypes  # noqa: F401  It teaches NumPy the name bfloat16.
+    import ml_dtypes  # noqa: F401  It teaches NumPy the names of bfloat16 and FP8.
 
     return np.dtype(dtype)

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from history_db.winners.schedules import Schedule
 from warmtune._runtime.device import Device
@@ -24,7 +24,7 @@ def client_program(schedule: Schedule, server: str, *, with_token: bool) -> str:
     fields = schedule.workload.model_dump(exclude_defaults=True)
     choice = f'device="{schedule.device}"' if schedule.standing == "current" else f'schedule="{schedule.id}"'
     lines = [
-        *(["import ml_dtypes  # gives NumPy bfloat16"] if any(each.dtype == "bfloat16" for each in inputs) else []),
+        *_type_imports(inputs),
         "import numpy as np",
         "import warmtune",
         "",
@@ -44,9 +44,8 @@ def tvm_program(schedule: Schedule, device: Device) -> str:
     """Return a program that needs only TVM and the downloaded library."""
     signature = schedule.signature
     arguments = {each.name: each for each in (*signature.prepare, *signature.main)}.values()
-    uses_bfloat16 = any(each.dtype == "bfloat16" for each in arguments)
     lines = [
-        *(["import ml_dtypes  # gives NumPy bfloat16"] if uses_bfloat16 else []),
+        *_type_imports(arguments),
         "import numpy as np",
         "import tvm" + ("  # libcudart must be on the loader's path" if device.kind == "cuda" else ""),
         "",
@@ -58,6 +57,11 @@ def tvm_program(schedule: Schedule, device: Device) -> str:
         lines.append(f'kernel["prepare"]({_names(signature.prepare)})  # once for each set of weights')
     lines.append(f'kernel["main"]({_names(signature.main)})')
     return "\n".join([*lines, *(f"print({_variable(each)}.numpy())" for each in signature.outputs)])
+
+
+def _type_imports(tensors: Iterable[Tensor]) -> list[str]:
+    lacking = sorted({each.dtype for each in tensors} & {"bfloat16", "float8_e4m3fn"})
+    return [f"import ml_dtypes  # gives NumPy {' and '.join(lacking)}"] if lacking else []
 
 
 def _allocation(argument: Argument) -> str:

@@ -78,9 +78,7 @@ class Product(Workload):
     @field_validator("epilogue")
     @classmethod
     def _check_epilogue(cls, steps: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        for step in steps:
-            if step in ("bias", "residual") and steps.count(step) > 1:
-                raise ValueError(f"{step} may appear only once")
+        for step in check_addends(steps):
             if info.data.get("dtype") == "int8" and step not in ("bias", "residual", "relu"):
                 raise ValueError(f"int8 takes only bias, residual and relu, not {step}")
         return steps
@@ -228,12 +226,20 @@ class Product(Workload):
         return summing + 1e-4 + 2.5 * DTYPES[self.dtype].roundoff * transformed
 
 
+def check_addends(steps: tuple[str, ...]) -> tuple[str, ...]:
+    """Refuse an epilogue that adds one of its inputs twice."""
+    for step in ("bias", "residual"):
+        if steps.count(step) > 1:
+            raise ValueError(f"{step} may appear only once")
+    return steps
+
+
 def has_formula(steps: Sequence[str]) -> bool:
     return any(step not in _NAMED_STEPS for step in steps)
 
 
 def epilogue_answers(
-    steps: Sequence[str], indices: Array, sums: Array, addends: Mapping[str, Array], dtype: str, noise: float
+    steps: Sequence[str], indices: Array, sums: Array, addends: Mapping[str, Array], dtype: str, noise: float | Array
 ) -> Answers:
     """The answers for sums that may be off by `noise`. A formula can magnify that, so each then gets its own bound."""
     result = Estimate(sums, 4 * noise)
@@ -244,7 +250,7 @@ def epilogue_answers(
             result = activate_estimate(step, result)
     if has_formula(steps):
         return estimates.answers(indices, result, dtype)
-    return Answers(indices.reshape(-1), result.value.reshape(-1), dtype, noise)
+    return Answers(indices.reshape(-1), result.value.reshape(-1), dtype, np.reshape(noise, -1))
 
 
 def random_options(rng: random.Random) -> dict[str, Any]:

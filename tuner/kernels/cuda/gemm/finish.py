@@ -16,7 +16,7 @@ from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.epilogue import Epilogue, activate
 from tuner.kernels.cuda.lib.launch import launch
 from tuner.kernels.family import ceil_div
-from tuner.kernels.program import Array, Expr, Program, every, minimum
+from tuner.kernels.program import Array, Expr, Program, cast, every, minimum
 from tuner.ops.lib.convolution import Convolution
 from tuner.ops.lib.product import Product
 from tuner.ops.lib.transposed import TransposedConvolution
@@ -44,6 +44,10 @@ class Output(NamedTuple):
     """The activation of a gated product."""
     keeps_pixels: bool = False
     """With channels first, a thread stores the same pixels of every channel, so it locates them only once."""
+    scaling: str | None = None
+    """`tensor` or `row`, where whole sums are still to be multiplied by `a_scale` and `b_scale`."""
+    integer_sums: bool = False
+    """The sums are int32 until they are scaled."""
 
     @property
     def products(self) -> int:
@@ -52,7 +56,7 @@ class Output(NamedTuple):
 
     @property
     def sum_dtype(self) -> str:
-        return ptx.sum_dtype(self.dtype)
+        return "int32" if self.integer_sums else ptx.sum_dtype(self.dtype)
 
 
 def describe_output(workload: Product, gate: str | None) -> tuple[Output, dict[str, int]]:
@@ -99,6 +103,8 @@ class Finish:
         self._by_cluster = Divisor(p, self.cluster)
         if output.split == "workspace":
             self._partial = p.tensor("workspace", output.sum_dtype)
+        if output.scaling:
+            self._scales, self._by_channels = (p.tensor("a_scale"), p.tensor("b_scale")), Divisor(p, s.out_channels)
 
     def prefetch(self, thread: Expr, threads: int, rows: Expr, locate: Locate) -> None:
         """Start the bias and the residual towards L2, since the end of the kernel would wait for them."""
@@ -172,7 +178,16 @@ class Finish:
         if output.gate:
             with p.unrolled(output.vector) as at:
                 sums[0][at] = activate(p, output.gate, sums[0][at]) * sums[1][at]
-        self._epilogue.store(sums[0], output.vector, index, channel, along_channels=not output.channels_first)
+        values = self._scaled(sums[0], index, channel) if output.scaling else sums[0]
+        self._epilogue.store(values, output.vector, index, channel, along_channels=not output.channels_first)
+
+    def _scaled(self, sums: Array, index: Expr, channel: Expr) -> Array:
+        p, output, (a_scale, b_scale) = self._p, self._output, self._scales
+        row, values = self._by_channels.divmod(index)[0], p.array("float32", output.vector, "scaled")
+        with p.unrolled(output.vector) as at:
+            scale = a_scale[row] * b_scale[channel + at] if output.scaling == "row" else a_scale[0] * b_scale[0]
+            values[at] = cast(sums[at], "float32") * scale
+        return values
 
     def _gather(self, address: Expr) -> Array:
         p, vector = self._p, self._output.vector

@@ -11,10 +11,11 @@ from tuner.kernels.cuda.gemm.tiled import StaticParams, TiledPlanner, emit_tiled
 from tuner.kernels.cuda.gemm.wgmma.plan import takes_window
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.family import Family, Knobs, Plan, Planner, oversized
-from tuner.kernels.products import PRODUCTS
+from tuner.kernels.products import LINEARS, PRODUCTS
 from tuner.kernels.program import Expr, Program
 from tuner.ops.gated_matmul import GatedMatmul
 from tuner.ops.lib.convolution import Convolution
+from tuner.ops.lib.linear import Linear
 from tuner.ops.lib.product import Product
 from warmtune._runtime.device import Device
 from warmtune._runtime.dtypes import size_in_bytes
@@ -53,10 +54,11 @@ def _wgmma_reads_in_place(common: TiledPlanner) -> bool:
     return all(operand.vector * item == 16 and (operand.k_major or item == 2) for operand in common.operands)
 
 
-def _planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
-    if device.sm < 80 or workload.arithmetic == "float32":
+def _planner(workload: Product | GatedMatmul | Linear, device: Device) -> Planner | None:
+    common = TiledPlanner(workload, device, tensor_cores=True)
+    if device.sm < 80 or common.product.arithmetic == "float32":
         return None
-    common, item = TiledPlanner(workload, device), size_in_bytes(workload.dtype)
+    dtype, item = common.product.dtype, size_in_bytes(common.product.dtype)
     extents = {"tile_m": common.extents["m"], "tile_n": common.extents["n"], "k_bytes": item * common.sizes["k"]}
     useful = {
         name: {v for v in _KNOBS[name] if not oversized(v, extent, _KNOBS[name])} for name, extent in extents.items()
@@ -72,9 +74,7 @@ def _planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
         if piece is None:
             return None
         a, b = (
-            Tile.of(
-                operand, count, knobs["k_bytes"] // item, workload.dtype, item, operand.k_major or item != 2, device.sm
-            )
+            Tile.of(operand, count, knobs["k_bytes"] // item, dtype, item, operand.k_major or item != 2, device.sm)
             for operand, count in zip(common.operands, rows, strict=True)
         )
         peak_share = ptx.mma_peak_share(device.sm)
@@ -136,4 +136,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
     emit_tiled(p, static, s, _Multiplier)
 
 
-FAMILY = Family("mma", 1, PRODUCTS, _KNOBS, _planner, _emit)
+FAMILY = Family("mma", 1, (*PRODUCTS, *LINEARS), _KNOBS, _planner, _emit)

@@ -9,6 +9,7 @@ import math
 from typing import Any, Literal, NamedTuple
 
 from tuner.kernels.cuda.lib.divisor import Divisor
+from tuner.kernels.encodings import Encoding
 from tuner.kernels.program import Expr, Program, every, maximum, within
 from tuner.kernels.windows import Phase, axes_of, flatten, read_axes, window_sizes
 from tuner.ops.lib.convolution import Convolution
@@ -28,6 +29,8 @@ class Operand(NamedTuple):
     """How many of those neighbours one aligned load can take."""
     rank: int = 0
     channels_last: bool = False
+    encoding: Encoding | None = None
+    """A quantised operand is decoded while it is loaded."""
 
 
 def is_pointwise(conv: Convolution) -> bool:
@@ -85,6 +88,8 @@ class Addresses:
         """`name` is the input to read. A gated product has two in the place of `b`."""
         self._p, self._operand, self._s = p, operand, s
         self.tensor = p.tensor(name)
+        self.held_dtype = self.tensor.dtype
+        """The type of what `read` gives."""
         self.width = 1 + operand.rank if operand.source == "image" else 1
         """How many numbers a part has."""
         self._phase: Phase | None = None
@@ -151,6 +156,9 @@ class Addresses:
         if not place:
             return index, True
         return index, every(*(within(at, axis.size) for at, axis in zip(place, self._axes, strict=True)))
+
+    def read(self, index: Expr) -> Expr:
+        return self.tensor[index]
 
 
 def _unravel(value: Expr, divisors: list[Divisor]) -> tuple[Expr, list[Expr]]:

@@ -11,9 +11,10 @@ from tuner.kernels.cuda.gemm.tile_loader import Tile
 from tuner.kernels.cuda.gemm.tiled import StaticParams, TiledPlanner, emit_tiled
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.family import Family, Knobs, Plan, Planner, oversized
-from tuner.kernels.products import PRODUCTS
+from tuner.kernels.products import LINEARS, PRODUCTS
 from tuner.kernels.program import Expr, Program
 from tuner.ops.gated_matmul import GatedMatmul
+from tuner.ops.lib.linear import Linear
 from tuner.ops.lib.product import Product
 from warmtune._runtime.device import Device
 
@@ -38,10 +39,10 @@ def _suits_tensor_cores(device: Device, common: TiledPlanner) -> bool:
     return not (bytewise and max(m, n) <= 16)
 
 
-def _planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
-    common = TiledPlanner(workload, device)
-    if _suits_tensor_cores(device, common):
+def _planner(workload: Product | GatedMatmul | Linear, device: Device) -> Planner | None:
+    if _suits_tensor_cores(device, TiledPlanner(workload, device, tensor_cores=True)):
         return None
+    common = TiledPlanner(workload, device, tensor_cores=False)
     peak_share = device.peak_float32_tflops / peak_tflops(device, workload) if peak_tflops(device, workload) else 1.0
 
     def plan(knobs: Knobs) -> Plan | None:
@@ -52,7 +53,7 @@ def _planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
         if threads > 32 and any(oversized(knobs[f"tile_{x}"], common.extents[x], _KNOBS[f"tile_{x}"]) for x in "mn"):
             return None
         a, b = (
-            Tile.of(operand, count, knobs["k_bytes"] // 4, workload.dtype, 4, operand.k_major, device.sm)
+            Tile.of(operand, count, knobs["k_bytes"] // 4, common.product.dtype, 4, operand.k_major, device.sm)
             for operand, count in zip(common.operands, rows, strict=True)
         )
         return common.plan((a, b), threads, piece, knobs["stages"], knobs["split_k"], peak_share)
@@ -102,4 +103,4 @@ def _emit(p: Program, static: StaticParams, s: Any) -> None:
     emit_tiled(p, static, s, _Multiplier)
 
 
-FAMILY = Family("simt", 1, PRODUCTS, _KNOBS, _planner, _emit)
+FAMILY = Family("simt", 1, (*PRODUCTS, *LINEARS), _KNOBS, _planner, _emit)

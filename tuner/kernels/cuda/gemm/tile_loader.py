@@ -28,9 +28,8 @@ class Tile(NamedTuple):
         widened = item_bytes != size_in_bytes(dtype)
         if widened or k_major != operand.k_major or operand.vector * item_bytes < 4:
             operand = operand._replace(vector=1)
-        return cls(
-            operand, rows, depth, item_bytes, k_major, sm >= 80 and not widened and operand.vector * item_bytes >= 4
-        )
+        copied = not (widened or operand.encoding) and operand.vector * item_bytes >= 4
+        return cls(operand, rows, depth, item_bytes, k_major, sm >= 80 and copied)
 
     @property
     def pitch(self) -> int:
@@ -69,7 +68,7 @@ class TileLoader:
         self._active = self._line < lines if self._stride > lines else True
         self._width = addresses.width
         self._rows = p.array("int32", self._count * self._width, "row_parts")
-        self._held = p.array(addresses.tensor.dtype, self._count, "held")
+        self._held = p.array(addresses.held_dtype, self._count, "held")
 
     def _position(self, turn: Expr) -> tuple[Expr, Expr]:
         line = self._line + turn * self._stride
@@ -107,7 +106,7 @@ class TileLoader:
             else:
                 self._held[turn] = 0
                 with p.when(exists):
-                    self._held[turn] = tensor[index]
+                    self._held[turn] = self._addresses.read(index)
 
     def land(self, shared: Expr) -> None:
         """Write what `start` loaded into registers. Work between the two hides the loads' latency."""

@@ -3,14 +3,18 @@
 A block owns one tile of the output and one part of k. Tiles of both operands go round a ring of stages in shared
 memory, loaded `stages - 1` steps ahead of their use. At the end the ring's memory holds the sums on their way out.
 
-In a gated product, the first half of the second tile's rows comes from `gate` and the other half from `up`.
+In a gated product, the first half of the second tile's rows comes from `gate` and the other half from `up`. A
+quantised operand is decoded on its way into the ring. In a grouped product, a block first finds the group of its rows.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from tuner.kernels.cuda.gemm.decoding import DecodedAddresses
 from tuner.kernels.cuda.gemm.finish import Finish, Output, describe_output, staged_pitch, with_split
+from tuner.kernels.cuda.gemm.linear_forms import describe_form, matmul_form
 from tuner.kernels.cuda.gemm.operands import Addresses, describe_operands, lowered_duplication
+from tuner.kernels.cuda.gemm.row_groups import RowGroups, most_tile_rows
 from tuner.kernels.cuda.gemm.tile_loader import Tile, TileLoader
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.cuda.lib.divisor import Divisor, Raster
@@ -19,6 +23,8 @@ from tuner.kernels.family import Footprint, Plan, ceil_div, splits_evenly
 from tuner.kernels.program import Expr, Program, every, maximum, minimum, select
 from tuner.kernels.windows import Phases, read_axes, read_interleavings
 from tuner.ops.gated_matmul import GatedMatmul, split_gate, weight_names
+from tuner.ops.grouped_matmul import GroupedMatmul
+from tuner.ops.lib.linear import Linear
 from tuner.ops.lib.product import Product
 from warmtune._runtime.device import Device
 from warmtune._runtime.dtypes import size_in_bytes
@@ -36,6 +42,7 @@ class StaticParams(NamedTuple):
     threads: int
     piece: tuple[int, int]
     """The rows and columns of the output tile that belong to one thread (`simt`) or one warp (`mma`)."""
+    grouped: bool = False
 
     @property
     def stage_bytes(self) -> int:
@@ -64,13 +71,19 @@ class Multiplier(Protocol):
 class TiledPlanner:
     """The part of planning that `simt` and `mma` share."""
 
-    def __init__(self, workload: Product | GatedMatmul, device: Device) -> None:
-        self.product, gate = split_gate(workload)
+    def __init__(self, workload: Product | GatedMatmul | Linear, device: Device, *, tensor_cores: bool) -> None:
+        self.product: Product
+        if isinstance(workload, Linear):
+            self.product = matmul_form(workload, tensor_cores=tensor_cores)
+            self.operands, self._output, self.sizes = describe_form(workload, self.product)
+        else:
+            self.product, gate = split_gate(workload)
+            *self.operands, sizes = describe_operands(self.product)
+            self._output, output_sizes = describe_output(self.product, gate)
+            self.sizes = sizes | output_sizes
         self._device = device
-        *self.operands, sizes = describe_operands(self.product)
-        self._output, output_sizes = describe_output(self.product, gate)
-        self.sizes = sizes | output_sizes
-        self.extents = {"m": sizes["m"], "n": sizes["n"] * self._output.products}
+        self._groups = workload.groups if isinstance(workload, GroupedMatmul) else 0
+        self.extents = {"m": self.sizes["m"], "n": self.sizes["n"] * self._output.products}
         """The rows and columns of sums."""
         self._duplication = lowered_duplication(self.product)
 
@@ -78,7 +91,7 @@ class TiledPlanner:
         self, tiles: tuple[Tile, Tile], threads: int, piece: tuple[int, int], stages: int, split: int, peak_share: float
     ) -> Plan | None:
         (a, b), sizes, device = tiles, self.sizes, self._device
-        count = sizes["batch"] * ceil_div(sizes["m"], a.rows) * ceil_div(self.extents["n"], b.rows)
+        count = sizes["batch"] * most_tile_rows(sizes["m"], self._groups, a.rows) * ceil_div(self.extents["n"], b.rows)
         all_steps = ceil_div(sizes["k"], a.depth)
         steps = ceil_div(all_steps, split)
         if not splits_evenly(all_steps, split) or (split > 1 and count * split > 6 * device.cores):
@@ -92,7 +105,7 @@ class TiledPlanner:
         output = with_split(self._output, sizes["outputs"], split, device)
         if output is None or registers > _MAX_REGISTERS + 32:
             return None
-        static = StaticParams(self.product.dtype, tiles, output[0], stages, threads, piece)
+        static = StaticParams(self.product.dtype, tiles, output[0], stages, threads, piece, self._groups > 0)
         if static.shared_bytes > device.shared_bytes:
             return None
         depth = count * split * steps * a.depth
@@ -119,11 +132,19 @@ def emit_tiled(
     pieces = [a, *[b._replace(rows=width)] * static.output.products]
     names = [a.operand.tensor, *(weight_names(gate) if gate else [b.operand.tensor])]
     offsets = [0, a.nbytes, a.nbytes + pieces[1].nbytes]
-    addresses = [Addresses(p, tile.operand, s, name) for tile, name in zip(pieces, names, strict=True)]
+    addresses = [
+        DecodedAddresses(p, tile.operand, s, tile.operand.encoding, static.dtype)
+        if tile.operand.encoding
+        else Addresses(p, tile.operand, s, name)
+        for tile, name in zip(pieces, names, strict=True)
+    ]
     transposed, rank = "filters" in (a.operand.source, b.operand.source), a.operand.rank
     phases = Phases(p, read_axes(s, rank), read_interleavings(s, rank)) if transposed else None
     finish = Finish(p, static.output, s, b.rows, static.threads)
     rows, columns = (s.m + a.rows - 1) // a.rows, (s.n + width - 1) // width
+    groups = RowGroups(p, s.m, s.groups, a.rows) if static.grouped else None
+    if groups:
+        rows = most_tile_rows(s.m, s.groups, a.rows)
     raster, by_split, by_plane = (
         Raster(p, rows, columns, minimum(rows, _BAND)),
         Divisor(p, s.split_k),
@@ -137,9 +158,14 @@ def emit_tiled(
         first_row, first_column = p.let(tile_row * a.rows, "first_row"), p.let(tile_column * width, "first_column")
         first_k = p.let(part * s.steps * a.depth, "first_k")
         end_k = p.let(minimum(first_k + s.steps * a.depth, phase.taps * s.group_channels if phase else s.k), "end_k")
-        steps = s.steps
-        if phase:
+        steps, end_row = s.steps, s.m
+        if groups:
+            batch, first_row, end_row = groups.find(tile_row, at.thread % 32)
+            end_k = p.let(select(every(batch < s.groups, first_row < end_row), end_k, 0), "end_k")
+            batch = p.let(minimum(batch, s.groups - 1), "group")
+        if phase or groups:
             steps = p.let(ceil_div(maximum(end_k - first_k, 0), a.depth), "steps")
+        if phase:
             for each in addresses:
                 each.enter(phase)
         loaders = [
@@ -167,7 +193,7 @@ def emit_tiled(
 
         def locate(row: Expr, column: Expr) -> tuple[Expr, Expr, Expr]:
             row, column = p.let(first_row + row, "row"), p.let(first_column + column, "column")
-            exists, channels_first = every(row < s.m, column < s.n), static.output.channels_first
+            exists, channels_first = every(row < end_row, column < s.n), static.output.channels_first
             if phase:
                 in_phase, pixel = phase.output(*addresses[channels_first].pixel(column if channels_first else row))
                 exists, (row, column) = every(exists, in_phase), (row, pixel) if channels_first else (pixel, column)

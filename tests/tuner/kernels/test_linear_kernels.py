@@ -1,0 +1,119 @@
+"""Kernels for the quantised and grouped products, on the emulator, a GPU and the CPU."""
+
+import dataclasses
+import functools
+import random
+
+import numpy as np
+import pytest
+
+from tests.tuner.kernels import test_cpu_kernels as cpu
+from tests.tuner.kernels.arguments import run_kernel
+from tests.tuner.kernels.cuda_cases import random_case
+from tests.tuner.kernels.cuda_check import A100, H100, RTX5090, T4, check, library_of, local_gpu
+from tests.tuner.kernels.test_product_kernels import first_config, gpu  # noqa: F401
+from tuner.kernels.compiler import build_module
+from tuner.kernels.space import KernelSpace
+from tuner.ops import OPERATORS, parse_workload
+from tuner.ops.lib import reference
+
+OPS = ["scaled_matmul", "dequant_matmul", "grouped_matmul"]
+PLAIN = [(family, op) for family in ("mma", "simt") for op in OPS]
+SCALED = {"op": "scaled_matmul", "operands": "float8_e4m3", "scaling": "row", "dtype": "bfloat16"}
+DEQUANT = {"op": "dequant_matmul", "weights": "int4", "group_size": 128, "dtype": "bfloat16", "constant_weights": True}
+GROUPED = {"op": "grouped_matmul", "groups": 5, "m": 150, "n": 24, "k": 72, "dtype": "float16"}
+ENDS = {
+    "empty groups": [0, 70, 70, 70, 149],
+    "one group takes all": [0, 0, 150, 150, 150],
+    "no rows": [0] * 5,
+    "bad ends": [-(2**31), 90, 3, 2**31 - 1, 7],
+}
+AWKWARD = [
+    SCALED | {"m": 1, "n": 1, "k": 1, "scaling": "tensor"},
+    SCALED | {"m": 3, "n": 131, "k": 131, "scaling": "block", "operands": "int8", "dtype": "float32"},
+    SCALED | {"m": 9, "n": 9, "k": 9, "operands": "int8", "constant_weights": True},
+    DEQUANT | {"m": 1, "n": 1, "k": 2, "group_size": 1, "zero_points": True},
+    DEQUANT | {"m": 1009, "n": 1, "k": 9, "group_size": 3, "weights": "int8"},
+    GROUPED | {"groups": 70, "m": 3, "n": 1, "k": 1},
+]
+
+
+def run_anywhere(workload, family, inputs, on_gpu=False):
+    """The output of the family's first config."""
+    if family == "cpu_linear":
+        return cpu.run(workload, cpu.CPU, first_config(workload, cpu.CPU, [family]), inputs)
+    device = local_gpu() if on_gpu else {"simt": T4, "mma": A100}.get(family, H100)
+    kernel = KernelSpace(workload, device).kernel(first_config(workload, device, [family]))
+    return run_kernel(kernel, functools.partial(library_of(kernel, gpu=on_gpu), seed=0), inputs)[0]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("family", "op"), PLAIN)
+def test_emulated_output_matches_the_reference(family, op, seed):
+    device = T4 if family == "simt" else A100
+    case = random_case(family, seed, device, max_flops=2e6, max_elements=30_000, operator=OPERATORS[op])
+    check(*case, generic=seed == 1, device=device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(("family", "op"), PLAIN)
+def test_gpu_output_matches_the_reference_with_the_same_bits_every_time(family, op, seed):
+    limits = {"max_flops": 2e8, "max_elements": 500_000}
+    case = local_gpu() and random_case(family, seed, local_gpu(), **limits, operator=OPERATORS[op])
+    if case is None:
+        pytest.skip("there is no GPU that runs the family")
+    check(*case, generic=seed % 2 == 1, gpu=True, seed=seed, runs=3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("op", OPS)
+def test_cpu_output_matches_the_reference(op, seed):
+    rng = random.Random(seed)
+    workload, _ = random_case("simt", seed, T4, max_flops=2e7, max_elements=100_000, operator=OPERATORS[op])
+    cpu.check("cpu_linear", workload.model_dump(), rng, generic=seed % 2 == 1)
+
+
+@pytest.mark.parametrize("fields", AWKWARD, ids=lambda fields: parse_workload(fields).label)
+def test_an_awkward_workload_has_a_right_kernel_on_every_device(fields):
+    workload = parse_workload(fields)
+    configs = {device: first_config(workload, device, ["mma", "simt"]) for device in (T4, A100, H100, RTX5090)}
+    assert all(configs.values())
+    check(workload, configs[T4], device=T4)
+    cpu.check("cpu_linear", fields, random.Random(0))
+
+
+@pytest.mark.parametrize("family", ["cpu_linear", "mma"])
+def test_any_ends_stay_inside_the_tensors_and_later_rows_are_zeros(family):
+    """Rows that no group owns, and the weights of a group that has no rows, may hold anything."""
+    workload = parse_workload(GROUPED)
+    for name, ends in ENDS.items():
+        a, b, _ = inputs = [*reference.random_inputs(workload, 0)[:2], np.int32(ends)]
+        meant = np.maximum.accumulate(np.clip(ends, 0, workload.m))
+        spoilt = [a.copy(), b.copy(), inputs[2]]
+        spoilt[0][meant[-1] :] = spoilt[1][np.diff(meant, prepend=0) == 0] = np.nan
+        assert reference.mismatch(workload, inputs, run_anywhere(workload, family, spoilt)) is None, name
+
+
+@pytest.mark.parametrize("family", ["cpu_linear", "simt"])
+def test_every_fp8_value_is_read_exactly(family):
+    workload = parse_workload(SCALED | {"m": 256, "n": 1, "k": 1, "scaling": "tensor", "dtype": "float32"})
+    a, ones = np.arange(256, dtype=np.uint8).view("float8_e4m3fn")[:, None], np.ones(1, np.float32)
+    out = run_anywhere(workload, family, [a, ones.astype(a.dtype)[:, None], ones, ones])
+    np.testing.assert_array_equal(out, a.astype(np.float32))
+
+
+def test_an_int8_sum_that_would_overflow_int32_is_right():
+    workload = parse_workload(SCALED | {"m": 1, "n": 1, "k": 2**17 + 8, "operands": "int8", "dtype": "float32"})
+    lowest, ones = np.full((1, workload.k), -128, np.int8), np.ones(1, np.float32)
+    assert run_anywhere(workload, "cpu_linear", [lowest, lowest, ones, ones]) == 128**2 * workload.k
+
+
+@pytest.mark.parametrize(("arch", "register"), [("avx2", "ymm"), ("avx512", "zmm")])
+def test_the_cpu_multiplies_int8_in_pairs(monkeypatch, arch, register):
+    monkeypatch.setattr("tuner.kernels.compiler._triple", lambda: "x86_64-linux-gnu")
+    device = dataclasses.replace(cpu.CPU, arch=arch)
+    workload = parse_workload(SCALED | {"m": 64, "n": 64, "k": 64, "operands": "int8"})
+    config = first_config(workload, device, ["cpu_linear"], {"register_m": 4, "register_n": 2})
+    assembly = build_module(cpu.program(workload, device, config), device).inspect_source("asm").splitlines()
+    assert sum("vpmaddwd" in line and register in line for line in assembly) == 8
