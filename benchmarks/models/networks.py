@@ -53,7 +53,12 @@ def _unet() -> Any:
     return UNet()
 
 
-_LLAMA = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 4}
+_LLAMA: dict[str, Any] = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+}
 _IMAGE = (3, 224, 224)
 
 NETWORKS = {

@@ -19,6 +19,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.harness.suites import suite
 from benchmarks.search import inputs
 from benchmarks.search.scoring import NEAR
 from tuner.execution.measuring.messages import Kernel
@@ -75,6 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="auto", choices=("auto", "cuda", "cpu"))
     parser.add_argument("--workloads", type=int, default=6, help="how many of the held-out ones")
+    parser.add_argument("--suite", help="a list to take in their place, such as held-out-cpu-formulas")
     parser.add_argument("--models", nargs="+", default=["xgb", "random"], choices=("xgb", "random"))
     parser.add_argument("--trials", type=int, default=64, help="for stock")
     parser.add_argument(
@@ -101,8 +103,8 @@ def main() -> None:
 
     # Stock has no tensor-core rule for bfloat16.
     held_out = inputs.held_out(local.device.kind)
-    workloads = [w for w in held_out if isinstance(w, Matmul | Conv2d) and w.dtype != "bfloat16"]
-    workloads = workloads[-options.workloads :]
+    workloads: list[Workload] = [w for w in held_out if isinstance(w, Matmul | Conv2d) and w.dtype != "bfloat16"]
+    workloads = suite(options.suite) if options.suite else workloads[-options.workloads :]
     rows: dict[str, list[dict[str, Any]]] = {model: [] for model in options.models}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -18,16 +18,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tvm
 import tvm_ffi
-from tvm import te
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 
+from benchmarks.search.expressions import function
 from tuner.execution.measuring.buffers import DeviceBuffers, Hardware
 from tuner.execution.measuring.messages import Case, Kernel, Launch
 from tuner.execution.measuring.timing import race, take_turns
-from tuner.ops.conv2d import Conv2d
-from tuner.ops.matmul import Matmul
+from tuner.ops import Workload
 from warmtune._runtime.detect import LocalDevice, usable_cores
 
 _BUILD_LIMIT_S = 10.0
@@ -40,34 +39,6 @@ class Effort(NamedTuple):
     population: int
     seconds: float
     """No round starts after this."""
-
-
-def function(w: Matmul | Conv2d) -> Any:
-    """The workload for TVM: `a @ b.T` or an NHWC convolution at stride 1, then bias, residual and relu."""
-    *inputs, out = w.tensors
-    given = {tensor.name: te.placeholder(tensor.shape, tensor.dtype, tensor.name) for tensor in inputs}
-    a, b, zero = given["a"], given["b"], tvm.tirx.const(0, w.dtype)
-    if isinstance(w, Matmul):
-        k = te.reduce_axis((0, w.k), "k")
-        sums = te.compute(out.shape, lambda i, j: te.sum(a[i, k] * b[j, k], axis=k), "sums")
-    else:
-        top, left, bottom, right = w.padding
-        padded = tvm.topi.nn.pad(a, (0, top, left, 0), (0, bottom, right, 0)) if any(w.padding) else a
-        r, s, c = (
-            te.reduce_axis((0, size), name) for size, name in zip((*w.kernel, w.in_channels), "rsc", strict=True)
-        )
-        sums = te.compute(
-            out.shape, lambda n, y, x, o: te.sum(padded[n, y + r, x + s, c] * b[o, r, s, c], axis=[r, s, c]), "sums"
-        )
-
-    def finish(*at: Any) -> Any:
-        value = sums[at]
-        for step in w.epilogue:
-            value = te.max(value, zero) if step == "relu" else value + given[step][at[-1] if step == "bias" else at]
-        return value
-
-    result = te.compute(out.shape, finish, "out") if w.epilogue else sums
-    return te.create_prim_func([*given.values(), result])
 
 
 def _build(module: Any, target: str, path: Path) -> str:
@@ -92,7 +63,7 @@ def _hardware(local: LocalDevice) -> Hardware:
 
 
 @functools.cache
-def _buffers(local: LocalDevice, workload: Matmul | Conv2d) -> DeviceBuffers:
+def _buffers(local: LocalDevice, workload: Workload) -> DeviceBuffers:
     return DeviceBuffers(_hardware(local), Case(workload, 0))
 
 
@@ -101,18 +72,19 @@ def _run_once(buffers: DeviceBuffers, path: str) -> list[Launch]:
     launches: list[Launch] = [
         functools.partial(main, *buffers.views(i, flat=False).values()) for i in range(buffers.copies)
     ]
-    buffers.hardware.set(buffers.address(0, "out"), 0, buffers.workload.outputs[0].nbytes)
+    output = buffers.workload.outputs[0]
+    buffers.hardware.set(buffers.address(0, output.name), 0, output.nbytes)
     launches[0]()
     return launches
 
 
-def _latency_us(local: LocalDevice, workload: Matmul | Conv2d, path: str, best_us: float | None) -> float:
+def _latency_us(local: LocalDevice, workload: Workload, path: str, best_us: float | None) -> float:
     buffers = _buffers(local, workload)
     with buffers.hardware.sampler(_run_once(buffers, path)) as sample:
         return float(np.median(race(sample, best_us)))
 
 
-def _ratio(local: LocalDevice, workload: Matmul | Conv2d, path: str, ours: Kernel) -> float:
+def _ratio(local: LocalDevice, workload: Workload, path: str, ours: Kernel) -> float:
     """The kernel's latency over warmtune's, from taking turns."""
     buffers = _buffers(local, workload)
     hardware, (answers,), launches = buffers.hardware, buffers.answers, _run_once(buffers, path)
@@ -170,9 +142,7 @@ class Stock:
         for process in multiprocessing.active_children():  # a build that overran is still running
             process.kill()
 
-    def tune(
-        self, workload: Matmul | Conv2d, model: str, effort: Effort, deadline_s: float, ours: Kernel
-    ) -> dict[str, Any]:
+    def tune(self, workload: Workload, model: str, effort: Effort, deadline_s: float, ours: Kernel) -> dict[str, Any]:
         """Run stock's search, and give each time that its best changed, with that kernel's latency over ours.
 
         At the deadline, it ends with what it has.
