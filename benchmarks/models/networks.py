@@ -22,6 +22,8 @@ class Network(NamedTuple):
         torch.manual_seed(0)
         shape = (batch or self.input_shape[0], *self.input_shape[1:])
         module = self.build().eval()
+        for bias in (each for each in module.parameters() if not each.any()):
+            torch.nn.init.normal_(bias, std=0.02)  # An exporter would drop a bias of zeros, which flatters ONNX.
         return module, torch.randint(self.vocabulary, shape) if self.vocabulary else torch.randn(shape)
 
 

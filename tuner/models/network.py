@@ -16,20 +16,11 @@ from tuner.models.onnx.onnx_file import OnnxFile, Shapes, read_onnx
 from tuner.models.onnx.simplify import simplify
 from tuner.models.passes import folding, idioms, precision
 from tuner.models.passes.attention import fuse_attention
-from tuner.models.passes.graph import main_graph, name_of, rewrite, settle, without_repeats
+from tuner.models.passes.graph import CONVOLUTIONS, main_graph, name_of, rewrite, settle, without_repeats
 from tuner.models.passes.heads import join_projections
 from tuner.models.passes.rounding import mark_round_trips
 from tuner.models.passes.sharing import share_tied_weights
 from tuner.ops import Workload
-
-_LAYOUTS = {
-    "relax.nn.conv1d": ["NWC", "OWI"],
-    "relax.nn.conv2d": ["NHWC", "OHWI"],
-    "relax.nn.conv3d": ["NDHWC", "ODHWI"],
-    "relax.nn.conv1d_transpose": ["NWC", "IWO"],
-    "relax.nn.conv2d_transpose": ["NHWC", "IHWO"],
-}
-"""The layouts to convert to. Every family is fastest with channels last."""
 
 
 @dataclass(frozen=True)
@@ -70,12 +61,19 @@ def prepare_network(file: OnnxFile, model: ir.Model, dtype: str | None, outputs:
 def _rewritten(module: Any, dtype: str | None) -> Any:
     module = relax.transform.CanonicalizeBindings()(module)
     module = settle(
-        without_repeats(module), folding.rearrangements, precision.needless_casts, idioms.activations, idioms.norms
+        without_repeats(module),
+        folding.rearrangements,
+        precision.needless_casts,
+        idioms.activations,
+        idioms.norms,
+        idioms.group_norms,
     )
     module = without_repeats(rewrite(module, fuse_attention))
-    module = settle(rewrite(module, idioms.unscaled_norms), folding.affine, folding.rearrangements)
-    if any(f"relax.{name_of(call)}" in _LAYOUTS for call in main_graph(module).calls.values()):
-        module = relax.transform.ConvertLayout(_LAYOUTS)(module)
+    module = rewrite(rewrite(module, idioms.unscaled_norms), folding.broadcast_constants)
+    module = settle(module, folding.affine, folding.rearrangements)
+    if any(name_of(call) in CONVOLUTIONS for call in main_graph(module).calls.values()):
+        # Every family is fastest with channels last.
+        module = relax.transform.ConvertLayout({f"relax.{name}": each for name, each in CONVOLUTIONS.items()})(module)
         module = settle(without_repeats(module), folding.rearrangements, folding.late_permutations, folding.affine)
     else:
         module = settle(module, folding.late_permutations, folding.rearrangements, folding.affine)

@@ -70,6 +70,17 @@ def test_a_row_that_is_wholly_masked_gives_what_float32_gives(tmp_path, hidden):
     assert_matches(network, model, 5e-3, q=b.random(4, 8), k=b.random(8, 4), keep=np.array([[0, 0, 1, 1]]))
 
 
+def test_tiny_weights_are_narrowed_only_where_their_result_is_added_to_something_larger(tmp_path):
+    b = Builder()
+    x = b.MatMul(b.input("x", [6, 16]), b.random(16, 16))
+    branch, alone = (b.Mul(b.Add(b.MatMul(x, b.random(16, n)), b.random(n)), b.random(n, scale=1e-7)) for n in (16, 8))
+    token = b.Add(b.Concat(b.random(1, 16, scale=1e-7), x, axis=0), b.random(7, 16))
+    network, model = compiled(tmp_path, b, b.Add(x, branch), alone, b.Softmax(token), dtype="float16")
+    dtypes = {(each.op, each.outputs[0].shape[-1], each.dtype) for each in network.workloads}
+    assert dtypes == {("matmul", 16, "float16"), ("matmul", 8, "float32"), ("softmax", 16, "float16")}
+    assert_matches(network, model, 5e-3)
+
+
 def test_a_model_saved_in_bfloat16_compiles_and_is_checked(tmp_path):
     b = Builder()
     x = b.MatMul(b.input("x", [4, 32], TensorProto.BFLOAT16), b.random(32, 64).astype(ml_dtypes.bfloat16))
@@ -123,6 +134,14 @@ def test_a_group_norm_keeps_a_small_variance_beside_a_large_mean(tmp_path):
     b = Builder()
     y = b.GroupNormalization(b.input("x", [1, 6, 20, 20]), b.random(6), b.random(6), num_groups=3)
     assert_matches(*compiled(tmp_path, b, y, opset=21), 1e-3, x=b.random(1, 6, 20, 20, scale=0.1, mean=500))
+
+
+def test_a_group_norm_is_not_misled_by_its_first_positions(tmp_path):
+    b = Builder()
+    y = b.GroupNormalization(b.input("x", [1, 4, 32, 32]), b.random(4), b.random(4), num_groups=2, epsilon=1e-12)
+    x = b.random(1, 4, 32, 32, scale=1e-3)
+    x[:, :, 0, :16] += 1000
+    assert_matches(*compiled(tmp_path, b, y, opset=21), 1e-4, x=x)
 
 
 def test_a_nan_survives_maxima_and_clips(tmp_path):

@@ -153,6 +153,48 @@ def test_what_no_other_operator_covers_is_tuned_as_formulas(checked, spell):
     assert of_kind(checked(b, spell(b, b.input("x", [2, 8, 16, 16]))), "formula")
 
 
+def group_norm(b, x, shape, groups):
+    """As PyTorch exports it."""
+    rows = b.InstanceNormalization(b.Reshape(x, [0, groups, -1]), np.ones(groups, "f"), np.zeros(groups, "f"))
+    return b.Add(b.Mul(b.Reshape(rows, shape), b.random(shape[1], 1, 1)), b.random(shape[1], 1, 1))
+
+
+def gated(b, x):
+    return b.Mul(x, b.Sigmoid(b.Conv(b.GlobalAveragePool(x), b.random(8, 8, 1, 1))))
+
+
+BETWEEN_CONVOLUTIONS = {
+    "group norm": (lambda b, x: b.HardSigmoid(group_norm(b, x, [2, 8, 16, 16], 2)), 1),
+    "resize and join": (
+        lambda b, x: b.Concat(
+            b.Resize(b.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]), "", np.float32([1, 1, 2, 2])), x, axis=0
+        ),
+        1,
+    ),
+    "channel gate": (gated, 2),
+    "wide pool of a costly value": (lambda b, x: b.AveragePool(b.Tanh(b.Concat(x, x, axis=0)), kernel_shape=[5, 5]), 2),
+}
+
+
+@pytest.mark.parametrize(("spell", "kernels"), BETWEEN_CONVOLUTIONS.values(), ids=BETWEEN_CONVOLUTIONS)
+def test_what_lies_between_two_convolutions_takes_the_fewest_kernels(checked, tmp_path, spell, kernels):
+    b = Builder()
+    x = b.Conv(b.input("x", [2, 8, 16, 16]), b.random(8, 8, 1, 1, scale=0.3))
+    checked(b, b.Conv(spell(b, x), b.random(8, 8, 1, 1)))
+    formulas = [
+        each for each in read_network(tmp_path / "m.onnx", {}, dtype="float16").workloads if each.op == "formula"
+    ]
+    inner = [each for each in formulas if all(t.dtype != "float32" or t.size <= 8 for t in each.tensors)]
+    assert (len(inner), len(formulas)) == (kernels, kernels + 2)
+
+
+def test_a_lookup_wraps_its_indices_and_adds_positions_in_one_kernel(checked):
+    b = Builder()
+    rows = b.Gather(b.random(50, 64), b.input("tokens", [4, 16], TensorProto.INT64))
+    (formula,) = checked(b, b.Add(rows, np.broadcast_to(b.random(16, 64), (4, 16, 64)))).workloads
+    assert [each.shape for each in formula.inputs] == [(50, 64), (4, 16), (1, 16, 64)]
+
+
 def test_equal_formulas_are_one_workload_and_a_scan_is_reported_as_untuned(checked):
     b = Builder()
     x, y = b.input("x", [64, 64]), b.input("y", [64, 64])

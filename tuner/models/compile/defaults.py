@@ -35,7 +35,7 @@ def build(module: Any, device: Device) -> Any:
     """Compile a module whose untuned operators have been fused."""
     target = target_for(device)
     # dlight's Matmul rule is left out: its import takes 20 s, and matmuls have tuned kernels.
-    gpu_rules = [_MergeOutputs(), dlight.gpu.Reduction(), dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()]
+    gpu_rules = [_MergeOutputs(), dlight.gpu.Reduction(), _OneReduction(), dlight.gpu.Fallback()]
     rules = gpu_rules if device.kind == "cuda" else [_CpuRule()]
     pipeline = tvm.transform.Sequential(
         [
@@ -74,6 +74,15 @@ class _MergeOutputs:
         for loop, axis in zip(schedule.split(merged, [None, _THREADS]), ("blockIdx.x", "threadIdx.x"), strict=True):
             schedule.bind(loop, axis)
         return schedule
+
+
+class _OneReduction:
+    """dlight's rule for reductions along rows. It takes all of a function's reductions to share their loops."""
+
+    def apply(self, function: Any, target: Any, tunable: bool) -> Any:
+        blocks = dlight.normalize_prim_func(s_tir.Schedule(function))
+        is_simple = sum(block.is_reduction() for block in blocks) == 1
+        return dlight.gpu.GeneralReduction().apply(function, target, tunable) if is_simple else None
 
 
 class _CpuRule:

@@ -10,17 +10,22 @@ from tvm import relax
 from tvm.relax.backend.cpu_generic import pipeline as stages
 
 from tuner.models import ModelError, first_line
+from tuner.models.compile.grouping import group_formulas
 from tuner.models.compile.lowering import lower_untuned
 from tuner.models.passes.folding import rearrangements
-from tuner.models.passes.graph import Expr, array_of, dtype_of, is_constant, rewrite, settle, shape_of, without_repeats
+from tuner.models.passes.graph import (
+    LARGEST_BUILT_IN,
+    Expr,
+    array_of,
+    dtype_of,
+    is_constant,
+    rewrite,
+    settle,
+    shape_of,
+    without_repeats,
+)
 from tuner.models.passes.sharing import remove_markers
 from warmtune._runtime.signature import Tensor
-
-_LARGEST_BUILT_IN = 1024
-"""The most elements that a constant inside the program may have.
-
-Larger constants go to the weights file, because a library cannot hold 2 GiB and every pass would hash them.
-"""
 
 
 def fuse_untuned(module: Any, target: Any, write: Callable[[memoryview], object]) -> tuple[Any, list[Tensor]]:
@@ -28,20 +33,14 @@ def fuse_untuned(module: Any, target: Any, write: Callable[[memoryview], object]
     module = lower_untuned(settle(module, rearrangements))
     module, weights = _lift_weights(module, write)
     passes = relax.transform
-    pipeline = [
-        *stages.library_dispatch_passes(target),
-        passes.DecomposeOpsForInference(),
-        passes.LegalizeOps(),
-        passes.AnnotateTIROpPattern(),
-        passes.FoldConstant(),
-        passes.FuseOps(),
-        passes.FuseTIR(),
-        passes.RewriteDataflowReshape(),  # A schedule would hide that a function only reshapes.
-        passes.DeadCodeElimination(),
-    ]
+    to_tir = [*stages.library_dispatch_passes(target), passes.DecomposeOpsForInference(), passes.LegalizeOps()]
+    to_tir += [passes.FoldConstant(), passes.CanonicalizeBindings(), passes.DeadCodeElimination()]
+    # Reshapes become views before any schedule, which would hide that a function only reshapes.
+    merge = [passes.FuseTIR(), passes.RewriteDataflowReshape(), passes.DeadCodeElimination()]
     try:
         with target:
-            return rewrite(tvm.transform.Sequential(pipeline)(without_repeats(module)), remove_markers), weights
+            module = group_formulas(tvm.transform.Sequential(to_tir)(without_repeats(module)))
+            return rewrite(tvm.transform.Sequential(merge)(module), remove_markers), weights
     except Exception as error:  # TVM's exceptions have no common base class.
         raise ModelError(f"TVM could not fuse the operators that have no tuned kernel: {first_line(error)}") from error
 
@@ -60,7 +59,7 @@ def _lift_weights(module: Any, write: Callable[[memoryview], object]) -> tuple[A
         if isinstance(expr, relax.Tuple):
             return relax.Tuple([lifted(field) for field in expr.fields])
         # An empty constant is lifted too, since TVM cannot load a library that holds one.
-        if not is_constant(expr) or 0 < math.prod(shape_of(expr)) <= _LARGEST_BUILT_IN:
+        if not is_constant(expr) or 0 < math.prod(shape_of(expr)) <= LARGEST_BUILT_IN:
             return expr
         content = array_of(expr).reshape(-1).view("uint8").data
         key = (shape_of(expr), dtype_of(expr), hashlib.sha256(content).digest())

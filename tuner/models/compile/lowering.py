@@ -10,10 +10,13 @@ from tuner.models.passes.attention import spell_out_attention
 from tuner.models.passes.graph import Emit, Expr, Graph, constant, dtype_of, name_of, reshaped, rewrite, shape_of
 from tuner.models.passes.precision import compute_in_float32
 
+_SAMPLED_SHARE = 64
+"""A group's mean is first estimated from one in this many of its positions."""
+
 
 def lower_untuned(module: Any) -> Any:
     module = compute_in_float32(rewrite(module, spell_out_attention))
-    for rule in (_channels_first, _spell_out_norms, _drop_trivial_reductions, _keep_nans):
+    for rule in (_channels_first, _spell_out_norms, _spell_out_group_norms, _drop_trivial_reductions, _keep_nans):
         module = rewrite(module, rule)
     return module
 
@@ -44,6 +47,35 @@ def _spell_out_norms(graph: Graph, var: Expr, emit: Emit) -> Expr:
     unit = op.divide(x, op.sqrt(op.add(variance, constant(np.array(call.attrs.epsilon), dtype_of(x)))))
     scaled = op.multiply(unit, reshaped(gamma, shape))
     return op.add(scaled, reshaped(beta[0], shape)) if beta else scaled
+
+
+def _spell_out_group_norms(graph: Graph, var: Expr, emit: Emit) -> Expr:
+    """Write a group norm as plain arithmetic, whose statistics take one pass over the data.
+
+    The sums are taken about an estimate of the mean, so that a large mean keeps the variance. The mean of a 64th of the
+    values lies within 8 standard deviations of the true one, whatever the values are.
+    """
+    call = graph.call(var, "nn.group_norm")
+    if call is None:
+        return None
+    (x, gamma, beta), shape, groups = call.args, shape_of(var), int(call.attrs.num_groups)
+    axis = int(call.attrs.channel_axis) % len(shape)
+    before, after = math.prod(shape[1:axis]), math.prod(shape[axis + 1 :])
+    grouped = emit(op.reshape(x, (shape[0], before, groups, shape[axis] // groups, after)))
+
+    def mean(values: Expr) -> Expr:
+        return emit(op.mean(values, [1, 3, 4], keepdims=True))
+
+    estimate = mean(
+        op.strided_slice(grouped, [1 if before > after else 4], [0], [-(-max(before, after) // _SAMPLED_SHARE)])
+    )
+    near = emit(op.subtract(grouped, estimate))
+    offset = mean(near)
+    variance = op.abs(op.subtract(mean(op.multiply(near, near)), op.multiply(offset, offset)))
+    inverse = op.rsqrt(op.add(variance, constant(np.array(call.attrs.epsilon), dtype_of(x))))
+    unit = op.reshape(op.multiply(op.subtract(near, offset), inverse), shape)
+    along = tuple(size if each == axis else 1 for each, size in enumerate(shape))
+    return op.add(op.multiply(unit, reshaped(gamma, along)), reshaped(beta, along))
 
 
 def _drop_trivial_reductions(graph: Graph, var: Expr, _emit: Emit) -> Expr:

@@ -9,6 +9,7 @@ from tvm import relax
 
 from tuner.models.layers import attention, formulas, norms, products
 from tuner.models.layers.candidate import Candidate, Operand
+from tuner.models.layers.translation import Translator
 from tuner.models.passes.graph import Emit, Expr, Graph, dtype_of, is_constant, is_open, reshaped, rewrite, shape_of
 from tuner.ops import Workload, parse_workload
 
@@ -39,8 +40,8 @@ def find_layers(module: Any, accept: Accept = lambda _: True) -> list[Layer]:
 
 def find_formulas(module: Any, accept: Accept = lambda _: True) -> list[Layer]:
     """In a module whose other operators have been fused into TIR functions, find those that a formula can say."""
-    translator = formulas.Translator(module)
-    return _choose(module, lambda graph, var, _taken: translator.candidates(graph, var), accept)
+    translator = Translator(module)
+    return _choose(module, lambda graph, var, _taken: formulas.candidates(translator, graph, var), accept)
 
 
 def _choose(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from tvm import relax
 
 from tuner.models.layers.candidate import Operand, given
+from tuner.models.layers.spelling import ACTIVATIONS, SPELLINGS
 from tuner.models.passes.graph import (
     Expr,
     Graph,
@@ -17,27 +18,8 @@ from tuner.models.passes.graph import (
 )
 from tuner.ops.lib.product import MAX_EPILOGUE_STEPS
 
-_ACTIVATIONS = {"nn.relu": "relu", "nn.relu6": "relu6", "nn.gelu": "gelu", "nn.silu": "silu"}
-_SPELLINGS = {
-    **{
-        "add": "({} + {})",
-        "subtract": "({} - {})",
-        "multiply": "({} * {})",
-        "divide": "({} / {})",
-        "power": "({} ** {})",
-    },
-    **{"less": "({} < {})", "less_equal": "({} <= {})", "greater": "({} > {})", "greater_equal": "({} >= {})"},
-    **{name: name + "({})" for name in ("abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sigmoid", "sin", "cos")},
-    **{name: step + "({})" for name, step in _ACTIVATIONS.items()},
-    "maximum": "maximum({}, {})",
-    "minimum": "minimum({}, {})",
-    "clip": "minimum(maximum({}, {}), {})",
-    "where": "where({}, {}, {})",
-    "negative": "(-{})",
-    "astype": "{}",
-    "reshape": "{}",
-}
-"""How a formula of `x` spells each element-wise operator. It computes in float32, so it needs no casts."""
+_SPELLINGS = SPELLINGS | {"astype": "{}", "reshape": "{}"}
+"""A formula of `x` computes in float32, so it needs no casts."""
 _LONGEST_FORMULA = 200
 
 
@@ -79,8 +61,8 @@ def epilogues(
 def activation_after(graph: Graph, var: Expr) -> tuple[str, tuple[Expr, ...]] | None:
     """Return the element-wise function that alone reads `var`, as an epilogue step, and the variables it covers."""
     user = graph.next(var)
-    if (call := graph.call(user, *_ACTIVATIONS)) is not None:
-        return _ACTIVATIONS[name_of(call)], (user,)
+    if (call := graph.call(user, *ACTIVATIONS)) is not None:
+        return ACTIVATIONS[name_of(call)], (user,)
     if (call := graph.call(user, "clip")) is not None and [_number(bound) for bound in call.args[1:]] == [0, 6]:
         return "relu6", (user,)
     texts = _spell_functions_of(graph, var)

@@ -12,6 +12,7 @@ from tvm import relax
 from tuner.models.layers.candidate import Candidate, Operand, given
 from tuner.models.layers.epilogues import activation_after, epilogues
 from tuner.models.passes.graph import (
+    CONVOLUTIONS,
     Expr,
     Graph,
     array_of,
@@ -23,13 +24,6 @@ from tuner.models.passes.graph import (
     shape_of,
 )
 
-CONVOLUTIONS = {
-    "nn.conv1d": "conv1d",
-    "nn.conv2d": "conv2d",
-    "nn.conv3d": "conv3d",
-    "nn.conv1d_transpose": "conv_transpose1d",
-    "nn.conv2d_transpose": "conv_transpose2d",
-}
 _SIZE_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 
 _Form = tuple[dict[str, Any], tuple[Operand, ...]]
@@ -55,8 +49,8 @@ def candidates(graph: Graph, var: Expr, taken: set[Expr]) -> Iterator[Candidate]
 
 
 def _convolution(call: Expr) -> Iterator[_Form]:
-    attrs, (data, weights), op = call.attrs, call.args, CONVOLUTIONS[name_of(call)]
-    layout, transposed = str(attrs.data_layout), "transpose" in op
+    attrs, (data, weights) = call.attrs, call.args
+    layout, transposed = str(attrs.data_layout), name_of(call).endswith("transpose")
     axes = layout.replace("N", "").replace("C", "")
     kernel_layout = layout.replace("N", "I" if transposed else "O").replace("C", "O" if transposed else "I")
     if layout not in (f"NC{axes}", f"N{axes}C") or (attrs.kernel_layout, attrs.out_layout) != (kernel_layout, layout):
@@ -66,7 +60,7 @@ def _convolution(call: Expr) -> Iterator[_Form]:
         dict(zip(kernel_layout, shape_of(weights), strict=True)),
     )
     fields = {
-        "op": op,
+        "op": f"conv_transpose{len(axes)}d" if transposed else f"conv{len(axes)}d",
         "batch": sizes["N"],
         **{name: sizes[axis] for name, axis in zip(_SIZE_NAMES[len(axes)], axes, strict=True)},
         "in_channels": sizes["C"],

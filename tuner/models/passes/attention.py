@@ -62,6 +62,8 @@ def fuse_attention(graph: Graph, var: Expr, emit: Emit) -> Expr:
         return None
     if guarded_mask is not None and [each.values.same_as(guarded_mask) for each in scores.addends] != [True]:
         return None
+    if scores.product.ty.ndim == 4:  # A mask may have needed more axes than the queries have.
+        lead = list(shape_of(scores.product)[:2])
     batch = lead[0] if len(lead) > 1 else 1
     heads = (batch, math.prod(lead) // batch)
     operands = [

@@ -1,9 +1,12 @@
 """Moves work to compile time, by folding scales and shifts into weights and by merging reshapes and transposes."""
 
+import math
+
 import numpy as np
 from tvm import relax
 
 from tuner.models.passes.graph import (
+    CONVOLUTIONS,
     Array,
     Emit,
     Expr,
@@ -11,6 +14,7 @@ from tuner.models.passes.graph import (
     array_of,
     axes_of,
     both_ways,
+    compacted,
     constant,
     dtype_of,
     is_constant,
@@ -21,7 +25,6 @@ from tuner.models.passes.graph import (
 )
 
 RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten")
-_CONVOLUTIONS = ("nn.conv1d", "nn.conv2d", "nn.conv3d", "nn.conv1d_transpose", "nn.conv2d_transpose")
 _ELEMENTWISE = ("add", "multiply", "clip", "nn.relu", "nn.gelu", "nn.silu")
 
 
@@ -75,6 +78,17 @@ def late_permutations(graph: Graph, var: Expr, _emit: Emit) -> Expr:
     return relax.op.permute_dims(relax.Call(call.op, args, call.attrs), axes)
 
 
+def broadcast_constants(graph: Graph, var: Expr, _emit: Emit) -> Expr:
+    """Shrink a constant operand that is the same along an axis, as when a lookup was folded for every sample."""
+    call = graph.call(var, "add", "multiply")
+    for x, other in both_ways(call):
+        if is_constant(other) and shape_of(x) == shape_of(var):
+            values = compacted(array_of(other))
+            if 1 < values.size < math.prod(shape_of(other)):
+                return relax.Call(call.op, [x, constant(values)])
+    return None
+
+
 def affine(graph: Graph, var: Expr, _emit: Emit) -> Expr:
     """Fold a multiplication by a constant into the weights before it, and merge additions of constants.
 
@@ -92,12 +106,27 @@ def affine(graph: Graph, var: Expr, _emit: Emit) -> Expr:
     for x, other in both_ways(graph.call(var, "multiply", "add")):
         if not is_constant(other) or shape_of(x) != shape_of(var):
             continue
+        if (norm := graph.private(x, "nn.group_norm")) is not None:
+            return _into_group_norm(norm, graph.calls[var], array_of(other))
         if name_of(graph.calls[var]) == "multiply":
             return _scaled(graph, x, array_of(other).astype(np.float32))
         for inner, first in both_ways(graph.private(x, "add")):
             if is_constant(first) and _shape(first) == _shape(other):
                 return relax.op.add(inner, constant(array_of(first) + array_of(other), dtype_of(var)))
     return None
+
+
+def _into_group_norm(norm: Expr, call: Expr, values: Array) -> Expr:
+    """Return a group norm that includes the multiplication or addition after it, if that is one for each channel."""
+    (x, gamma, beta), axis = norm.args, int(norm.attrs.channel_axis)
+    sizes = (1,) * (x.ty.ndim - values.ndim) + values.shape
+    if not (is_constant(gamma) and is_constant(beta)) or sizes[axis] != values.size:
+        return None
+    if name_of(call) == "multiply":
+        gamma, beta = (constant(array_of(each) * values.reshape(-1)) for each in (gamma, beta))
+    else:
+        beta = constant(array_of(beta) + values.reshape(-1))
+    return relax.Call(norm.op, [x, gamma, beta], norm.attrs)
 
 
 def _shape(expr: Expr) -> tuple[int, ...]:
@@ -108,7 +137,7 @@ def _shape(expr: Expr) -> tuple[int, ...]:
 
 def _scaled(graph: Graph, x: Expr, factor: Array) -> Expr:
     """Return `x * factor` with the factor folded into the weights that produce `x`, or None if that is impossible."""
-    call = graph.private(x, "add", *_CONVOLUTIONS, "matmul", "reshape", "permute_dims")
+    call = graph.private(x, "add", *CONVOLUTIONS, "matmul", "reshape", "permute_dims")
     if call is None or not np.isfinite(factor).all():
         return None
     name, rank, args = name_of(call), x.ty.ndim, list(call.args)
@@ -123,7 +152,7 @@ def _scaled(graph: Graph, x: Expr, factor: Array) -> Expr:
                 scaled = _scaled(graph, inner, factor)
                 return None if scaled is None else relax.op.add(scaled, times(shift, factor))
         return None
-    if name in _CONVOLUTIONS:
+    if name in CONVOLUTIONS:
         if not is_constant(args[1]) or varying not in ([], [1]) or call.attrs.data_layout[1] != "C":
             return None
         args[1] = times(args[1], _for_each_filter(call, factor))

@@ -16,6 +16,20 @@ from tvm import relax
 Expr = Any
 Array = NDArray[Any]
 
+LARGEST_BUILT_IN = 1024
+"""The most elements that a constant inside the program may have.
+
+Larger constants go to the weights file, because a library cannot hold 2 GiB and every pass would hash them.
+"""
+CONVOLUTIONS = {
+    "nn.conv1d": ["NWC", "OWI"],
+    "nn.conv2d": ["NHWC", "OHWI"],
+    "nn.conv3d": ["NDHWC", "ODHWI"],
+    "nn.conv1d_transpose": ["NWC", "IWO"],
+    "nn.conv2d_transpose": ["NHWC", "IHWO"],
+}
+"""The convolutions that are tuned, each with the layouts of its data and its weights when channels are last."""
+
 
 def static_shape(expr: Expr) -> tuple[int, ...] | None:
     """Return the shape of a tensor whose sizes are all numbers, and None for anything else."""
@@ -53,6 +67,14 @@ def cast(expr: Expr, dtype: str) -> Expr:
     if dtype_of(expr) == dtype:
         return expr
     return constant(array_of(expr), dtype) if is_constant(expr) else relax.op.astype(expr, dtype)
+
+
+def compacted(values: Array) -> Array:
+    """Shrink each axis along which the values do not change to a size of 1."""
+    for axis in range(values.ndim):
+        first = values[(slice(None),) * axis + (slice(1),)]
+        values = first if (values == first).all() else values
+    return values
 
 
 def scalar_of(expr: Expr) -> float | None:

@@ -1,11 +1,23 @@
-"""Recognises the operators that exporters spell out: GELU, SiLU, RMS norm and layer norm."""
+"""Recognises the operators that exporters spell out: GELU, SiLU and the norms."""
 
 import math
 
 import numpy as np
 from tvm import relax
 
-from tuner.models.passes.graph import Emit, Expr, Graph, both_ways, constant, dtype_of, scalar_of, shape_of
+from tuner.models.passes.graph import (
+    Emit,
+    Expr,
+    Graph,
+    array_of,
+    both_ways,
+    cast,
+    constant,
+    dtype_of,
+    is_constant,
+    scalar_of,
+    shape_of,
+)
 
 
 def activations(graph: Graph, var: Expr, _emit: Emit) -> Expr:
@@ -67,6 +79,31 @@ def unscaled_norms(graph: Graph, var: Expr, _emit: Emit) -> Expr:
     if found is None or shape_of(found[0]) != shape_of(var):
         return None
     return relax.op.nn.rms_norm(found[0], constant(np.ones(shape_of(var)[-1]), dtype_of(var)), -1, found[1])
+
+
+def group_norms(graph: Graph, var: Expr, emit: Emit) -> Expr:
+    """Replace an instance norm of reshaped groups with a group norm, which can have its channels last."""
+    if (reshape := graph.call(var, "reshape")) is None:
+        return None
+    norm = graph.private(_uncast(graph, reshape.args[0]), "nn.group_norm")
+    if norm is None or not all(map(is_constant, norm.args[1:])):
+        return None
+    rows = graph.call(_uncast(graph, norm.args[0]), "reshape")
+    if rows is None or shape_of(rows.args[0]) != shape_of(var):
+        return None
+    (batch, groups, *_), shape = shape_of(rows), shape_of(var)
+    if len(shape) < 3 or shape[0] != batch or shape[1] % groups or int(norm.attrs.num_groups) != groups:
+        return None
+    gamma, beta = (constant(array_of(each).repeat(shape[1] // groups)) for each in norm.args[1:])
+    x, axes = cast(rows.args[0], dtype_of(gamma)), [*range(2, len(shape))]
+    return cast(emit(relax.op.nn.group_norm(x, gamma, beta, groups, 1, axes, norm.attrs.epsilon)), dtype_of(var))
+
+
+def _uncast(graph: Graph, expr: Expr) -> Expr:
+    """Return the floating-point value that the expression is a cast of, or else the expression itself."""
+    call = graph.private(expr, "astype")
+    is_between_floats = call is not None and all("float" in dtype_of(each) for each in (expr, call.args[0]))
+    return call.args[0] if is_between_floats else expr
 
 
 def is_last_axis(call: Expr, axes: Expr) -> bool:

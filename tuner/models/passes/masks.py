@@ -15,6 +15,7 @@ from tuner.models.passes.graph import (
     Graph,
     array_of,
     cast,
+    compacted,
     constant,
     is_constant,
     name_of,
@@ -69,7 +70,7 @@ def combine(graph: Graph, addends: Sequence[Addend], shape: tuple[int, int, int,
     if window is not None:
         # What the triangle hides may now be anything, and the last query's row is the likeliest to let it shrink.
         filler = fixed[:, :, -1:] if window == shape[3] else np.float32(0)
-        fixed = _compact(np.where(causal_band(*shape[2:], window), fixed, filler))
+        fixed = compacted(np.where(causal_band(*shape[2:], window), fixed, filler))
     if fixed.any():
         parts.append(constant(fixed))
     if not parts:
@@ -97,14 +98,6 @@ def _window(hidden: Array, fixed: Array, q_len: int, kv_len: int) -> int | None:
     return window if stands_out and (hidden != causal_band(q_len, kv_len, window)).all() else None
 
 
-def _compact(values: Array) -> Array:
-    """Shrink each axis along which the values do not change to a size of 1."""
-    for axis in range(values.ndim):
-        first = values[(slice(None),) * axis + (slice(1),)]
-        values = first if (values == first).all() else values
-    return values
-
-
 def _is_aligned(addend: Addend, shape: tuple[int, ...]) -> bool:
     """Return whether the scores had this shape, apart from leading ones, at the point where the addend was added."""
     return (1,) * (4 - len(addend.shape)) + addend.shape == shape
@@ -113,7 +106,7 @@ def _is_aligned(addend: Addend, shape: tuple[int, ...]) -> bool:
 def _fixed(addend: Addend, shape: tuple[int, ...]) -> Array:
     values = array_of(addend.values).astype(np.float32)
     aligned = values[(None,) * (4 - values.ndim)] if _is_aligned(addend, shape) else None
-    return _compact(np.broadcast_to(values, addend.shape).reshape(shape) if aligned is None else aligned)
+    return compacted(np.broadcast_to(values, addend.shape).reshape(shape) if aligned is None else aligned)
 
 
 def _varying(graph: Graph, addend: Addend, shape: tuple[int, ...], emit: Emit) -> Expr:
@@ -126,7 +119,7 @@ def _varying(graph: Graph, addend: Addend, shape: tuple[int, ...], emit: Emit) -
 def _unbroadcast(graph: Graph, expr: Expr) -> Expr:
     """Return an expression that broadcasts to this one, computed without the copies that only broadcasting made."""
     if is_constant(expr):
-        return constant(_compact(array_of(expr)))
+        return constant(compacted(array_of(expr)))
     if (call := graph.call(expr, "broadcast_to")) is not None:
         return _unbroadcast(graph, call.args[0])
     if (call := graph.call(expr, *_ELEMENTWISE)) is not None:

@@ -5,6 +5,7 @@ their operands' range. Every other value stays in float32: positions and angles,
 Arithmetic is always done in float32, and inputs and outputs keep their dtypes.
 """
 
+import math
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from tvm import relax
 
 from tuner.models.passes.graph import (
+    LARGEST_BUILT_IN,
     Emit,
     Expr,
     Graph,
@@ -36,7 +38,7 @@ _MOVES |= {"squeeze", "expand_dims", "flatten", "split", "gather_elements", "gat
 """Operators that only copy elements."""
 _BOUNDED = {"sigmoid", "tanh", "erf", "sin", "cos", "sign", "clip", "nn.softmax"}
 """Operators whose results are small, whatever their operands are."""
-_NORMS = {"nn.layer_norm", "nn.rms_norm"}
+_NORMS = {"nn.layer_norm", "nn.rms_norm", "nn.group_norm"}
 _KEEP_RANGE = {"add", "subtract", "negative", "abs", "maximum", "minimum", "where", "max", "min"}
 _KEEP_RANGE |= {"nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu"} | _MOVES
 _KEEP_RANGE |= {f"nn.{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)}
@@ -74,29 +76,63 @@ def _peak(expr: Expr) -> float:
     return float(peak if np.isfinite(peak) else abs(values[np.isfinite(values)]).max(initial=0))
 
 
-def _fits(expr: Expr, half: str) -> bool:
+def _fits(expr: Expr, half: str, *, may_vanish: bool = False) -> bool:
     """Return whether a constant would neither overflow nor vanish in the half type."""
     limits, peak = ml_dtypes.finfo(half), _peak(expr)  # type: ignore[no-untyped-call]
-    return peak == 0 or float(limits.smallest_normal) <= peak <= float(limits.max)
+    return peak <= float(limits.max) and (may_vanish or peak == 0 or peak >= float(limits.smallest_normal))
+
+
+def _negligible(graph: Graph, half: str) -> set[Expr]:
+    """Return the values that tiny constants make tiny, and that are only ever added to values of an ordinary size.
+
+    A residual branch with a layer scale of 1e-6 is one. What it loses in the half type, the sum would lose anyway.
+    A tiny constant that is itself added to an ordinary value is a guard, and is not negligible.
+    """
+    tiny: set[Expr] = set()
+
+    def is_tiny(x: Expr) -> bool:
+        return _fits(x, half, may_vanish=True) and not _fits(x, half) if is_constant(x) else x in tiny
+
+    for var, call in graph.calls.items():
+        operands = list(_operands(call))
+        if name_of(call) == "add":
+            found = any(x in tiny for x in operands) and all(
+                is_tiny(x) or (is_constant(x) and not _peak(x)) for x in operands
+            )
+        else:
+            found = (is_product(call) or name_of(call) in ("multiply", *_MOVES)) and any(map(is_tiny, operands))
+        if found:
+            tiny.add(var)
+    negligible: set[Expr] = set()
+    for var in filter(tiny.__contains__, reversed(graph.calls)):
+        uses = [
+            name_of(graph.calls[x]) in ("add", *_MOVES) and (x in negligible or x not in tiny) for x in graph.users(var)
+        ]
+        if sum(uses) == graph.uses(var):
+            negligible.add(var)
+    return negligible
 
 
 class _Ranges:
     """Finds the values of one block that need float32's range, by following them from the inputs."""
 
-    def __init__(self, graph: Graph, half: str, rounded: Container[Expr] = ()) -> None:
+    def __init__(
+        self, graph: Graph, half: str, rounded: Container[Expr] = (), negligible: Container[Expr] = ()
+    ) -> None:
         """`rounded` holds the values that a product reads, which have to fit in the half type anyway."""
         self.wide: set[Expr] = set()
         self.reads_wide: set[Expr] = set()
         self._bounded: set[Expr] = set()
         for var, call in graph.calls.items():
-            name, operands = name_of(call), list(_operands(call))
-            if any(not _fits(x, half) if is_constant(x) else x in self.wide and x not in rounded for x in operands):
+            name, operands, is_negligible = name_of(call), list(_operands(call)), var in negligible
+            unfit = (not _fits(x, half, may_vanish=is_negligible) for x in operands if is_constant(x))
+            if any(unfit) or any(x in self.wide and x not in rounded for x in operands):
                 self.reads_wide.add(var)
             if name in _BOUNDED:
                 self._bounded.add(var)
             elif is_product(call) or name in _NORMS or (name == "astype" and dtype_of(var) in HALF_TYPES):
                 continue
-            elif var in self.reads_wide or not self._keeps_range(call, operands):
+            elif var in self.reads_wide or not (is_negligible or self._keeps_range(call, operands)):
                 self.wide.add(var)
             elif all(map(self._is_bounded, operands)):
                 self._bounded.add(var)
@@ -157,16 +193,18 @@ def to_half(module: Any, half: str) -> Any:
     graph = main_graph(module)
     precise = _needing_precision(graph) | _leading_to_logarithms(graph)
 
+    negligible = _negligible(graph, half)
+
     def is_narrowed_product(var: Expr) -> bool:
         call = graph.calls[var]
-        weights_fit = all(_fits(x, half) for x in _factors(call) if is_constant(x)) if is_product(call) else False
-        return weights_fit and var not in precise
+        weights_fit = (_fits(x, half, may_vanish=var in negligible) for x in _factors(call) if is_constant(x))
+        return is_product(call) and var not in precise and all(weights_fit)
 
     products = set(filter(is_narrowed_product, graph.calls))
     read_by_products = {
         x for var in products for x in _factors(graph.calls[var]) if x in graph.calls and x not in precise
     }
-    ranges = _Ranges(graph, half, read_by_products)
+    ranges = _Ranges(graph, half, read_by_products, negligible)
     narrow: set[Expr] = set()
     for var, call in graph.calls.items():
         if dtype_of(var) != "float32" or var in precise or name_of(call).startswith("call_"):
@@ -181,6 +219,8 @@ def to_half(module: Any, half: str) -> Any:
         if var not in narrow or name_of(graph.calls[var]) == "astype":
             return None
         call = graph.calls[var]
+        if name_of(call) == "nn.group_norm":  # Relax's operator does not take bfloat16.
+            return relax.op.astype(relax.op.astype(emit(call), half), "float32")
         kept = [mask for mask in call.args[3:] if name_of(call) == "nn.attention_bias" and not _peaks_near_zero(mask)]
         with np.errstate(over="ignore"):  # A mask's lowest entries may become -inf.
             narrowed = _with_operands(call, lambda x: x if any(map(x.same_as, kept)) else cast(x, half))
@@ -259,6 +299,12 @@ def narrow_masks(module: Any, half: str) -> Any:
     return rewrite(module, rule)
 
 
+def _widened(x: Expr) -> Expr:
+    """Cast to float32. A large constant stays as it is stored, and is cast as it is read."""
+    is_large = is_constant(x) and dtype_of(x) in HALF_TYPES and math.prod(shape_of(x)) > LARGEST_BUILT_IN
+    return relax.op.astype(x, "float32") if is_large else cast(x, "float32")
+
+
 def compute_in_float32(module: Any) -> Any:
     """Make the half-type operators that have no tuned kernel compute in float32.
 
@@ -280,7 +326,7 @@ def compute_in_float32(module: Any) -> Any:
         is_exact = name in _MOVES or name.startswith("nn.max_pool")
         if not dtype_of(var) or (is_exact and not any(x in unrounded for x in operands)):
             return None
-        result = emit(_with_operands(call, lambda x: unrounded[x] if x in unrounded else cast(x, "float32")))
+        result = emit(_with_operands(call, lambda x: unrounded[x] if x in unrounded else _widened(x)))
         if var in wide:
             unrounded[var] = result
         return cast(result, dtype_of(var))

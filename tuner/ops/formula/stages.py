@@ -157,7 +157,7 @@ def stage(equations: Equations, fuse: bool) -> Staging:
                 kept |= _loaded(alone[0]) & definitions.keys()
     stages: list[Stage] = []
     for each in alone:
-        if stages and (both := _joined(stages[-1], each)):
+        if stages and (both := _joined(stages[-1], each, equations.extents)):
             stages[-1] = both
         else:
             stages.append(each)
@@ -240,12 +240,31 @@ def _loaded(stage: Stage) -> set[str]:
     return {read.detail for read in reads(*(store.value for store in stage.stores))}
 
 
-def _joined(first: Stage, second: Stage) -> Stage | None:
+def _renamed(stage: Stage, names: Mapping[str, str]) -> Stage:
+    """The same stage with other names for its indices."""
+
+    def each(indices: Sequence[str]) -> tuple[str, ...]:
+        return tuple(names.get(name, name) for name in indices)
+
+    def change(node: Node) -> Node:
+        if node.op in ("index", "extent"):
+            return Node(node.op, node.kind, (), names.get(node.detail, node.detail))
+        return Node(node.op, node.kind, node.args, each(node.detail)) if is_reduction(node) else node
+
+    stores = (store._replace(indices=each(store.indices), value=rewrite(store.value, change)) for store in stage.stores)
+    return Stage(each(stage.outer), each(stage.inner), tuple(stores))
+
+
+def _joined(first: Stage, second: Stage, extents: Mapping[str, int]) -> Stage | None:
     """One stage that does the work of both, if their loops agree and the second needs nothing that the first stores."""
     if _loaded(second) & {store.tensor for store in first.stores if store.in_workspace}:
         return None
     host, guest = (first, second) if first.inner else (second, first)
     if guest.inner:
+        loops, theirs = (*guest.outer, *guest.inner), (*host.outer, *host.inner)
+        is_alike = [extents[name] for name in loops] == [extents[name] for name in theirs]
+        if is_alike and len(guest.inner) == len(host.inner) and set(loops) != set(theirs):
+            second = guest = _renamed(guest, dict(zip(loops, theirs, strict=True)))
         fits = (set(guest.outer), guest.inner) == (set(host.outer), host.inner)
     else:
         fits = set(guest.outer) in (set(host.outer), {*host.outer, *host.inner})

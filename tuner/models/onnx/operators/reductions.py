@@ -120,15 +120,15 @@ def _layer_norm(node: Node) -> Expr:
 @translation("InstanceNormalization", "GroupNormalization")
 def _group_norm(node: Node) -> Expr:
     """The standard's function body subtracts two squares, which loses the variance when the mean is large."""
-    x, (batch, channels, *_) = node.inputs[0], node.shape
-    rows = node.emit(op.reshape(x, (batch, node.attribute("num_groups", channels), -1)))
-    scale, bias = (
-        op.reshape(op.repeat(part, channels // shape_of(part)[0]), (1, channels) + (1,) * (x.ty.ndim - 2))
-        if shape_of(part) != (channels,)  # Before operator set 21 they were given for each group.
-        else reshaped(part, (1, channels) + (1,) * (x.ty.ndim - 2))
-        for part in node.inputs[1:]
+    x, scale, bias = (_widened(node, each) for each in node.inputs)  # Relax's operator does not take bfloat16.
+    x, channels = node.emit(reshaped(x, node.shape + (1,) * (3 - len(node.shape)))), node.shape[1]
+    scale, bias = (  # Before operator set 21 they were given for each group.
+        part if shape_of(part) == (channels,) else op.repeat(part, channels // shape_of(part)[0])
+        for part in (scale, bias)
     )
-    return op.add(op.multiply(op.reshape(_standardise(node, rows), node.shape), scale), bias)
+    groups, epsilon = node.attribute("num_groups", channels), node.attribute("epsilon", 1e-5)
+    result = node.emit(op.nn.group_norm(x, scale, bias, groups, 1, [*range(2, x.ty.ndim)], epsilon))
+    return reshaped(node.emit(cast(result, node.dtype)), node.shape)
 
 
 @translation("MeanVarianceNormalization")
