@@ -15,6 +15,7 @@ from service.context import open_service
 from service.http.app import create_app
 from service.settings import Settings
 from service.worker.job import WorkerContext, run_job
+from tuner.execution.measuring.messages import Spoiled
 from tuner.records import Config, Trial
 from tuner.task import Result, Winner
 from warmtune._runtime.device import Device
@@ -31,8 +32,9 @@ def matmul(m=64, n=64, k=64, **fields):
 class Scripted:
     """A tuner that reports the (elapsed_s, latency_us) that it was given. A latency of None is a wrong answer."""
 
-    def __init__(self, points, seconds=None, during=lambda: None):
+    def __init__(self, points, seconds=None, during=lambda: None, *, winner_us=None, **verdict):
         self.points, self.seconds, self.during = points, seconds, during
+        self.winner_us, self.verdict = winner_us, verdict
         self.task = None
 
     def run(self, task, on_trials, cancelled, on_neighbours):
@@ -46,16 +48,19 @@ class Scripted:
                 "ok" if us else "wrong",
                 us,
                 s,
+                disturbed=isinstance(us, Spoiled),
             )
             for number, (s, us) in zip(itertools.count(len(task.done)), self.points)
         ]
         on_trials(trials)
         self.during()
         best = min((t for t in (*task.done, *trials) if t.latency_us), key=lambda t: t.latency_us, default=None)
-        winner = best and Winner(best.config, 1, best.latency_us, 64, 0, "// source", b"\x7fELF library")
+        winner = best and Winner(
+            best.config, 1, self.winner_us or best.latency_us, 64, 0, "// source", b"\x7fELF library"
+        )
         improved = bool(best) and (task.incumbent is None or best.latency_us < 0.98 * task.incumbent.latency_us)
         seconds = self.seconds or self.points[-1][0]
-        return Result(winner, improved, "converged", seconds, {"measuring": seconds})
+        return Result(winner, improved, "converged", seconds, {"measuring": seconds}, **self.verdict)
 
 
 class Store:

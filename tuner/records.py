@@ -46,6 +46,11 @@ class Trial:
     disturbed: bool = False
     """Whether something else was using the device, even when the candidate was timed again."""
 
+    @property
+    def quiet_us(self) -> float | None:
+        """The latency, unless it was disturbed. Only this counts as a result; the other is an upper bound."""
+        return None if self.disturbed else self.latency_us
+
 
 @dataclass(frozen=True)
 class Budget:

@@ -54,6 +54,8 @@ class Task:
     """What an interrupted attempt at this job had measured. It is not measured again, and counts in the budget."""
     incumbent: Winner | None = None
     """The stored winner for this workload, device and toolchain, which is timed again beside the finalists."""
+    others: tuple[Winner, ...] = ()
+    """The results of earlier searches for it. They take their turns too, so that all their latencies compare."""
 
 
 @dataclass(frozen=True)
@@ -68,3 +70,7 @@ class Result:
     seconds: float
     phases_s: Mapping[str, float] = field(default_factory=dict)
     """Where the wall-clock time went: `choosing`, `compiling`, `measuring` and `finalists`."""
+    retimed_us: tuple[float | None, ...] = ()
+    """The new latency of the task's incumbent, and of each of its others. None where it failed or was disturbed."""
+    disturbed: bool = False
+    """Whether the winner's own timing was disturbed, so that its latency is too high."""

@@ -15,12 +15,11 @@ from tuner.kernels.space import KernelSpace
 from tuner.learning.starter import Starter
 from tuner.ops import Workload
 from tuner.records import Config, Trial
-from tuner.search.final_selection import AbandonedError, FinalSelection
+from tuner.search.final_selection import AbandonedError, FinalSelection, Verdict
 from tuner.task import Neighbour, Result, Task, Winner
 from warmtune._runtime.detect import LocalDevice
 
 if TYPE_CHECKING:
-    from tuner.kernels.space import KernelSpace
     from tuner.learning.cost_model import CostModel
 
 _REPORT_EVERY_S = 0.1
@@ -80,7 +79,7 @@ class Tuner:
         with LiveExecutor(self.pools, space, self.pools.binaries if task.history else None) as executor:
             start, reporter = time.monotonic(), _Reporter(on_trials, cancelled)
             search = Search(self._with_starter(task), space, executor, self._warm_up(), start)
-            selection = FinalSelection(executor, task.incumbent, reporter.cancelled)
+            selection = FinalSelection(executor, task.incumbent, reporter.cancelled, task.others)
             for turn, trials in enumerate(search.run(reporter.cancelled)):
                 if turn == 0:
                     on_neighbours(search.neighbours_used())
@@ -97,16 +96,15 @@ class Tuner:
             reporter.flush()
             stop_reason = search.stop_reason
             try:
-                winner, improved = selection.decide(search.progress.leaders, hurry=stop_reason == "cancelled")
+                verdict = selection.decide(search.progress.leaders, hurry=stop_reason == "cancelled")
             except AbandonedError:
-                winner, improved, stop_reason = None, False, "cancelled"
-            if winner is None and (lack := self.pools.lack_of_room()):
+                verdict, stop_reason = Verdict(), "cancelled"
+            if verdict.winner is None and (lack := self.pools.lack_of_room()):
                 raise KernelError(lack)
             choosing_s = searched - start - sum(executor.waited_s.values())
             phases_s = {"choosing": choosing_s, **executor.waited_s, "finalists": time.monotonic() - searched}
-            if winner and task.incumbent and winner.library == task.incumbent.library:
-                improved = False
-            return Result(winner, improved, stop_reason, search.scheduler.elapsed_s, phases_s)
+            seconds = search.scheduler.elapsed_s
+            return Result(stop_reason=stop_reason, seconds=seconds, phases_s=phases_s, **verdict._asdict())
 
     def rebuild(self, workload: Workload, config: Config, cancelled: Callable[[], bool] = lambda: False) -> Winner:
         """Compile one config for exactly this workload, check it and time it. A cancel may raise `AbandonedError`."""
@@ -116,7 +114,7 @@ class Tuner:
             raise KernelError(f"{config.to_json()} does not fit {workload.label} on {self.local.device.id}")
         with LiveExecutor(self.pools, space, self.pools.binaries) as executor:
             selection = FinalSelection(executor, cancelled=cancelled)
-            if (winner := selection.decide([(0.0, config)])[0]) is None:
+            if (winner := selection.decide([(0.0, config)]).winner) is None:
                 raise KernelError(self.pools.lack_of_room() or selection.problem)
             return winner
 

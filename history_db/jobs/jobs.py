@@ -12,7 +12,7 @@ from history_db import pages
 from history_db.database import Row
 from history_db.devices import chosen
 from history_db.jobs import requesters
-from history_db.savings.savings import Saving
+from history_db.savings.savings import STORED, Saving, shown
 from history_db.tables import devices, jobs, pruned_jobs, savings, schedules, seeds, workloads
 from history_db.workloads import decode
 from tuner.ops import Workload, WorkloadField
@@ -56,7 +56,9 @@ class Job(BaseModel):
     trials: int
     seconds: float = Field(description="The time spent searching, without the wait in the queue.")
     seeds: list[Seed]
-    fastest_us: float | None = Field(description="The fastest trial so far. `best` is timed again, at the end.")
+    fastest_us: float | None = Field(
+        description="The fastest undisturbed trial so far. `best` is timed again, at the end."
+    )
     best: Best | None
     stop_reason: StopReason | Literal["reused"] | None
     error: str | None
@@ -97,7 +99,7 @@ _SELECT = sa.select(
     requesters.count(jobs.c.id).label("requesters"),
     schedules.c.id.label("schedule_id"),
     *schedules.c["config", "latency_us", "workspace_bytes", "packed_bytes"],
-    *savings.c[tuple(Saving.model_fields)],
+    *savings.c[STORED],
 ).select_from(
     jobs.join(workloads).join(devices).outerjoin(schedules, jobs.c.schedule_pk == schedules.c.pk).outerjoin(savings)
 )
@@ -111,17 +113,18 @@ def _jobs(connection: sa.Connection, rows: Sequence[Row]) -> list[Job]:
             used[seed.job_pk].append(
                 Seed(workload=workload, label=workload.label, device=seed.device, distance=seed.distance)
             )
-    return [_job(row._asdict(), used.get(row.pk, [])) for row in rows]
+    saved = shown(connection, rows)
+    return [_job(row._asdict(), used.get(row.pk, []), saved.get(row.pk)) for row in rows]
 
 
-def _job(row: dict[str, Any], used: list[Seed]) -> Job:
+def _job(row: dict[str, Any], used: list[Seed], saving: Saving | None) -> Job:
     return Job(
         **row,
         workload=decode(row["key"]),
         budget=Budget(row["max_trials"], row["max_seconds"]),
         seeds=used,
         best=Best(**{**row, "config": json.loads(row["config"])}) if row["schedule_id"] else None,
-        saving=Saving(**row) if row["kind"] else None,
+        saving=saving,
     )
 
 

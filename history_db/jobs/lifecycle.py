@@ -101,7 +101,7 @@ def progress(connection: sa.Connection, job: JobRow, stored: int, batch: Sequenc
     """Add the trials that follow the first `stored`."""
     held = hold(connection, job)
     trials.append(connection, job.pk, stored, batch)
-    latencies = [us for us in (held.fastest_us, *(trial.latency_us for trial in batch)) if us is not None]
+    latencies = [us for us in (held.fastest_us, *(trial.quiet_us for trial in batch)) if us is not None]
     return change(connection, job, trials=stored + len(batch), seconds=seconds, fastest_us=min(latencies, default=None))
 
 

@@ -49,13 +49,19 @@ def sample(connection: sa.Connection, job_id: str, count: int) -> list[StoredTri
 
 
 def fastest(connection: sa.Connection, job_id: str, limit: int = 8) -> list[StoredTrial]:
-    return _stored(connection, _timed(job_id, trials).order_by(trials.c.latency_us, trials.c.number).limit(limit))
+    return _stored(
+        connection, _timed(job_id, trials).order_by(*trials.c["disturbed", "latency_us", "number"]).limit(limit)
+    )
 
 
 def curve(connection: sa.Connection, job_id: str) -> list[tuple[float, float]]:
     """Return what the job's `curve` would be if it ended now."""
     before = sa.func.min(trials.c.latency_us).over(order_by=trials.c.number, rows=(None, -1))
-    timed = _timed(job_id, *trials.c["number", "elapsed_s", "latency_us"], before.label("before")).subquery()
+    timed = (
+        _timed(job_id, *trials.c["number", "elapsed_s", "latency_us"], before.label("before"))
+        .where(~trials.c.disturbed)
+        .subquery()
+    )
     query = sa.select(timed.c.elapsed_s, timed.c.latency_us).order_by(timed.c.number)
     records = query.where(sa.or_(timed.c.before.is_(None), timed.c.latency_us < timed.c.before))
     return [(elapsed_s, latency_us) for elapsed_s, latency_us in connection.execute(records)]
@@ -73,8 +79,8 @@ def by_origin(connection: sa.Connection, job_id: str) -> Sequence[Row]:
 
 
 def _grouped(connection: sa.Connection, job_id: str, name: sa.ColumnElement[Any]) -> Sequence[Row]:
-    named = _of(job_id, name.label("name"), trials.c.latency_us).subquery()
-    best = sa.func.min(named.c.latency_us).label("fastest_us")
+    named = _of(job_id, name.label("name"), *trials.c["latency_us", "disturbed"]).subquery()
+    best = sa.func.min(named.c.latency_us).filter(~named.c.disturbed).label("fastest_us")
     query = sa.select(named.c.name, sa.func.count().label("trials"), best).group_by(named.c.name)
     return connection.execute(query.order_by(best.nulls_last())).all()
 

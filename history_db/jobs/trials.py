@@ -26,7 +26,9 @@ class StoredTrial(BaseModel):
     compile_s: float
     measure_s: float
     message: str
-    disturbed: bool = Field(description="Something else was using the device while it was timed.")
+    disturbed: bool = Field(
+        description="Something else was using the device while it was timed, so its latency is too high."
+    )
 
 
 def encode_config(config: Config) -> str:
@@ -66,11 +68,11 @@ def of_job(connection: sa.Connection, job_pk: int) -> tuple[Trial, ...]:
 
 
 def curve(measured: Iterable[Trial]) -> list[tuple[float, float]]:
-    """Return (elapsed_s, latency_us) for each trial that was the fastest so far."""
+    """Return (elapsed_s, latency_us) for each trial that was the fastest so far. Disturbed ones do not count."""
     points: list[tuple[float, float]] = []
     for trial in measured:
-        if trial.latency_us is not None and (not points or trial.latency_us < points[-1][1]):
-            points.append((trial.elapsed_s, trial.latency_us))
+        if trial.quiet_us is not None and (not points or trial.quiet_us < points[-1][1]):
+            points.append((trial.elapsed_s, trial.quiet_us))
     return points
 
 

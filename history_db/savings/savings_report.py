@@ -24,7 +24,7 @@ SUMS = (
     sa.func.count().label("jobs"),
     sa.func.count().filter(SAVED.c.seeded).label("seeded"),
     sa.func.sum(SAVED.c.seconds).label("seconds"),
-    *(sa.func.sum(SAVED.c[name]).label(name) for name in ("saved_s", "with_history_s", "without_history_s")),
+    *(sa.func.sum(SAVED.c[name]).label(name) for name in ("saved_s", "without_history_s")),
 )
 """The columns that `Totals.add` reads, besides `kind`."""
 
@@ -54,8 +54,11 @@ class Totals(BaseModel):
             self.unknown_jobs += row.jobs
         else:
             total = getattr(self, row.kind)
-            for name in Total.model_fields:
-                setattr(total, name, getattr(total, name) + getattr(row, name))
+            total.jobs += row.jobs
+            total.saved_s += row.saved_s
+            total.without_history_s += row.without_history_s
+            # It is derived, since the first release stored less for a job that stopped short of its control.
+            total.with_history_s = total.without_history_s - total.saved_s
 
 
 class Group(Totals):

@@ -36,11 +36,11 @@ def load(
     ).join_from(jobs, tables.workloads)
     query = query.where(
         jobs.c.workload_pk.in_({near.workload_pk for near in chosen}),
-        jobs.c.fastest_us.is_not(None),
+        jobs.c.trials > 0,
         jobs.c.pk != but_job_pk,
     )
     searches: dict[tuple[int, int], list[Row]] = {}
-    for job in connection.execute(query.order_by(jobs.c.fastest_us)):
+    for job in connection.execute(query.order_by(jobs.c.fastest_us.nulls_last())):
         searches.setdefault((job.workload_pk, job.device_pk), []).append(job)
     return tuple(
         Neighbour(workloads.decode(found[0].key), near.device, near.distance, _sample(connection, found))
@@ -61,7 +61,7 @@ def _sample(connection: sa.Connection, searches: Sequence[Row]) -> tuple[Trial, 
     """Return trials with distinct configs from the searches that did best, fastest first."""
     rows: list[Row] = []
     for job in searches[:8]:
-        thinning = {"stride": math.ceil(job.trials / ROWS_READ), "good_us": 1.1 * job.fastest_us}
+        thinning = {"stride": math.ceil(job.trials / ROWS_READ), "good_us": 1.1 * (job.fastest_us or 0)}
         rows += connection.execute(_OF_JOB, {"job_pk": job.pk, **thinning}).all()
         if len(rows) >= ROWS_READ:
             break

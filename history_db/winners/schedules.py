@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from warmtune._runtime.signature import ALIGNMENT, Signature
 Standing = Literal["current", "replaced", "beaten", "waiting"]
 CLEAR_WIN = 0.97
 """Of two kernels that were never timed side by side, one wins if it takes less than this share of the other's time."""
+MOST_RIVALS = 5
 
 
 class Schedule(BaseModel):
@@ -149,13 +150,26 @@ def part(connection: sa.Connection, schedule_id: str, name: Literal["source", "l
     return None if packed is None else zlib.decompress(packed)
 
 
-def incumbent(connection: sa.Connection, workload_pk: int, device_pk: int) -> tuple[int, Winner] | None:
-    """Return the current schedule's key and kernel, if it has a library."""
-    row = _current_row(connection, workload_pk, device_pk)
-    if row is None or row.alignment is None:
-        return None
+def rivals(connection: sa.Connection, workload_pk: int, device_pk: int) -> dict[int, Winner]:
+    """Return, by key, the kernels that a search times again: the current schedule's, and then the latest others.
+
+    There are none unless the current schedule has a library.
+    """
+    query = _SELECT.add_columns(IS_CURRENT.label("is_current")).where(HAS_LIBRARY)
+    query = query.where(schedules.c.workload_pk == workload_pk, schedules.c.device_pk == device_pk)
+    rows = connection.execute(query.order_by(sa.desc("is_current"), schedules.c.pk.desc()).limit(MOST_RIVALS)).all()
+    return {row.pk: _winner(connection, row) for row in rows} if rows and rows[0].is_current else {}
+
+
+def correct_latencies(connection: sa.Connection, latencies_us: Mapping[int, float]) -> None:
+    """Replace the latencies of schedules, given by key, that have been timed again."""
+    for pk, latency_us in sorted(latencies_us.items()):
+        connection.execute(schedules.update().where(schedules.c.pk == pk).values(latency_us=latency_us))
+
+
+def _winner(connection: sa.Connection, row: Row) -> Winner:
     code = connection.execute(sa.select(libraries).where(libraries.c.schedule_pk == row.pk)).one()
-    return row.pk, Winner(
+    return Winner(
         config=trials.decode_config(row.config),
         family_version=row.family_version,
         latency_us=row.latency_us,

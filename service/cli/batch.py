@@ -156,6 +156,8 @@ def _outcome(job: Job) -> str:
     how = f"{job['trials']} trials in {job['seconds']:.1f} s, {job['stop_reason']}"
     if job["repeat_of"]:
         how = "from the store"
-    elif job["saving"] and job["saving"]["kind"] == "measured":
-        how += f", {job['saving']['saved_s']:.1f} s saved by history"
+    elif (saving := job["saving"]) and saving["kind"] == "measured":
+        how += f", {saving['saved_s']:.1f} s saved by history"
+        if control_s := saving.get("basis_search_s"):  # An older service does not give it.
+            how += f"; the control searched for {control_s:.1f} s"
     return f"{job['label']}: {job['best']['latency_us']:,.2f} µs ({how}), schedule {job['best']['schedule_id']}"

@@ -92,19 +92,19 @@ def run_job(context: WorkerContext, job_id: str) -> bool:
 
 def _search(context: WorkerContext, job: JobRow) -> JobRow:
     database = context.service.database
-    task, incumbent_pk = retry_transaction(database.read, lambda connection: load_task(context, connection, job))
+    task, rival_pks = retry_transaction(database.read, lambda connection: load_task(context, connection, job))
     log.info("tuning %s", task.workload.label, extra={"job": job.id, "device": context.device.id})
     with Recorder(database, job) as recorder:
         result = context.tuner().run(task, recorder.on_trials, recorder.cancelled, recorder.on_neighbours)
     return retry_transaction(
-        database.write, lambda connection: _finish(context, connection, job, task, result, incumbent_pk)
+        database.write, lambda connection: _finish(context, connection, job, task, result, rival_pks)
     )
 
 
-def load_task(context: WorkerContext, connection: sa.Connection, job: JobRow) -> tuple[Task, int | None]:
-    """Return what the search starts from, and the key of the schedule that it has to beat."""
+def load_task(context: WorkerContext, connection: sa.Connection, job: JobRow) -> tuple[Task, list[int]]:
+    """Return what the search starts from, and the keys of the schedules that it times again, the incumbent's first."""
     asked = jobs.several(connection, [job.id])[0]
-    incumbent_pk, incumbent = schedules.incumbent(connection, job.workload_pk, job.device_pk) or (None, None)
+    rivals = schedules.rivals(connection, job.workload_pk, job.device_pk)
     near: tuple[Neighbour, ...] = ()
     if job.history:
         near = neighbours.load(connection, context.service.index, asked.workload, context.device, but_job_pk=job.pk)
@@ -117,13 +117,14 @@ def load_task(context: WorkerContext, connection: sa.Connection, job: JobRow) ->
         history=asked.history,
         neighbours=near,
         done=trials.of_job(connection, job.pk),
-        incumbent=incumbent,
+        incumbent=next(iter(rivals.values()), None),
+        others=tuple(rivals.values())[1:],
     )
-    return task, incumbent_pk
+    return task, list(rivals)
 
 
 def _finish(
-    context: WorkerContext, connection: sa.Connection, job: JobRow, task: Task, result: Result, incumbent_pk: int | None
+    context: WorkerContext, connection: sa.Connection, job: JobRow, task: Task, result: Result, rival_pks: list[int]
 ) -> JobRow:
     service, job = context.service, lifecycle.hold(connection, job)
     outcome: dict[str, Any] = {
@@ -132,8 +133,11 @@ def _finish(
         "phases_s": dict(result.phases_s),
         "families": family_versions(task.workload, context.device),
     }
+    retimed_us = dict(zip(rival_pks, result.retimed_us, strict=False))
     if result.winner is not None:
+        incumbent_pk = next(iter(rival_pks), None)
         outcome["schedule_pk"] = schedules.contest(connection, job, result.winner, incumbent_pk, result.improved)
+        schedules.correct_latencies(connection, {pk: us for pk, us in retimed_us.items() if us is not None})
     elif result.stop_reason == "cancelled":  # Its finalist took too long, and is left for an idle worker.
         outcome["schedule_pk"] = rebuilds.keep_fastest_trial(connection, job)
     if result.stop_reason == "cancelled":
@@ -141,7 +145,8 @@ def _finish(
     if result.winner is None:
         return transitions.end(service, connection, job, "failed", _why(trials.of_job(connection, job.pk)), **outcome)
     job = transitions.end(service, connection, job, "succeeded", **outcome)
-    savings.settle(connection, service.index, job, task.workload, context.device)
+    winners = savings.Winners(None if result.disturbed else result.winner.latency_us, retimed_us)
+    savings.settle(connection, service.index, job, task.workload, context.device, winners)
     return job
 
 

@@ -215,7 +215,7 @@ def test_a_client_retunes_prunes_and_waits_for_a_pruned_library(store, served, c
     store_kernel(store, HERE, matmul(), tmp_path)
     first, context = client.lookup(matmul()).schedule, store.contexts[HERE.id]
     with store.database.read() as connection:
-        _, winner = schedules.incumbent(connection, 1, context.device_pk)
+        (winner,) = schedules.rivals(connection, 1, context.device_pk).values()
     store.tune(matmul(), [(1.0, 1.0)], force=True)
     assert client.prune(older_than_days=0)["libraries"] == 1
 

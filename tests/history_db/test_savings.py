@@ -12,6 +12,7 @@ from history_db.database import lock
 from history_db.search.nearest import NearestIndex
 from service.worker.job import run_job
 from tests.fixtures import CPU, GPU, Scripted, matmul
+from tuner.execution.measuring.messages import Spoiled
 
 COLD = [(2.0, 300.0), (10.0, 104.0), (18.0, 100.0)]
 """Within 5% of 100 µs after 10 s."""
@@ -32,7 +33,39 @@ def test_measured_is_the_difference_in_time_to_within_5_percent_of_the_better_re
         "target_us": 105.0,
         "missed_by": None,
         "basis": [control["id"]],
+        "search_s": 3.0,
+        "basis_search_s": 20.0,
     }
+
+
+def test_the_mark_comes_from_the_winners_in_turns_and_not_from_the_trials(store):
+    job = store.submit(matmul(), compare=True)
+    store.run(job, Scripted([(0.5, 156.0), (1.5, 150.0)], 3.0))  # The host was slow then.
+    store.run(store.job({"id": job["control_id"]}), Scripted(COLD, 20.0, winner_us=102.0, retimed_us=(100.0,)))
+
+    job = store.job(job)
+
+    assert job["best"]["latency_us"] == 100.0
+    assert [job["saving"][name] for name in ("target_us", "with_history_s", "without_history_s")] == [105, 0.5, 18]
+
+
+def test_a_disturbed_trial_enters_no_curve_and_a_disturbed_winner_no_saving(store):
+    job = store.submit(matmul(), compare=True)
+    ended = store.run(job, Scripted([(0.1, Spoiled(1.0)), *WARM]))
+    store.run(store.job({"id": job["control_id"]}), Scripted(COLD, retimed_us=(None,), disturbed=True))
+
+    assert (ended["curve"], ended["fastest_us"]) == ([list(point) for point in WARM], 102.0)
+    assert (store.job(job)["saving"]["kind"], store.get("/v1/savings")["measured"]["jobs"]) == ("unknown", 0)
+
+
+def test_a_search_on_a_quiet_host_corrects_the_latencies_stored_on_a_busy_one(store):
+    busy = store.tune(matmul(), [(1.0, Spoiled(416.0))])
+    control = store.tune(matmul(), [(1.0, Spoiled(500.0))], history=False)
+    assert (busy["fastest_us"], busy["saving"]["kind"]) == (None, "unknown")
+
+    store.run(store.submit(matmul(), force=True), Scripted([(1.0, 600.0)], retimed_us=(7.0, 8.0)))
+
+    assert [store.job(job)["best"]["latency_us"] for job in (busy, control)] == [7.0, 8.0]
 
 
 @pytest.mark.parametrize(
@@ -48,6 +81,8 @@ def test_a_saving_can_be_negative_and_a_worse_kernel_earns_none(sqlite_store, wa
     sqlite_store.tune(matmul(), COLD, 20.0, history=False)
     saving = sqlite_store.tune(matmul(), warm, seconds, force=True)["saving"]
     assert (saving["kind"], saving["saved_s"], saving["missed_by"]) == ("measured", saved_s, missed_by)
+    for figures in (saving, sqlite_store.get("/v1/savings")["measured"]):
+        assert figures["saved_s"] == figures["without_history_s"] - figures["with_history_s"]
 
 
 def test_estimated_rests_on_the_median_cold_job_of_similar_workloads_on_that_device(store):

@@ -64,7 +64,8 @@ def test_tune_and_lookup_work_on_the_local_store(warmtune, file):
     status, output, _ = warmtune("tune", file, "--device", "cpu", "--max-trials", 5, "--compare", "--json")
 
     jobs = lines(output)
-    assert (status, [(job["trials"], job["saving"]["kind"]) for job in jobs]) == (0, [(5, "measured")] * 2)
+    assert (status, [job["trials"] for job in jobs]) == (0, [5, 5])
+    assert all(job["saving"]["basis"] == [job["control_id"]] for job in jobs)  # On a busy host its kind is unknown.
     status, output, _ = warmtune("lookup", file, "--json")
     assert (status, [found["match"] for found in lines(output)]) == (0, ["exact"] * 2)
     assert warmtune("tune", file, "--device", "cpu", "--max-trials", 5)[1].count("from the store") == 2

@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import signal
+import time
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,10 +15,10 @@ from tuner.execution import locks
 from tuner.execution.executor import LiveExecutor
 from tuner.execution.measuring.cpu import Cpu
 from tuner.execution.measuring.measurer import Measurer
-from tuner.execution.measuring.messages import Case, Kernel, Request
+from tuner.execution.measuring.messages import Case, Kernel, Request, Spoiled
 from tuner.execution.measuring.pacing import Pacer, Pacers, paced
 from tuner.execution.measuring.server import _KEPT_CASES, MeasureServer
-from tuner.execution.measuring.timing import Canary, race, take_turns
+from tuner.execution.measuring.timing import Canary, race, take_turns, watch
 from tuner.kernels.space import KernelSpace
 from tuner.ops.matmul import Matmul
 
@@ -144,18 +145,42 @@ def test_two_processes_never_measure_at_once(measurer, folder, tmp_path):
         other.close()
 
 
-def test_a_clearly_slower_kernel_gets_fewer_samples():
-    counts = [len(race(lambda count, us=us: [us] * count, best_us=10.0)) for us in (20.0, 12.0, 10.0)]
-    assert counts == [1, 3, 7]
+def test_a_clearly_slower_kernel_gets_fewer_samples_and_a_new_best_gets_more(monkeypatch):
+    monkeypatch.setattr("tuner.execution.measuring.timing.time", SimpleNamespace(monotonic=float))
+    counts = [len(race(lambda count, us=us: [us] * count, best_us=10.0)) for us in (20.0, 12.0, 10.0, 9.0)]
+    assert counts == [1, 3, 7, 11]
 
 
 def test_a_paced_latency_does_not_depend_on_when_it_was_taken():
-    slowdowns = itertools.chain([1.0] * 9, itertools.repeat(1.6))  # the host slows down in the middle of a pair
+    slowdowns = itertools.chain([1.0] * 3, itertools.repeat(1.6))  # the host slows down in the middle of a pair
 
     def kernel(latency_us):
         return lambda count: [latency_us * next(slowdowns) for _ in range(count)]
 
-    assert paced(kernel(90.0), kernel(100.0), 100.0)(4) == pytest.approx([90.0] * 4)
+    assert paced(kernel(90.0), kernel(100.0), 100.0)(4) == pytest.approx([90.0, 90 / 1.6, 90.0, 90.0])
+
+
+@pytest.mark.parametrize("interrupted_us", [Spoiled(120.0), 4000.0])
+def test_a_pacer_that_is_interrupted_makes_no_candidate_seem_fast(interrupted_us):
+    (sample,) = paced(lambda count: [90.0], lambda count: [interrupted_us], 100.0)(1)
+    assert sample == 90.0 and isinstance(sample, Spoiled)
+
+
+def test_a_sample_is_taken_again_while_a_thread_waits_for_a_core(monkeypatch):
+    waited_us, busy_launches = 0.0, 0
+
+    def launch():
+        nonlocal waited_us, busy_launches
+        time.sleep(0.001)
+        waited_us += 1e6 * (busy_launches > 0)
+        busy_launches -= 1
+
+    monkeypatch.setattr("tuner.execution.measuring.cpu._waited_us", lambda _: waited_us)
+    monkeypatch.setattr("tuner.execution.measuring.cpu._LONG_US", 1e9)
+    with Cpu(CPU.device).sampler([launch]) as sample:
+        sample(1)
+        busy_launches = 5
+        assert list(map(type, sample(3))) == [Spoiled, float, float]
 
 
 def test_a_pacer_yields_only_to_a_much_faster_kernel_and_is_dropped_when_idle(monkeypatch):
@@ -174,9 +199,9 @@ def test_a_cpu_candidate_is_scaled_to_the_first_timing_and_a_finalist_is_not(rig
     hardware.sampler = lambda launches: nullcontext(lambda count: [10.0 * slowdown] * count)
     server = MeasureServer(hardware)
     first = server.answer(request(right))
-    slowdown = 2.0
+    slowdown = 1.5
     replies = (first, server.answer(request(right)), server.answer(request(right)._replace(final=True)))
-    assert [reply.measurements[0].latency_us for reply in replies] == [10.0, 10.0, 20.0]
+    assert [reply.measurements[0].latency_us for reply in replies] == pytest.approx([10.0, 10.0, 15.0])
 
 
 def test_finalists_take_turns_at_going_first():
@@ -186,16 +211,25 @@ def test_finalists_take_turns_at_going_first():
 
 
 @pytest.mark.parametrize(
-    ("canaries_us", "throttled", "runs", "disturbed"),
-    [([50], False, 1, False), ([90, 50], False, 2, False), ([90, 90], False, 2, True), ([50, 50], True, 2, True)],
+    ("attempts", "contended", "latency_us", "disturbed"),
+    [
+        ([[5.0, Spoiled(900.0), 5.0]], [False], 5.0, False),
+        ([[9.0], [5.0]], [True, False], 5.0, False),
+        ([[9.0], [8.0]], [True, True], 8.0, True),
+        ([[5.0, 9.0, 9.0], [5.0, 5.0, 9.0]], [False, False], 5.0, False),
+        ([[Spoiled(700.0), Spoiled(416.0)], [Spoiled(500.0)]], [False, False], 416.0, True),
+        ([[0.03, 0.06, 5.0], [5.0]], [False, False], 5.0, False),
+        ([[0.03], [0.06, 0.06, 5.0]], [False, False], 2.0, True),
+    ],
 )
-def test_a_disturbed_timing_is_taken_again_and_then_marked(canaries_us, throttled, runs, disturbed):
-    hardware = SimpleNamespace(canary_us=iter([50, *canaries_us]).__next__, contended=lambda: False)
-    canary, calls = Canary(hardware), []
-    canary.watch(lambda: [[5.0]])
-    hardware.contended = lambda: throttled
-    assert canary.watch(lambda: calls.append(1) or [[5.0]]) == ([[5.0]], disturbed)
-    assert len(calls) == runs
+def test_a_disturbed_or_impossible_timing_is_taken_again_and_then_marked(attempts, contended, latency_us, disturbed):
+    timings = iter(attempts)
+    (found,) = watch(lambda: [next(timings)], [2.0], iter(contended).__next__)
+    assert (found.latency_us, found.disturbed, list(timings)) == (latency_us, disturbed, [])
+
+
+def test_the_canary_notices_work_that_has_become_slow():
+    assert list(map(Canary().is_slow, (50, 60, 90, 50))) == [False, False, True, False]
 
 
 def test_the_time_limit_follows_the_size_of_the_workload(tmp_path):

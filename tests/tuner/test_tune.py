@@ -114,7 +114,7 @@ def test_the_incumbent_stays_against_its_twin_and_yields_when_slow_or_broken(tun
     assert not run(tuner, incumbent=winner, **again)[0].improved
     for fault in ("SLOW", "CRASH", "DROPS_A_TERM"):
         library = faulty_library(tmp_path, fault).read_bytes()
-        incumbent = dataclasses.replace(winner, library=library, workspace_bytes=64)
+        incumbent = dataclasses.replace(winner, library=library, workspace_bytes=64, latency_us=1e6)
         assert run(tuner, incumbent=incumbent, **again)[0].improved
 
 

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
 
+from tuner.devices.roofline import least_possible_us
 from tuner.execution.compiling import cache
 from tuner.execution.compiling.messages import Build, Order
 from tuner.execution.measuring.messages import Case, Kernel, Reply, Request
@@ -94,7 +95,8 @@ class LiveExecutor:
     def kernel(self, config: Config, *, generic: bool) -> Kernel:
         planned = self.space.kernel(config)
         sizes = tuple(planned.runtime_params.values()) if self._is_generic(config, generic) else None
-        return Kernel(self._path(config, generic), sizes, planned.plan.workspace_bytes, planned.packed_bytes)
+        least_us = least_possible_us(planned.device, planned.workload, planned.plan.footprint.flops)
+        return Kernel(self._path(config, generic), sizes, planned.plan.workspace_bytes, planned.packed_bytes, least_us)
 
     def measure(self, config: Config, best_us: float | None) -> Future[Reply]:
         return self._submit(

@@ -91,7 +91,8 @@ class CostModel(Generic[Past]):
             return None
         space = self._space_of(neighbour)
         trials = sorted(
-            (t for t in neighbour.trials if not space.is_stale(t)), key=lambda trial: trial.latency_us or math.inf
+            (t for t in neighbour.trials if not (space.is_stale(t) or t.disturbed)),
+            key=lambda trial: trial.latency_us or math.inf,
         )
         if len(trials) > _ROWS_PER_WORKLOAD:
             fast = _ROWS_PER_WORKLOAD // 4

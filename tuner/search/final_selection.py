@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tuner.execution.compiling.messages import Build
 from tuner.execution.executor import LiveExecutor
@@ -34,14 +34,27 @@ class AbandonedError(Exception):
     """The selection was cancelled, and did not finish within `GRACE_S`."""
 
 
+class Verdict(NamedTuple):
+    """How a final selection ended. The fields are those of `Result`."""
+
+    winner: Winner | None = None
+    improved: bool = False
+    retimed_us: tuple[float | None, ...] = ()
+    disturbed: bool = False
+
+
 class FinalSelection:
     """Picks a job's winner from its leaders, which are its working trials with their latencies, fastest first."""
 
     def __init__(
-        self, executor: LiveExecutor, incumbent: Winner | None = None, cancelled: Callable[[], bool] = lambda: False
+        self,
+        executor: LiveExecutor,
+        incumbent: Winner | None = None,
+        cancelled: Callable[[], bool] = lambda: False,
+        others: Sequence[Winner] = (),
     ) -> None:
         self._cancelled, self._deadline_s = cancelled, math.inf
-        self._executor, self._incumbent = executor, incumbent
+        self._executor, self._stored = executor, [incumbent, *others] if incumbent else []
         self._builds: dict[Config, Future[Build]] = {}
         self.problem = "no candidate worked"
         """Why the last finalist that failed did."""
@@ -52,7 +65,7 @@ class FinalSelection:
             if config not in self._builds and sum(not build.done() for build in self._builds.values()) < FINALISTS:
                 self._builds[config] = self._executor.compile(config, generic=False)
 
-    def decide(self, leaders: Leaders, *, hurry: bool = False) -> tuple[Winner | None, bool]:
+    def decide(self, leaders: Leaders, *, hurry: bool = False) -> Verdict:
         """The fastest finalist, and whether it should replace the incumbent. In a hurry, it tries one.
 
         It raises `AbandonedError` soon after a cancel. Leaving the executor's context then stops the work in progress.
@@ -63,14 +76,27 @@ class FinalSelection:
             kernels = {
                 config: self._executor.kernel(config, generic=False) for config in configs if self._built(config)
             }
-            incumbent = self._incumbent_kernel() if kernels else None
-            results = self._compare([*kernels.values(), *filter(None, [incumbent])])
+            stored = list(map(self._stored_kernel, range(len(self._stored)))) if kernels else []
+            results = self._compare([*kernels.values(), *stored])
             if working := {config: results[kernel] for config, kernel in kernels.items() if kernel in results}:
-                best = min(working, key=lambda config: statistics.median(working[config].samples_us))
-                winner = self._winner(best, kernels[best], working[best])
-                return winner, incumbent not in results or _beats(working[best], results[incumbent])
+                best = min(working, key=lambda config: working[config].latency_us or math.inf)
+                return self._verdict(
+                    self._winner(best, kernels[best], working[best]),
+                    working[best],
+                    [results.get(kernel) for kernel in stored],
+                )
             leaders = [leader for leader in leaders if leader[1] not in configs]
-        return None, False
+        return Verdict()
+
+    def _verdict(self, winner: Winner, own: Measurement, stored: Sequence[Measurement | None]) -> Verdict:
+        improved = True
+        if stored and (rival := stored[0]):
+            incumbent = self._stored[0]
+            improved = winner.library != incumbent.library and _beats(own, rival)
+            if rival.disturbed:  # A busy host slows some kernels far more than others.
+                improved &= winner.latency_us < (1 - _LEAST_GAIN) * incumbent.latency_us
+        retimed_us = tuple(None if each is None or each.disturbed else each.latency_us for each in stored)
+        return Verdict(winner, improved, retimed_us, own.disturbed)
 
     def _finalists(self, leaders: Leaders) -> list[Config]:
         """Start the finalists' builds. If the leader's has begun, no new one starts, or the job would wait for it."""
@@ -95,12 +121,10 @@ class FinalSelection:
             self._fail(build.status, build.message)
         return build.status == "ok"
 
-    def _incumbent_kernel(self) -> Kernel | None:
-        if self._incumbent is None:
-            return None
-        path = self._executor.scratch / "incumbent.so"
-        path.write_bytes(self._incumbent.library)
-        return Kernel(path, None, self._incumbent.workspace_bytes, self._incumbent.packed_bytes)
+    def _stored_kernel(self, place: int) -> Kernel:
+        stored, path = self._stored[place], self._executor.scratch / f"stored-{place}.so"
+        path.write_bytes(stored.library)
+        return Kernel(path, None, stored.workspace_bytes, stored.packed_bytes)
 
     def _compare(self, kernels: Sequence[Kernel]) -> dict[Kernel, Measurement]:
         """The kernels that work. A crash takes all in a request with it, so then each is tried alone."""
@@ -119,7 +143,8 @@ class FinalSelection:
         if (entry := self._executor.entry(config, generic=False)) is None:
             raise RuntimeError(f"{kernel.path} vanished from the binary cache")
         version = self._executor.space.version(config.family)
-        latency_us = statistics.median(measurement.samples_us)
+        latency_us = measurement.latency_us
+        assert latency_us is not None
         return Winner(
             config, version, latency_us, kernel.workspace_bytes, kernel.packed_bytes, entry.source, entry.library
         )

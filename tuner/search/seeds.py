@@ -21,7 +21,7 @@ _DISTANCE_PER_SLOWDOWN = 10.0
 _DISTANCE_PER_RANK = 0.15
 """Each place down a neighbour's ranking adds this, so that no one neighbour can supply all the seeds."""
 _DISTANCE_IF_STALE = 1.5
-"""What is added for a trial that timed another version of its family."""
+"""What is added for a trial that was disturbed, or that timed another version of its family."""
 _PER_BUILD = 3
 
 Past = TypeVar("Past", bound=PastSearch)
@@ -55,7 +55,9 @@ def _pool(space: SearchSpace, neighbours: Sequence[Past]) -> dict[Config, Past]:
         for rank, trial in enumerate(fastest[:_DEPTH]):
             slowdown = math.log((trial.latency_us or 1) / (fastest[0].latency_us or 1))
             cost = neighbour.distance + _DISTANCE_PER_SLOWDOWN * slowdown + _DISTANCE_PER_RANK * rank
-            offers.append((cost + _DISTANCE_IF_STALE * space.is_stale(trial), index, rank, trial.config))
+            offers.append(
+                (cost + _DISTANCE_IF_STALE * (space.is_stale(trial) or trial.disturbed), index, rank, trial.config)
+            )
     pool: dict[Config, Past] = {}
     for _, index, rank, config in sorted(offers)[:POOL]:
         if fitted := space.refit(config) if rank < _REFITTED else config if config in space else None:

@@ -120,7 +120,10 @@ def test_a_job_shows_its_seeds_its_control_its_time_and_its_failures(store):
     page = visit(store, f"/jobs/{job['id']}")
     chart = figures(page, "progress")
 
-    assert part(page, "saving") == "Time saved measured 7.00 s It reached 105 µs in 3.00 s; its control took 10.0 s."
+    assert part(page, "saving") == (
+        "Time saved measured 7.00 s It reached 105 µs in 3.00 s; its control took 10.0 s. "
+        "Whole searches: 10.0 s with history, 20.0 s without."
+    )
     assert chart["job"]["curve"] == job["curve"] == [[1.0, 110.0], [3.0, 101.0]]
     assert chart["twin"]["curve"] == control["curve"]
     assert [(dot["latency_us"], dot["seed"]) for dot in chart["trials"]] == [(110.0, True), (101.0, False)]

@@ -3,21 +3,27 @@
 import ctypes
 import math
 import mmap
+import operator
 import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
 from tuner.arrays import Array
 from tuner.execution import locks
-from tuner.execution.measuring.messages import Launch, Sampler
+from tuner.execution.measuring.messages import Launch, Sampler, Spoiled
 from tuner.ops import Workload
 from warmtune._runtime.device import Device
 
-_SAMPLE_S = 5e-4
+_SAMPLE_US = 500.0
 """Short kernels are repeated for this long, so that the cost of reading the clock does not count."""
+_LONG_US = 20e3
+_TRIES = 3
+_MOST_WAITING = 0.05
+"""A sample is spoiled if a thread waited for a core for more than this share of it."""
 _SCAN_ELEMENTS = 2**16
 
 
@@ -28,7 +34,6 @@ class Cpu:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._mappings: dict[int, mmap.mmap] = {}
-        self._canary = bytes(2**16)
 
     def copies(self, workload: Workload) -> int:
         return 1
@@ -69,42 +74,56 @@ class Cpu:
     @contextmanager
     def sampler(self, launches: Sequence[Launch]) -> Iterator[Sampler]:
         (launch,) = launches
-        repeats = 0
+        threads = list(Path("/proc/self/task").glob("*/schedstat"))
+        least_us = math.inf
 
-        def seconds(count: int) -> float:
-            start = time.perf_counter()
-            for _ in range(count):
-                launch()
-            return (time.perf_counter() - start) / count
+        def one() -> float:
+            nonlocal least_us
+            tries: list[float] = []
+            while len(tries) < _TRIES and sum(tries) < _LONG_US:
+                tries.append(_time(launch, max(math.ceil(_SAMPLE_US / least_us), 1), threads))
+                least_us = min(least_us, tries[-1])
+                if not isinstance(tries[-1], Spoiled):
+                    return tries[-1]
+            return min(tries)
 
         def sample(count: int) -> list[float]:
-            nonlocal repeats
-            if not repeats:
-                # This run also wakes the threads and fills the caches, which matters only to a short kernel.
-                first_s = seconds(1)
-                repeats = math.ceil(_SAMPLE_S / (seconds(1) if first_s < _SAMPLE_S else first_s))
-                if first_s > 40 * _SAMPLE_S:
-                    return [1e6 * first_s, *sample(count - 1)]
-            return [1e6 * seconds(repeats) for _ in range(count)]
+            samples = []
+            # The first run also wakes the threads and fills the caches, which matters only to a short kernel.
+            if least_us == math.inf and (first_us := one()) > _LONG_US:
+                samples.append(first_us)
+            return samples + [one() for _ in range(count - len(samples))]
 
         yield sample
 
     def warm_up(self) -> None:
-        self.canary_us()
-
-    def canary_us(self) -> float:
-        times = []
-        for _ in range(3):
-            start = time.perf_counter()
-            zlib.adler32(self._canary)
-            times.append(time.perf_counter() - start)
-        return 1e6 * min(times)
+        """A CPU needs none: each sampler warms its own kernel."""
 
     def contended(self) -> bool:
+        """On a CPU, each sample says so itself."""
         return False
 
     def healthy(self) -> bool:
         return True
+
+
+def _time(launch: Launch, repeats: int, threads: Sequence[Path]) -> float:
+    """One sample. `threads` has the file in which Linux counts each thread's waiting."""
+    before_us = list(map(_waited_us, threads))
+    start = time.perf_counter()
+    for _ in range(repeats):
+        launch()
+    elapsed_us = 1e6 * (time.perf_counter() - start)
+    waited_us = max(map(operator.sub, map(_waited_us, threads), before_us), default=0.0)
+    return (Spoiled if waited_us > _MOST_WAITING * elapsed_us else float)(elapsed_us / repeats)
+
+
+def _waited_us(schedstat: Path) -> float:
+    """How long the thread has been ready to run without a core, in all."""
+    try:
+        return int(schedstat.read_bytes().split()[1]) / 1e3
+    except OSError:  # The thread has ended.
+        return 0.0
 
 
 def _elements(address: int, item_bytes: int, count: int) -> Array:

@@ -24,6 +24,7 @@ from tuner.arrays import Array
 from tuner.devices.roofline import floor_us
 from tuner.execution.measuring.messages import Launch, Sampler
 from tuner.execution.measuring.nvml import Watch
+from tuner.execution.measuring.timing import Canary
 from tuner.kernels.nvrtc import compile_cubin
 from tuner.ops import Workload
 from warmtune._runtime.detect import LocalDevice
@@ -62,6 +63,7 @@ class Gpu:
         self._flush_bytes = 3 * self.device.cache_bytes
         self._zeros = self.allocate(self._flush_bytes)
         self._events: list[Any] = []
+        self._canary = Canary()
         self._overhead_us: float | None = None
 
     def latency_us(self, launches: Sequence[Launch], samples: int = 21) -> float:
@@ -102,7 +104,7 @@ class Gpu:
         return statistics.fmean(self._time(self._flush, 6 if self._watch.state().company else 1))
 
     def contended(self) -> bool:
-        return self._watch.state().throttled
+        return self._canary.is_slow(self.canary_us()) or self._watch.state().throttled
 
     def healthy(self) -> bool:
         """Whether the GPU can still be used. After a kernel's fault, every call in this process fails."""

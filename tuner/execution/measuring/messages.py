@@ -12,6 +12,10 @@ Sampler = Callable[[int], Sequence[float]]
 """Takes that many samples of one kernel's latency, in microseconds."""
 
 
+class Spoiled(float):
+    """A sample during which something else had the device. The kernel's latency is lower, by an unknown amount."""
+
+
 class Case(NamedTuple):
     """One set of random inputs. The process keeps it on the device until it is told to forget it."""
 
@@ -26,6 +30,8 @@ class Kernel(NamedTuple):
     """What a generic binary takes after its workspace; None for an exact one."""
     workspace_bytes: int
     packed_bytes: int
+    least_us: float = 0.0
+    """No true timing is shorter, given the kernel's arithmetic."""
 
 
 class Request(NamedTuple):
@@ -46,7 +52,10 @@ class Measurement(NamedTuple):
 
     @property
     def latency_us(self) -> float | None:
-        return statistics.median(self.samples_us) if self.status == "ok" else None
+        """The median sample. Of disturbed samples, the least is the nearest to the truth."""
+        if self.status != "ok":
+            return None
+        return min(self.samples_us) if self.disturbed else statistics.median(self.samples_us)
 
 
 class Reply(NamedTuple):

@@ -5,14 +5,14 @@ good candidates differ by. The ratio of two kernels that take turns holds. So ea
 an earlier kernel of the same workload, and its time is scaled to the speed at which the pacer was timed.
 """
 
-import statistics
 import time
 from typing import Any, NamedTuple
 
-from tuner.execution.measuring.messages import Kernel, Sampler
+from tuner.execution.measuring.messages import Kernel, Sampler, Spoiled
 from tuner.ops import Workload
 
-_PAIRS = 3
+_MOST_DRIFT = 1.75
+"""No sample is scaled by more than this factor, so errors cannot add up from one pacer to the next."""
 _SLOWEST_US = 30e3
 """No kernel slower than this becomes a pacer, since taking turns would cost more than compiling."""
 _OUTPACED = 0.8
@@ -39,7 +39,7 @@ class Pacers:
         return self._kept[workload][0] if workload in self._kept else None
 
     def offer(self, workload: Workload, timed: Pacer) -> None:
-        """Consider a kernel that has passed its checks as the workload's pacer."""
+        """Consider a kernel that has passed its checks, and was not disturbed, as the workload's pacer."""
         pacer = self.of(workload)
         if pacer is None or timed.latency_us < _OUTPACED * pacer.latency_us:
             pacer = timed
@@ -48,7 +48,15 @@ class Pacers:
 
 
 def paced(sample: Sampler, pace: Sampler, pacer_us: float) -> Sampler:
+    """Scale each sample by the pacer's next one.
+
+    A pacer that was interrupted would make the candidate seem fast. Then the sample stays as it was timed.
+    """
+
     def one() -> float:
-        return pacer_us * statistics.median(sample(1)[0] / pace(1)[0] for _ in range(_PAIRS))
+        (own_us,), (pace_us,) = sample(1), pace(1)
+        if isinstance(own_us, Spoiled) or isinstance(pace_us, Spoiled) or pace_us > _MOST_DRIFT * pacer_us:
+            return Spoiled(own_us)
+        return own_us * min(pacer_us / pace_us, _MOST_DRIFT)
 
     return lambda count: [one() for _ in range(count)]

@@ -14,7 +14,7 @@ from tuner.execution import locks
 from tuner.execution.child import connect_to_parent, end_with_parent
 from tuner.execution.measuring.messages import Case, Kernel, Measurement, Reply, Request, Sampler
 from tuner.execution.measuring.pacing import Pacer, Pacers, paced
-from tuner.execution.measuring.timing import Canary, race, take_turns
+from tuner.execution.measuring.timing import race, take_turns, watch
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.libraries import load_tvm_runtime
 
@@ -30,7 +30,6 @@ class MeasureServer:
 
     def __init__(self, hardware: "Hardware") -> None:
         self._hardware = hardware
-        self._canary = Canary(hardware)
         self._buffers_by_case: dict[Case, DeviceBuffers] = {}
         self._pacers = Pacers()
 
@@ -76,13 +75,15 @@ class MeasureServer:
             if pacer and not (pacing_kernel := buffers.bind(pacer.module, pacer.kernel)).check():
                 pace = stack.enter_context(self._hardware.sampler(pacing_kernel.launches()))
                 timers = [paced(timer, pace, pacer.latency_us) for timer in timers]
-            timings, disturbed = self._canary.watch(
-                lambda: take_turns(timers) if request.final else [race(timer, request.best_us) for timer in timers]
+            timed = watch(
+                lambda: take_turns(timers) if request.final else [race(timer, request.best_us) for timer in timers],
+                [kernel.least_us for kernel in samplers],
+                self._hardware.contended,
             )
-            for kernel, samples in zip(samplers, timings, strict=True):
+            for kernel, found in zip(samplers, timed, strict=True):
                 problem = bound[kernel].check_again(rerun=len(bound) > 1 or pacer is not None)
-                results[kernel] = Measurement("wrong" if problem else "ok", tuple(samples), problem or "", disturbed)
-                if pacing and (latency_us := results[kernel].latency_us):
+                results[kernel] = found._replace(status="wrong", message=problem) if problem else found
+                if pacing and not found.disturbed and (latency_us := results[kernel].latency_us):
                     self._pacers.offer(workload, Pacer(_load(kernel.path), kernel, latency_us))
         return [results[kernel] for kernel in request.kernels]
 

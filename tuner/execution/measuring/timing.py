@@ -4,16 +4,15 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
-from tuner.execution.measuring.messages import Sampler
-
-if TYPE_CHECKING:
-    from tuner.execution.measuring.buffers import Hardware
+from tuner.execution.measuring.messages import Measurement, Sampler, Spoiled
 
 _RACE = ((1, 1.5), (2, 1.1), (4, 0.0))
 """For each stage: the samples that it adds, and the multiple of the best latency beyond which the race ends."""
-_RACE_LIMIT_S = 0.2
+_RACE_LIMIT_S = 0.02
+_RECORD_SAMPLES = 11
+_RECORD_LIMIT_S = 0.1
+"""A kernel that seems to be the new best gets more samples and more time, so that luck does not set the record."""
 _TURNS = range(3, 21)
 _TURNS_LIMIT_S = 0.25
 _SLOW_CANARY = 1.3
@@ -26,8 +25,16 @@ def race(sample: Sampler, best_us: float | None) -> list[float]:
     samples: list[float] = []
     for count, margin in _RACE:
         samples += sample(count)
-        if (best_us and min(samples) > margin * best_us) or time.monotonic() - start > _RACE_LIMIT_S:
+        elapsed_s = time.monotonic() - start
+        limit_s = _RACE_LIMIT_S if len(samples) > 1 else _RECORD_LIMIT_S
+        if (best_us and min(samples) > margin * best_us) or elapsed_s > limit_s:
             break
+    while (
+        statistics.median(samples) < (best_us or 0)
+        and len(samples) < _RECORD_SAMPLES
+        and time.monotonic() - start < _RECORD_LIMIT_S
+    ):
+        samples += sample(2)
     return samples
 
 
@@ -47,28 +54,37 @@ def take_turns(samplers: Sequence[Sampler]) -> list[list[float]]:
     return samples
 
 
+def watch(
+    timing: Callable[[], list[list[float]]], floors_us: Sequence[float], contended: Callable[[], bool]
+) -> list[Measurement]:
+    """Time some kernels, and again if any was disturbed. `floors_us` has the least possible latency of each."""
+
+    def attempt() -> list[Measurement]:
+        timings, is_contended = timing(), contended()
+        return [_judged(*kernel, is_contended=is_contended) for kernel in zip(timings, floors_us, strict=True)]
+
+    def badness(found: list[Measurement]) -> tuple[int, float]:
+        return sum(each.disturbed for each in found), sum(each.latency_us or 0 for each in found)
+
+    first = attempt()
+    return min(first, attempt(), key=badness) if any(each.disturbed for each in first) else first
+
+
+def _judged(samples: Sequence[float], least_us: float, *, is_contended: bool) -> Measurement:
+    """A timing is disturbed if half its samples are spoiled or impossible, or if they scatter."""
+    unusable = sum(isinstance(sample, Spoiled) or sample < least_us for sample in samples)
+    possible = tuple(float(sample) for sample in samples if sample >= least_us) or (least_us,)
+    fast_us = sorted(possible)[len(possible) // 4]
+    scatters = statistics.median(possible) > _UNSTEADY * fast_us
+    return Measurement("ok", possible, "", is_contended or scatters or 2 * unusable >= len(samples))
+
+
 class Canary:
-    """Notices that something else is using the device: a fixed piece of work slows down, or samples scatter."""
+    """Notices that something else is using a GPU, because a fixed piece of work slows down."""
 
-    def __init__(self, hardware: "Hardware") -> None:
-        self._hardware = hardware
-        self._quiet_us: deque[float] = deque(maxlen=1024)
+    def __init__(self) -> None:
+        self._recent_us: deque[float] = deque(maxlen=1024)
 
-    def watch(self, timing: Callable[[], list[list[float]]]) -> tuple[list[list[float]], bool]:
-        """The samples, taken again if they were disturbed, and whether they still are."""
-        first = timing()
-        if not self._disturbed(first):
-            return first, False
-        second = timing()
-        if not self._disturbed(second):
-            return second, False
-        return min(first, second, key=lambda timings: sum(map(statistics.median, timings))), True
-
-    def _disturbed(self, timings: list[list[float]]) -> bool:
-        canary_us = self._hardware.canary_us()
-        self._quiet_us.append(canary_us)
-        return (
-            canary_us > _SLOW_CANARY * min(self._quiet_us)
-            or any(statistics.median(samples) > _UNSTEADY * min(samples) for samples in timings)
-            or self._hardware.contended()
-        )
+    def is_slow(self, canary_us: float) -> bool:
+        self._recent_us.append(canary_us)
+        return canary_us > _SLOW_CANARY * min(self._recent_us)
