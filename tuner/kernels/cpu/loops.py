@@ -89,8 +89,11 @@ def shared_loop(p: Program, threads: Expr, *extents: Expr) -> Iterator[tuple[Exp
 
 def sweep(p: Program, count: Expr, lanes: int) -> Iterator[tuple[Expr, int]]:
     """Cover `count` elements with whole vectors and then scalars. The caller's loop body is written once for each."""
-    whole = count // lanes if isinstance(count, int) else p.let(tirx.truncdiv(count, lanes), "whole")
-    for start, turns, width in ((0, whole, lanes), (whole * lanes, count - whole * lanes, 1)):
+    if isinstance(count, int):
+        whole, rest = divmod(count, lanes)
+    else:  # From a remainder, LLVM sees that the second loop is too short to vectorise.
+        whole, rest = p.let(tirx.truncdiv(count, lanes), "whole"), 0 if lanes == 1 else tirx.truncmod(count, lanes)
+    for start, turns, width in ((0, whole, lanes), (whole * lanes, rest, 1)):
         if not (isinstance(turns, int) and turns == 0):
             with loop(p, turns, "at") as at:
                 yield p.let(start + at * width, "at"), width
