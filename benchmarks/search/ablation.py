@@ -72,7 +72,8 @@ def arms(history: History, starter: History) -> Iterator[Arm]:
     yield Arm("xgboost, history without seeds", history, patch=mock.patch.object(loop, "choose_seeds", lambda *_: {}))
     yield Arm("xgboost, history without diverse seeds", history, patch=alike)
     yield Arm(
-        "xgboost, history without the cost model", history._replace(cost_model=mock.Mock(informed_by=lambda _: None))
+        "xgboost, history without the cost model",
+        history._replace(cost_model=mock.Mock(informed_by=lambda _: None, at_hand=lambda _: None)),
     )
     yield Arm("xgboost, history without the distance", history._replace(records=_AnyWorkloads(history.records.records)))
     yield Arm("xgboost, history without descent", history, patch=no_descent)
@@ -84,5 +85,7 @@ def arms(history: History, starter: History) -> Iterator[Arm]:
         yield Arm(f"whole search, {strategy}, misleading", misled, Search)
     yield Arm("whole search, xgboost, control without descent", nothing, Search, no_descent)
     yield Arm("whole search, xgboost, starter history", starter, Search)
-    endless = mock.patch.object(guided.Guided, "converged", lambda _: False)
+    never_agreed = mock.patch.object(loop, "seeds_have_settled_it", lambda _: False)
+    yield Arm("whole search, xgboost, history without agreement", history, Search, never_agreed)
+    endless = mock.patch.object(Search, "has_converged", lambda *_: False)
     yield Arm("whole search, xgboost, history without stopping", history, Search, endless)

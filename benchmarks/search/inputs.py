@@ -1,5 +1,6 @@
 """The workloads, tables and device that the search benchmarks run on."""
 
+import dataclasses
 from pathlib import Path
 
 from benchmarks.harness.suites import suite, suite_names
@@ -25,9 +26,9 @@ def every_held_out() -> set[Workload]:
     return {workload for name in suite_names("held-out*") for workload in suite(name)}
 
 
-def find_device(kind: str) -> LocalDevice:
-    """The first device of the kind: `cuda`, `cpu` or `auto`."""
+def find_device(kind: str, arch: str | None = None) -> LocalDevice:
+    """The first device of the kind: `cuda`, `cpu` or `auto`. With `arch`, a CPU uses that narrower vector set."""
     for local in local_devices():
         if kind in ("auto", local.device.kind):
-            return local
+            return local._replace(device=dataclasses.replace(local.device, arch=arch or local.device.arch))
     raise SystemExit(f"this host has no {kind} device")

@@ -90,7 +90,7 @@ def main() -> None:
                 ("records only", history._replace(binaries=frozenset())),
                 ("cache only", nothing._replace(binaries=history.binaries)),
             ]
-            if kind == "cuda" and history.binaries:  # a CPU's binaries fit only their own shape
+            if history.binaries:
                 for seed in range(options.seeds):
                     yield from arrivals(halves, seed)
 

@@ -89,7 +89,8 @@ class Recorder:
             reply, (config, binary, build) = future.result(left_s), self._queued.pop(future)
             (found,) = reply.measurements
             version = self._version(config)
-            self.rows[config] = Row(version, found.status, found.latency_us, reply.seconds, binary, build.seconds)
+            if not (found.disturbed and config in self.rows):
+                self.rows[config] = Row(version, found.status, found.latency_us, reply.seconds, binary, build.seconds)
             self._faults[config.family] += reply.fatal
             self.disturbed += found.disturbed
             if found.latency_us:
@@ -125,12 +126,13 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", help="suites; by default the held-out and the past workloads")
     parser.add_argument("--first", type=int, help="only this many of them")
     parser.add_argument("--device", default="auto", choices=("auto", "cuda", "cpu"))
+    parser.add_argument("--arch", choices=("avx2", "sse"), help="a narrower vector set than the CPU's own")
     parser.add_argument("--share", type=float, default=1.0, help="of the binaries")
     parser.add_argument("--at-least", type=int, default=500, help="configs in a sub-grid")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-seconds", type=float, default=540.0)
     options = parser.parse_args()
-    start, local = time.monotonic(), inputs.find_device(options.device)
+    start, local = time.monotonic(), inputs.find_device(options.device, options.arch)
     kind = local.device.kind
     workloads = (
         [workload for name in options.workloads for workload in suite(name)]

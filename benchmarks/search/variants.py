@@ -9,16 +9,6 @@ from tuner.search.progress import Candidate
 from tuner.search.strategies import Strategy
 
 
-class _Unending(NamedTuple):
-    inner: Strategy
-
-    def proposals(self) -> Iterable[Candidate]:
-        return self.inner.proposals()
-
-    def converged(self) -> bool:
-        return False
-
-
 class _Shuffled(NamedTuple):
     candidates: list[Candidate]
 
@@ -32,8 +22,8 @@ class _Shuffled(NamedTuple):
 class Persistent(Search):
     """It never stops early, so that a time to arrive is not cut short by giving up."""
 
-    def strategy(self) -> Strategy:
-        return _Unending(super().strategy())
+    def has_converged(self, strategy: Strategy) -> bool:
+        return False
 
 
 class Blind(Search):

@@ -72,6 +72,33 @@ def test_a_seeded_search_stops_by_itself_close_to_the_best(held_out, history):
     assert ends.slowdown < 1.015 and ends.trials < Budget().max_trials / 4
 
 
+def test_seeds_that_agree_end_a_search_sooner_unless_a_family_is_unknown_to_them(held_out, history, monkeypatch):
+    space = held_out[1]
+
+    def trials(records):
+        task = Task(space.workload, neighbours=tuple(records.nearest(space.workload, space.device)))
+        search = replay(task, space, history.cost_model, EXACT._replace(cached=history.binaries))
+        return [trial for batch in search.run() for trial in batch]
+
+    older = [
+        dataclasses.replace(near, trials=tuple(trial for trial in near.trials if trial.config.family != "winograd"))
+        for near in history.records.records
+    ]
+    assert "winograd" in {trial.config.family for trial in trials(starter.Starter(older))}
+    agreed = trials(history.records)
+    monkeypatch.setattr("tuner.search.stopping.AGREEING_SEEDS", 99)
+    assert len(agreed) < len(trials(history.records))
+
+
+def test_weaker_seeds_are_added_if_only_they_have_binaries(held_out, history):
+    space = held_out[0]
+    neighbours = history.records.nearest(space.workload, space.device)
+    best = choose_seeds(space, neighbours, None)
+    widened = choose_seeds(space, neighbours, None, lambda config: config not in best)
+    assert list(widened)[: len(best)] == list(best) and len(widened) == len(best) + 8
+    assert choose_seeds(space, neighbours, None, lambda _: True) == best
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_misleading_history_costs_time_and_not_quality(held_out, history, strategy):
     spaces, runs = held_out[2::2], {}

@@ -54,8 +54,7 @@ class LiveExecutor:
         for reply in self._replies:
             reply.cancel()
         for build in [build for build, generic in self._builds.items() if generic]:
-            self._pools.pool.withdraw(build)
-            del self._builds[build]
+            self.withdraw(build)
         self._pools.shares.leave(self)
         self._pools.measurer.forget(self._cases[0])
 
@@ -91,6 +90,10 @@ class LiveExecutor:
             self._pools.pool.withdraw(future)
         self._builds[future] = generic and self._builds.get(future, True)
         return future
+
+    def withdraw(self, build: Future[Build]) -> None:
+        if self._builds.pop(build, None) is not None:
+            self._pools.pool.withdraw(build)
 
     def kernel(self, config: Config, *, generic: bool) -> Kernel:
         planned = self.space.kernel(config)

@@ -58,6 +58,10 @@ class CostModel(Generic[Past]):
         self._examples: dict[Hashable, tuple[Array, Array]] = {}
         self._trials_seen: dict[Hashable, int] = {}
 
+    def at_hand(self, neighbours: Sequence[Past]) -> xgboost.Booster | None:
+        """The model as it stands. Only if there is none does it learn from these searches first."""
+        return self._booster or self.informed_by(neighbours)
+
     def informed_by(self, neighbours: Sequence[Past]) -> xgboost.Booster | None:
         """The model after learning from these searches. It is never changed afterwards, so jobs can share it."""
         if self._learner and (booster := self._booster):

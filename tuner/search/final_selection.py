@@ -1,6 +1,7 @@
 """The end of a job: the fastest candidates are compiled for the exact shape and timed in turns with the incumbent."""
 
 import concurrent.futures
+import itertools
 import logging
 import math
 import statistics
@@ -23,6 +24,8 @@ Outcome = TypeVar("Outcome")
 
 _CONTENDER = 1.1
 """How far behind the leader a candidate may be, and still overtake it as an exact build."""
+_STILL_CLOSE = 1.03
+_TIE = 1.01
 _LEAST_GAIN = 0.02
 _ROUNDS = 4
 _POLL_S = 0.05
@@ -60,9 +63,14 @@ class FinalSelection:
         """Why the last finalist that failed did."""
 
     def prepare(self, leaders: Leaders) -> None:
-        """Build the likely finalists while the search goes on, a few at a time since the leaders keep changing."""
-        for config in _contenders(leaders):
-            if config not in self._builds and sum(not build.done() for build in self._builds.values()) < FINALISTS:
+        """Build the likely finalists while the search goes on, and drop the builds of those that have fallen behind."""
+        contenders = _contenders(leaders)
+        close = {*contenders, *_within(leaders, _STILL_CLOSE)}
+        for config in [config for config, build in self._builds.items() if not (build.done() or config in close)]:
+            self._executor.withdraw(self._builds.pop(config))
+        for config in contenders:
+            has_room = sum(not build.done() for build in self._builds.values()) < FINALISTS
+            if config not in self._builds and (has_room or not self._front_runner(leaders)):
                 self._builds[config] = self._executor.compile(config, generic=False)
 
     def decide(self, leaders: Leaders, *, hurry: bool = False) -> Verdict:
@@ -98,11 +106,21 @@ class FinalSelection:
         retimed_us = tuple(None if each is None or each.disturbed else each.latency_us for each in stored)
         return Verdict(winner, improved, retimed_us, own.disturbed)
 
+    def _front_runner(self, leaders: Leaders) -> Config | None:
+        """Of the leader and those that tie with it, the one whose build began first."""
+        tied = _within(leaders, _TIE)
+        return next((config for config in self._builds if config in tied), None)
+
     def _finalists(self, leaders: Leaders) -> list[Config]:
-        """Start the finalists' builds. If the leader's has begun, no new one starts, or the job would wait for it."""
+        """Start the finalists' builds. If a front runner's has begun, the job waits for no other."""
+        if front_runner := self._front_runner(leaders):
+            self._wait(self._builds[front_runner])
+            others = (config for config in _within(leaders, _CONTENDER) if config != front_runner)
+            ready = [config for config in others if config in self._builds and self._builds[config].done()]
+            return [front_runner, *ready[: FINALISTS - 1]]
         contenders = _contenders(leaders)
-        if contenders and contenders[0] in self._builds:
-            contenders = [config for config in contenders if config in self._builds]
+        if not self._executor.overlaps:  # One more would wait for a compiler.
+            contenders = contenders[: max(self._executor.width(), 2)]
         for config in contenders:
             if config not in self._builds:
                 self._builds[config] = self._executor.compile(config, generic=False)
@@ -154,8 +172,12 @@ class FinalSelection:
         logger.warning("a finalist for %s failed: %s", self._executor.space.workload.label, self.problem)
 
 
+def _within(leaders: Leaders, factor: float) -> list[Config]:
+    return [config for _, config in itertools.takewhile(lambda each: each[0] <= factor * leaders[0][0], leaders)]
+
+
 def _contenders(leaders: Leaders) -> list[Config]:
-    return [config for latency_us, config in leaders[:FINALISTS] if latency_us <= _CONTENDER * leaders[0][0]]
+    return _within(leaders[:FINALISTS], _CONTENDER)
 
 
 def _beats(challenger: Measurement, incumbent: Measurement) -> bool:

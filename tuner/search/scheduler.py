@@ -22,6 +22,10 @@ _HORIZON = 384
 _QUEUED_S = 0.03
 _MOST_QUEUED = 8
 _FAULTS_PER_BINARY = 2
+_ROUND = 3
+"""On a CPU, the trials of one round."""
+_NEAR_TOP = 8
+"""On a CPU, compiling stops all timing. So it waits for this many trials, if as many best proposals offer one."""
 
 
 class Executor(Protocol):
@@ -59,6 +63,7 @@ class TrialScheduler:
         self._measuring: dict[Future[Reply], tuple[Candidate, float]] = {}
         self._failed: list[Trial] = []
         self._typical_s = 0.0
+        self._since_build = 0
 
     @property
     def elapsed_s(self) -> float:
@@ -66,34 +71,52 @@ class TrialScheduler:
 
     @property
     def pending(self) -> int:
-        return len(self._compiling) + len(self._built) + len(self._measuring) + len(self._failed)
+        return len(self._compiling) + self.timing + len(self._failed)
 
     @property
     def receptive(self) -> bool:
         """Whether it takes proposals now. On a CPU, work goes in rounds, and nothing is chosen during one."""
         return self._executor.overlaps or not self.pending
 
+    @property
+    def timing(self) -> int:
+        """How many trials have a binary, and are not finished."""
+        return len(self._built) + len(self._measuring)
+
+    def has_binary(self, config: Config) -> bool:
+        if (binary := self._executor.binary(config)) not in self._present:
+            self._present[binary] = self._executor.has(config)
+        return self._present[binary]
+
     def offer(
         self, proposals: Iterable[Candidate], trials_left: int, *, most_builds: int = _HORIZON, eager: bool = False
     ) -> None:
-        """Start as many proposals as there is room for, best first. `eager` queues all that have a binary."""
+        """Start as many proposals as there is room for, best first. On a GPU, `eager` queues all that have a binary."""
         compilers = min(self._executor.width() - len(self._compiling), most_builds)
-        depth = min(max(int(_QUEUED_S / self._typical_s), 2), _MOST_QUEUED) if self._typical_s else _MOST_QUEUED
-        timings = (WINDOW if eager else depth) - len(self._measuring) - len(self._built)
-        for place, (candidate, binary) in enumerate(itertools.islice(self._open(proposals), _HORIZON)):
+        best: Iterable[Candidate] = itertools.islice(filter(self._is_open, proposals), _HORIZON)
+        if self._executor.overlaps:
+            depth = min(max(int(_QUEUED_S / self._typical_s), 2), _MOST_QUEUED) if self._typical_s else _MOST_QUEUED
+            timings = (WINDOW if eager else depth) - self.timing
+        else:
+            timings, top = _ROUND if self._progress.leaders else 1, list(itertools.islice(best, _NEAR_TOP))
+            if any(self.has_binary(candidate.config) for candidate in top):
+                best, compilers = top, compilers if self._since_build >= _NEAR_TOP else 0
+            else:
+                best = itertools.chain(top, best)
+        for place, candidate in enumerate(filter(self._is_open, best)):
             if self.pending >= trials_left or (compilers <= 0 and (timings <= 0 or place >= WINDOW)):
                 break
-            if binary not in self._present:
-                self._present[binary] = self._executor.has(candidate.config)
-            if self._present[binary]:
+            if self.has_binary(candidate.config):
                 if timings > 0 and place < WINDOW:
                     self._progress.take(candidate)
                     self._built.append((candidate, 0.0))
                     timings -= 1
-            elif compilers > 0 and binary not in self._compiling:
+                    self._since_build += 1
+            elif compilers > 0 and (binary := self._executor.binary(candidate.config)) not in self._compiling:
                 self._progress.take(candidate)
                 self._compiling[binary] = (candidate, self._executor.compile(candidate.config))
                 compilers -= 1
+                self._since_build = 0
         if self._executor.overlaps:
             self._start_timings()
 
@@ -129,13 +152,12 @@ class TrialScheduler:
             )
         return sorted(trials, key=lambda trial: trial.elapsed_s)
 
-    def _open(self, proposals: Iterable[Candidate]) -> Iterable[tuple[Candidate, str]]:
-        for candidate in proposals:
-            if candidate.config not in self._progress.taken:
-                if self._faults[binary := self._executor.binary(candidate.config)] < _FAULTS_PER_BINARY:
-                    yield candidate, binary
-                else:
-                    self._progress.taken.add(candidate.config)
+    def _is_open(self, candidate: Candidate) -> bool:
+        """Whether it is yet to be tried. One whose binary keeps failing is ruled out here."""
+        config, taken = candidate.config, self._progress.taken
+        if config not in taken and self._faults[self._executor.binary(config)] >= _FAULTS_PER_BINARY:
+            taken.add(config)
+        return config not in taken
 
     def _finish_builds(self) -> None:
         for binary, (candidate, future) in list(self._compiling.items()):

@@ -1,8 +1,9 @@
 """Chooses the configs that are tried first, from the trials of the nearest past searches."""
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import xgboost
@@ -23,15 +24,22 @@ _DISTANCE_PER_RANK = 0.15
 _DISTANCE_IF_STALE = 1.5
 """What is added for a trial that was disturbed, or that timed another version of its family."""
 _PER_BUILD = 3
+_LEAST_BUILT = 8
 
 Past = TypeVar("Past", bound=PastSearch)
 
 
-def choose_seeds(space: SearchSpace, neighbours: Sequence[Past], prior: xgboost.Booster | None) -> dict[Config, Past]:
+def choose_seeds(
+    space: SearchSpace,
+    neighbours: Sequence[Past],
+    prior: xgboost.Booster | None,
+    has_binary: Callable[[Config], bool] = lambda _: False,
+) -> dict[Config, Past]:
     """The seeds, most promising first, with the neighbour that each came from.
 
     The closest neighbour's fastest config is tried first. The cost model sorts the other seeds, since it sees how a
-    config's tiles fall on this shape. Only a few seeds may compile to the same code.
+    config's tiles fall on this shape. Only a few seeds may compile to the same code. If few of them have
+    a binary, weaker ones that do are added, since they cost next to nothing.
     """
     pool = _pool(space, neighbours)
     configs = list(pool)
@@ -44,7 +52,9 @@ def choose_seeds(space: SearchSpace, neighbours: Sequence[Past], prior: xgboost.
         if len(seeds) < COUNT and builds[build := space.build(config)] < _PER_BUILD:
             builds[build] += 1
             seeds[config] = pool[config]
-    return seeds
+    lacking = _LEAST_BUILT - sum(1 for _ in itertools.islice(filter(has_binary, seeds), _LEAST_BUILT))
+    built = (config for config in configs if config not in seeds and has_binary(config))
+    return seeds | {config: pool[config] for config in itertools.islice(built, lacking)}
 
 
 def _pool(space: SearchSpace, neighbours: Sequence[Past]) -> dict[Config, Past]:

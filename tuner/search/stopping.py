@@ -1,11 +1,15 @@
-"""The stopping rule: an estimate of how much a search still stands to gain."""
+"""The stopping rules: whether the seeds agree, and an estimate of how much a search still stands to gain."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from tuner.arrays import Array
+from tuner.search.progress import Progress
 
+AGREEING_SEEDS = 3
+AGREEMENT = 1.05
+PATIENCE_IF_AGREED = 16
 _LEAST_DOUBT = 0.03
 _CONTENDERS = 64
 _DRAWS = np.random.default_rng(0).standard_normal((256, _CONTENDERS))
@@ -17,6 +21,17 @@ class Patience(NamedTuple):
     least: int
     most: int
     gain: float
+
+
+def seeds_have_settled_it(progress: Progress) -> bool:
+    """Whether several seeds came close to the best, which has then stood for about one round of compiling.
+
+    The history has foreseen this workload well, so a longer search seldom finds more.
+    """
+    if progress.best_us is None or progress.stale_trials < PATIENCE_IF_AGREED:
+        return False
+    seeds_us = (trial.latency_us for trial in progress.trials if trial.origin == "seed" and trial.latency_us)
+    return sum(latency_us <= AGREEMENT * progress.best_us for latency_us in seeds_us) >= AGREEING_SEEDS
 
 
 def expected_gain(untried: Array, foreseen: Array, found: Array) -> float:
