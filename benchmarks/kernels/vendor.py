@@ -82,8 +82,7 @@ def medians_apart_us(gpu: Gpu, contenders: Sequence[Launches]) -> list[float]:
     return [2 * half - spacer_us for half in halves]
 
 
-def compare(gpu: Gpu, library: Any, schedule: dict[str, Any], workload: Workload) -> dict[str, Any]:
-    inputs = vendor_kernels.random_inputs(workload)
+def compare(gpu: Gpu, library: Any, schedule: dict[str, Any], workload: Workload, inputs: Tensors) -> dict[str, Any]:
     copies = [inputs, *({name: x.clone() for name, x in inputs.items()} for _ in range(gpu.copies(workload) - 1))]
     ours, out = served_launches(library, schedule, workload, copies)
     for launch in ours:
@@ -98,7 +97,7 @@ def compare(gpu: Gpu, library: Any, schedule: dict[str, Any], workload: Workload
             for launch in launches:
                 launch()
             routes[route] = launches
-        except RuntimeError:
+        except (RuntimeError, ValueError):
             refused.append(route.name)
     ours_us, *vendor_us = medians_us(gpu, [ours, *routes.values()])
     best_us, best = min(zip(vendor_us, routes, strict=True), key=lambda pair: pair[0])
@@ -122,7 +121,8 @@ def compare(gpu: Gpu, library: Any, schedule: dict[str, Any], workload: Workload
 
 def run_one(
     client: httpx.Client, gpu: Gpu, folder: Path, workload: Workload, options: dict[str, Any]
-) -> dict[str, Any]:
+) -> list[dict[str, Any]]:
+    """Tune the workload, and give a row for each of its sets of inputs."""
     request = {"workload": json.loads(workload.key), "device": gpu.device.id, **options}
     job = finished(client, client.post("/v1/jobs", json=request).raise_for_status().json()["id"])
     if job["status"] != "succeeded":
@@ -132,13 +132,17 @@ def run_one(
     path = folder / f"{schedule['id']}.so"
     if not path.exists():
         path.write_bytes(client.get(f"/v1/schedules/{schedule['id']}/library").raise_for_status().content)
-    return {
+    search = {
         **{name: job[name] for name in ("strategy", "trials", "seconds")},
         "seeds": len(job["seeds"]),
         "config": schedule["config"],
         "reported_us": schedule["latency_us"],
-        **compare(gpu, tvm_ffi.load_module(path), schedule, workload),
     }
+    library = tvm_ffi.load_module(path)
+    return [
+        {"workload": f"{workload.label} {name}".strip(), **search, **compare(gpu, library, schedule, workload, inputs)}
+        for name, inputs in vendor_kernels.input_sets(workload).items()
+    ]
 
 
 def line(row: dict[str, Any]) -> str:
@@ -195,19 +199,17 @@ def main() -> None:
                     break
                 options = {"strategy": next(strategies), "budget": {"max_seconds": arguments.max_seconds}}
                 try:
-                    row = {"suite": name, "workload": workload.label} | run_one(
-                        client, gpu, Path(folder), workload, options
-                    )
+                    rows = [{"suite": name} | row for row in run_one(client, gpu, Path(folder), workload, options)]
                 except Exception as error:
                     print(f"| {workload.label} | failed: {str(error)[:300]!r} |", flush=True)
                     failures += 1
                     continue
-                failures += not row["right"]
-                results.setdefault(name, []).append(row)
-                print(line(row), flush=True)
+                failures += sum(not row["right"] for row in rows)
+                results.setdefault(name, []).extend(rows)
+                print(*map(line, rows), sep="\n", flush=True)
                 if arguments.output:
                     with arguments.output.open("a") as output:
-                        print(json.dumps(row), file=output)
+                        print(*map(json.dumps, rows), sep="\n", file=output)
     print("", *itertools.starmap(summary, results.items()), sep="\n")
     raise SystemExit(failures > 0)
 

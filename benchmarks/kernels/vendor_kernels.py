@@ -7,22 +7,21 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from benchmarks.kernels import vendor_attention
-from benchmarks.kernels.routes import Route, Tensors
+from benchmarks.kernels import vendor_attention, vendor_linear
+from benchmarks.kernels.routes import Route, Tensors, finish
 from tuner.ops import Workload
 from tuner.ops.attention import Attention
 from tuner.ops.gated_matmul import GatedMatmul
 from tuner.ops.lib.convolution import Convolution
+from tuner.ops.lib.linear import Linear
 from tuner.ops.lib.transposed import TransposedConvolution
 from tuner.ops.matmul import Matmul
 from tuner.ops.rowwise import Rowwise
 
-_ACTIVATIONS = {
-    "relu": torch.relu_,
-    "relu6": functools.partial(functional.relu6, inplace=True),
-    "gelu": functional.gelu,
-    "silu": functools.partial(functional.silu, inplace=True),
-}
+
+def input_sets(workload: Workload) -> dict[str, Tensors]:
+    """The inputs on which the workload is timed. Where there are several sets, each has a name."""
+    return vendor_linear.input_sets(workload) if isinstance(workload, Linear) else {"": random_inputs(workload)}
 
 
 def random_inputs(workload: Workload) -> Tensors:
@@ -50,6 +49,8 @@ def expected(workload: Workload, tensors: Tensors) -> Any:
     allow_tf32(False)
     if isinstance(workload, Attention):
         return vendor_attention.expected(workload, tensors)
+    if isinstance(workload, Linear):
+        return vendor_linear.expected(workload, tensors)
     torch.backends.cudnn.benchmark = False
     wide = {name: t.float() if t.is_floating_point() else t.double() for name, t in tensors.items()}
     out = next(routes(workload)).bind(wide)()
@@ -62,6 +63,8 @@ def routes(workload: Workload) -> Iterator[Route]:
     """The plain route first, then those that fuse more or use another layout."""
     if isinstance(workload, Attention):
         return vendor_attention.routes(workload)
+    if isinstance(workload, Linear):
+        return vendor_linear.routes(workload)
     if isinstance(workload, Rowwise):
         return iter([Route(workload.op, functools.partial(_rowwise, workload), ())])
     if isinstance(workload, Matmul):
@@ -79,17 +82,11 @@ def _rowwise(workload: Rowwise, t: Tensors) -> Callable[[], Any]:
     return lambda: getattr(functional, workload.op)(t["x"], (workload.cols,), *scales, eps=workload.eps)
 
 
-def _finish(out: Any, steps: Sequence[str], t: Tensors) -> Any:
-    for step in steps:
-        out = out.add_(t[step]) if step in t else _ACTIVATIONS[step](out)
-    return out
-
-
 def _matmul_routes(matmul: Matmul) -> Iterator[Route]:
     def route(name: str, fused: int, product: Callable[[Any, Any, Tensors], Any]) -> Route:
         def bind(t: Tensors) -> Callable[[], Any]:
             a, b = t["a"].mT if matmul.transpose_a else t["a"], t["b"].mT if matmul.transpose_b else t["b"]
-            return lambda: _finish(product(a, b, t), matmul.epilogue[fused:], t)
+            return lambda: finish(product(a, b, t), matmul.epilogue[fused:], t)
 
         return Route(name, bind, matmul.epilogue[fused:])
 
@@ -109,9 +106,9 @@ def _gated_routes(matmul: GatedMatmul) -> Iterator[Route]:
     def gate(both: Any) -> Any:
         return activation(both[:, : matmul.n]) * both[:, matmul.n :]
 
-    def bind(finish: Callable[[Any], Any], t: Tensors) -> Callable[[], Any]:
+    def bind(last: Callable[[Any], Any], t: Tensors) -> Callable[[], Any]:
         joint = torch.cat((t["gate"], t["up"])).mT
-        return lambda: finish(t["a"] @ joint)
+        return lambda: last(t["a"] @ joint)
 
     yield Route("joint matmul", functools.partial(bind, gate), (matmul.activation, "product"))
     torch.compiler.reset()  # After a few shapes, PyTorch would stop compiling the same function.
@@ -142,7 +139,7 @@ def _conv_routes(conv: Convolution) -> Iterator[Route]:
     def route(name: str, fused: int, layout: Any, convolve: Callable[[Tensors], Any]) -> Route:
         def bind(given: Tensors) -> Callable[[], Any]:
             t = {key: arranged(key, x, layout) for key, x in given.items()}
-            return lambda: _finish(convolve(t), conv.epilogue[fused:], t)
+            return lambda: finish(convolve(t), conv.epilogue[fused:], t)
 
         return Route(name if layout == channels_last else f"{name} NCHW", bind, conv.epilogue[fused:])
 
