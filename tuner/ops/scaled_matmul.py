@@ -14,12 +14,10 @@ from tuner.ops.lib.fields import LowerCase, canonical_dtype
 from tuner.ops.lib.linear import QuantisedLinear, random_epilogue, random_linear
 from tuner.ops.lib.sampling import Block
 from tuner.ops.lib.workload import Arithmetic, Features, Input
-from warmtune._runtime.dtypes import DTYPES
+from warmtune._runtime.dtypes import DTYPES, FP8
 
 SCALE_BLOCK = 128
 """With `block` scaling, this many terms of a sum share a scale, and so do this many rows of the weights."""
-FP8 = "float8_e4m3fn"
-"""The name that PyTorch, ml_dtypes and TVM give the type of FP8 tensors."""
 
 _SPREAD = 74.0
 """The standard deviation of the test operands, which is that of all int8 values."""

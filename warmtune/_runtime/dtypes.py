@@ -7,6 +7,9 @@ import numpy as np
 
 _INT, _UINT, _FLOAT, _BFLOAT, _BOOL, _FLOAT8_E4M3FN = 0, 1, 2, 4, 6, 10
 
+FP8 = "float8_e4m3fn"
+"""The name that PyTorch, ml_dtypes and TVM give the FP8 type whose largest value is 448."""
+
 
 class DType(NamedTuple):
     bits: int
@@ -35,7 +38,7 @@ DTYPES = {
     "float32": DType(32, _FLOAT, 23, ("fp32", "f32", "float", "single")),
     "float16": DType(16, _FLOAT, 10, ("fp16", "f16", "half")),
     "bfloat16": DType(16, _BFLOAT, 7, ("bf16",)),
-    "float8_e4m3fn": DType(8, _FLOAT8_E4M3FN, 3, ("float8_e4m3", "e4m3", "fp8")),
+    FP8: DType(8, _FLOAT8_E4M3FN, 3, ("float8_e4m3", "e4m3", "fp8")),
     "int64": DType(64, _INT),
     "int32": DType(32, _INT),
     "int16": DType(16, _INT),

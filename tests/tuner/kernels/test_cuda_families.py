@@ -15,7 +15,7 @@ from tuner.kernels import compiler, families, nvrtc
 from tuner.kernels.space import KernelSpace
 
 FAMILIES = sorted(families("cuda"))
-HOPPER_ONLY = {"wgmma", "attention_wgmma"}
+HOPPER_ONLY = {"wgmma", "wgmma_dequant", "wgmma_grouped", "wgmma_scaled", "attention_wgmma"}
 ON_TURING = [
     "attention_simt",
     "depthwise",

@@ -16,6 +16,12 @@ uint32_t rounded(float value, const std::string& type) {
   return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+float fp8(uchar bits) {
+  int exponent = bits >> 3 & 15, fraction = bits & 7;
+  float size = (bits & 0x7F) == 0x7F ? NAN : exponent ? std::ldexp(8 + fraction, exponent - 10) : std::ldexp(fraction, -9);
+  return bits & 0x80 ? -size : size;
+}
+
 int type_bytes(const Instruction& i) { return std::stoi(i.name.substr(i.name.rfind('.') + 2)) / 8; }
 
 // The memory that a load, store or atomic instruction names.
@@ -111,6 +117,25 @@ void permute(Operand* o, int) {
   o[0].set(result);
 }
 
+void look_up_bits(Operand* o, int) {
+  uint32_t result = 0;
+  for (int row = 0; row < 8; ++row)
+    if (o[4].bits() >> row & 1)
+      result |= (row & 4 ? o[1].bits() : ~o[1].bits()) & (row & 2 ? o[2].bits() : ~o[2].bits()) & (row & 1 ? o[3].bits() : ~o[3].bits());
+  o[0].set(result);
+}
+
+Semantics on_pairs(const Instruction& i) {
+  return [type = std::string(i.has("f16x2") ? "f16" : "bf16"), multiplies = i.is("mul")](Operand* o, int) {
+    uint32_t result = 0;
+    for (int half = 0; half < 2; ++half) {
+      float a = element((uint16_t*)o[1].at + half, type[0]), b = element((uint16_t*)o[2].at + half, type[0]);
+      result |= rounded(multiplies ? a * b : a - b, type) << 16 * half;
+    }
+    o[0].set(result);
+  };
+}
+
 Semantics unary(float (*function)(float)) {
   auto flush = [](float x) { return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0f, x) : x; };
   return [=](Operand* o, int) { o[0].set_real(flush(function(flush(o[1].real())))); };
@@ -123,6 +148,7 @@ float element(const void* at, char kind) {
     case 'f': return *(const _Float16*)at;
     case 'b': return real(*(const uint16_t*)at << 16);
     case 't': return real(*(const uint32_t*)at & ~0x1FFFu);
+    case 'e': return fp8(*(const uchar*)at);
     default: return *(const int8_t*)at;
   }
 }
@@ -139,6 +165,8 @@ Semantics common_instruction(const Instruction& i) {
   if (i.is("shfl.sync")) return shuffle(i);
   if (i.is("cvt")) return convert(i);
   if (i.name == "prmt.b32") return permute;
+  if (i.name == "lop3.b32") return look_up_bits;
+  if ((i.is("sub") || i.is("mul")) && (i.has("f16x2") || i.has("bf16x2"))) return on_pairs(i);
   if (i.is("ex2") && i.has("f32")) return unary([](float x) { return std::exp2(x); });
   if (i.is("rcp") && i.has("f32")) return unary([](float x) { return 1 / x; });
   if (i.is("rsqrt") && i.has("f32")) return unary([](float x) { return 1 / std::sqrt(x); });

@@ -103,7 +103,7 @@ Block& owner(uint address);
 uchar* shared(uint address, long size, long alignment);
 uchar* shared_for_store(uint address, long size, long alignment);
 uchar* shared_for_async_read(uint address, long size);
-float element(const void* bits, char kind);  // the first letter of f16, bf16, tf32 or s8
+float element(const void* bits, char kind);  // the first letter of f16, bf16, tf32, e4m3 or s8
 
 Semantics common_instruction(const Instruction& instruction);
 Semantics matrix_instruction(const Instruction& instruction);

@@ -11,8 +11,8 @@ struct Type {
   std::string name;
   int bytes, depth;
   explicit Type(const Instruction& i)
-      : name(i.has("bf16") ? "bf16" : i.has("f16") ? "f16" : i.has("tf32") ? "tf32" : "s8"),
-        bytes(name == "tf32" ? 4 : name == "s8" ? 1 : 2), depth(32 / bytes) {}
+      : name(i.has("bf16") ? "bf16" : i.has("f16") ? "f16" : i.has("tf32") ? "tf32" : i.has("e4m3") ? "e4m3" : "s8"),
+        bytes(name == "tf32" ? 4 : name == "s8" || name == "e4m3" ? 1 : 2), depth(32 / bytes) {}
 };
 using Row = std::array<uchar, 32>;
 using Rows = std::vector<Row>;
@@ -39,6 +39,7 @@ template <char kind, int depth> void accumulate(const Rows& a_rows, const Rows& 
       for (int k = 0; k < depth; ++k) sum += x[k] * y[k];
       if (kind == 's') *(int*)*sums += int(sum);
       else *(float*)*sums += sign * sum;
+      if (kind == 'e') *(uint*)*sums &= ~0x3FFu;  // sums of FP8 products keep only 14 bits
     }
 }
 
@@ -48,6 +49,7 @@ void accumulate(const Rows& a_rows, const Rows& b_rows, const Type& type, void* 
     case 'f': return accumulate<'f', 16>(a_rows, b_rows, sums, sign);
     case 'b': return accumulate<'b', 16>(a_rows, b_rows, sums, sign);
     case 't': return accumulate<'t', 8>(a_rows, b_rows, sums, sign);
+    case 'e': return accumulate<'e', 32>(a_rows, b_rows, sums, sign);
     default: return accumulate<'s', 32>(a_rows, b_rows, sums, sign);
   }
 }

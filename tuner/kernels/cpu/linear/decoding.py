@@ -9,7 +9,7 @@ from tuner.kernels.cpu.loops import loop, shared_loop, sweep
 from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Array, Expr, Program, cast, minimum, select
 from tuner.kernels.tir import tirx
-from tuner.ops.scaled_matmul import FP8
+from warmtune._runtime.dtypes import FP8
 
 
 class Decoder:

@@ -107,9 +107,9 @@ class Finish:
             self._scales, self._by_channels = (p.tensor("a_scale"), p.tensor("b_scale")), Divisor(p, s.out_channels)
 
     def prefetch(self, thread: Expr, threads: int, rows: Expr, locate: Locate) -> None:
-        """Start the bias and the residual towards L2, since the end of the kernel would wait for them."""
+        """Start the bias, the residual and the scales towards L2, since the end of the kernel would wait for them."""
         p, tensors = self._p, self._epilogue.tensors
-        if self._output.split == "workspace" or tensors.keys() == {"out"}:
+        if self._output.split == "workspace" or not (tensors.keys() - {"out"} or self._output.scaling):
             return
         lines = ceil_div(self._columns, 32)
         with p.loop((rows * lines + threads - 1) // threads) as turn:
@@ -119,6 +119,9 @@ class Finish:
                 for name, offset in (("bias", channel), ("residual", index)):
                     if name in tensors:
                         ptx.ptx(p, "prefetch.global.L2", tensors[name].address(offset))
+                if self._output.scaling:
+                    for scales, place in zip(self._scales, self._scale_places(index, channel), strict=True):
+                        ptx.ptx(p, "prefetch.global.L2", scales.address(place))
 
     def store(self, thread: Expr, staged: Expr, rows: Expr, locate: Locate, part: Expr) -> None:
         """Every thread calls this after writing its sums at `staged`. `part` is the block's place in the split."""
@@ -183,11 +186,14 @@ class Finish:
 
     def _scaled(self, sums: Array, index: Expr, channel: Expr) -> Array:
         p, output, (a_scale, b_scale) = self._p, self._output, self._scales
-        row, values = self._by_channels.divmod(index)[0], p.array("float32", output.vector, "scaled")
+        values = p.array("float32", output.vector, "scaled")
         with p.unrolled(output.vector) as at:
-            scale = a_scale[row] * b_scale[channel + at] if output.scaling == "row" else a_scale[0] * b_scale[0]
-            values[at] = cast(sums[at], "float32") * scale
+            row, column = self._scale_places(index, channel + at)
+            values[at] = cast(sums[at], "float32") * a_scale[row] * b_scale[column]
         return values
+
+    def _scale_places(self, index: Expr, channel: Expr) -> tuple[Expr, Expr]:
+        return (self._by_channels.divmod(index)[0], channel) if self._output.scaling == "row" else (0, 0)
 
     def _gather(self, address: Expr) -> Array:
         p, vector = self._p, self._output.vector

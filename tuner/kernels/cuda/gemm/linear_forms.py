@@ -2,11 +2,17 @@
 
 from tuner.kernels.cuda.gemm.finish import Output, describe_output
 from tuner.kernels.cuda.gemm.operands import Operand, describe_operands
+from tuner.kernels.cuda.gemm.wgmma.dequant.layout import can_be_shuffled
+from tuner.kernels.cuda.gemm.wgmma.grouped import can_clip
 from tuner.kernels.encodings import can_scale_sums, encodings_of
+from tuner.ops.dequant_matmul import DequantMatmul
 from tuner.ops.grouped_matmul import GroupedMatmul
 from tuner.ops.lib.linear import Linear
 from tuner.ops.matmul import Matmul
 from tuner.ops.scaled_matmul import ScaledMatmul
+from warmtune._runtime.device import Device
+
+_WGMMA_TILE = 64
 
 
 def matmul_form(workload: Linear, *, tensor_cores: bool) -> Matmul:
@@ -34,3 +40,17 @@ def describe_form(workload: Linear, form: Matmul) -> tuple[list[Operand], Output
             operands[name] = operands[name]._replace(vector=1, encoding=encoding)
             sizes |= {f"{name}_{field}": size for field, size in layout._asdict().items()}
     return list(operands.values()), output, sizes | output_sizes
+
+
+def is_left_to_wgmma(w: object, device: Device) -> bool:
+    """Whether a variation of `wgmma` serves the workload, and is far faster than these families would be.
+
+    That is so where they would decode an operand element by element, or where a group fills a tile of `wgmma`.
+    """
+    if device.sm != 90 or not isinstance(w, Linear) or min(w.n, w.k) < _WGMMA_TILE:
+        return False
+    if isinstance(w, ScaledMatmul):
+        return w.k % 16 == 0 and (w.m > _WGMMA_TILE or matmul_form(w, tensor_cores=True).dtype != "int8")
+    if isinstance(w, GroupedMatmul):
+        return can_clip(w) and w.m >= _WGMMA_TILE * w.groups
+    return isinstance(w, DequantMatmul) and can_be_shuffled(w)

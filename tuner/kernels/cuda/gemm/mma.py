@@ -6,6 +6,7 @@ with `ldmatrix`, which also transposes 16-bit operands whose rows are contiguous
 
 from typing import Any
 
+from tuner.kernels.cuda.gemm.linear_forms import is_left_to_wgmma
 from tuner.kernels.cuda.gemm.tile_loader import Tile
 from tuner.kernels.cuda.gemm.tiled import StaticParams, TiledPlanner, emit_tiled
 from tuner.kernels.cuda.gemm.wgmma.plan import takes_window
@@ -56,7 +57,7 @@ def _wgmma_reads_in_place(common: TiledPlanner) -> bool:
 
 def _planner(workload: Product | GatedMatmul | Linear, device: Device) -> Planner | None:
     common = TiledPlanner(workload, device, tensor_cores=True)
-    if device.sm < 80 or common.product.arithmetic == "float32":
+    if device.sm < 80 or common.product.arithmetic == "float32" or is_left_to_wgmma(workload, device):
         return None
     dtype, item = common.product.dtype, size_in_bytes(common.product.dtype)
     extents = {"tile_m": common.extents["m"], "tile_n": common.extents["n"], "k_bytes": item * common.sizes["k"]}

@@ -7,6 +7,7 @@ reads its operands four at a time along whichever axis is contiguous there.
 from typing import Any
 
 from tuner.devices.roofline import peak_tflops
+from tuner.kernels.cuda.gemm.linear_forms import is_left_to_wgmma
 from tuner.kernels.cuda.gemm.tile_loader import Tile
 from tuner.kernels.cuda.gemm.tiled import StaticParams, TiledPlanner, emit_tiled
 from tuner.kernels.cuda.lib import ptx
@@ -40,6 +41,8 @@ def _suits_tensor_cores(device: Device, common: TiledPlanner) -> bool:
 
 
 def _planner(workload: Product | GatedMatmul | Linear, device: Device) -> Planner | None:
+    if is_left_to_wgmma(workload, device):
+        return None
     if _suits_tensor_cores(device, TiledPlanner(workload, device, tensor_cores=True)):
         return None
     common = TiledPlanner(workload, device, tensor_cores=False)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tuner.kernels.cuda.lib.ptx import PTX_TYPES, ptx, u32
 from tuner.kernels.program import Array, Expr, Program, cast, const
 from tuner.kernels.tir import tirx, tvm
+from warmtune._runtime.dtypes import FP8
 
 _MAP_SWIZZLES = {32: 1, 64: 2, 128: 3}
 _DESCRIPTOR_SWIZZLES = {128: 1, 64: 2, 32: 3}
@@ -137,11 +138,33 @@ class TensorMap:
         else:
             ptx(self._p, f"{name}.multicast::cluster", *operands, const(2**blocks - 1, "uint16"))
 
+    def prefetch(self, corner: Sequence[Expr]) -> None:
+        """Start a box towards L2. L2 is coherent, so this may come before the wait for the previous kernel."""
+        ptx(self._p, f"cp.async.bulk.prefetch.tensor.{self._rank}d.L2.global", *self._at(corner))
+
     def store(self, shared: Expr, corner: Sequence[Expr]) -> None:
         """Start a copy out of shared memory, as a group of its own for `await_stores`."""
         name = f"cp.async.bulk.tensor.{self._rank}d.global.shared::cta.bulk_group"
         ptx(self._p, name, *self._at(corner), u32(shared))
         ptx(self._p, "cp.async.bulk.commit_group")
+
+
+class Runs:
+    """Copies runs of one length from a flat tensor, as a `TensorMap` copies boxes. A corner is one index."""
+
+    def __init__(self, p: Program, tensor: Array, nbytes: int) -> None:
+        self._p, self._tensor, self._nbytes = p, tensor, nbytes
+
+    def warm(self) -> None:
+        """It has no descriptor to fetch."""
+
+    def load(self, shared: Expr, corner: Sequence[Expr], barrier: Expr, blocks: int = 1) -> None:
+        assert blocks == 1
+        name = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ptx(self._p, name, u32(shared), self._tensor.address(corner[0]), u32(self._nbytes), u32(barrier))
+
+    def prefetch(self, corner: Sequence[Expr]) -> None:
+        ptx(self._p, "cp.async.bulk.prefetch.L2.global", self._tensor.address(corner[0]), u32(self._nbytes))
 
 
 def await_stores(p: Program, pending: int) -> None:
@@ -175,8 +198,8 @@ def wgmma(
     `a` may instead be a list of four registers, which lie as the left operand of `ptx.mma` does.
     """
     left, flags = (a, transposed[1:]) if isinstance(a, list) else ([a], transposed)
-    depth, total = {"float32": (8, "f32"), "int8": (32, "s32")}.get(dtype, (16, "f32"))
-    options = {"float32": (1, 1), "int8": ()}.get(dtype, (1, 1, *map(int, flags)))
+    depth, total = {"float32": (8, "f32"), "int8": (32, "s32"), FP8: (32, "f32")}.get(dtype, (16, "f32"))
+    options = {"float32": (1, 1), "int8": (), FP8: (1, 1)}.get(dtype, (1, 1, *map(int, flags)))
     shape = f"m64n{2 * len(sums)}k{depth}.{total}.{PTX_TYPES[dtype]}.{PTX_TYPES[dtype]}"
     ptx(p, f"wgmma.mma_async.sync.aligned.{shape}", *sums, *left, b, tirx.convert(accumulate), *options)
 

@@ -10,7 +10,7 @@ from typing import Any
 from tuner.kernels.program import Array, Expr, Program, cast, const, dtype_of, select
 from tuner.kernels.tir import LazyModule, tirx
 
-PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", "int8": "s8"}
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", "int8": "s8", "float8_e4m3fn": "e4m3"}
 """How tensor-core instructions name each input type."""
 
 

@@ -1,5 +1,6 @@
 """Puts the `wgmma` kernel together: what each warp of a block does with the block's tiles."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,7 +9,7 @@ from tuner.kernels.cuda.gemm.wgmma.boxes import Boxes
 from tuner.kernels.cuda.gemm.wgmma.producer import Producer
 from tuner.kernels.cuda.gemm.wgmma.ring import Cursor, Ring
 from tuner.kernels.cuda.gemm.wgmma.static import StaticParams
-from tuner.kernels.cuda.gemm.wgmma.store import Store
+from tuner.kernels.cuda.gemm.wgmma.store import Store, TileStore
 from tuner.kernels.cuda.gemm.wgmma.tiles import Progress, Schedule, Tile
 from tuner.kernels.cuda.lib import hopper, ptx
 from tuner.kernels.cuda.lib.divisor import Divisor
@@ -18,7 +19,7 @@ from tuner.kernels.tir import tirx
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 _TURN_BARRIER = 3
-_OFFSET_MASK = 0x3FFFF
+OFFSET_MASK = 0x3FFFF
 """In a cluster, the bits of a shared address above these name the block."""
 _DEFAULT_SIZES = {
     **dict.fromkeys(("height", "out_height", "box_h", "box_n", "groups"), 1),
@@ -29,26 +30,27 @@ _DEFAULT_SIZES = {
 
 
 def emit(p: Program, static: StaticParams, s: Any) -> None:
-    sizes = {**_DEFAULT_SIZES, "width": s.out_width, "images": s.batch, **vars(s)}
-    s = SimpleNamespace(**{"slices": sizes["images"], **sizes})
-    _Kernel(p, static, s).write()
+    Kernel(p, static, s).write()
 
 
-class _Kernel:
+class Kernel:
+    """The families for quantised and grouped products subclass it, and replace some of its parts."""
+
+    schedule_class: type[Schedule] = Schedule
+    producer_class: type[Producer] = Producer
+
     def __init__(self, p: Program, static: StaticParams, s: Any) -> None:
+        sizes = {**_DEFAULT_SIZES, "width": s.out_width, "images": s.batch, **vars(s)}
+        s = SimpleNamespace(**{"slices": sizes["images"], **sizes})
         self._p, self._static, self._s = p, static, s
         self._ring, self._boxes = Ring(p, static, s), Boxes(p, s)
-        self._schedule = Schedule(p, static, s, self._boxes)
-        self._producer = Producer(p, static, s, self._ring)
+        self._schedule = self.schedule_class(p, static, s, self._boxes)
+        self._producer = self.producer_class(p, static, s, self._ring)
         self._by_plane = Divisor(p, s.plane)
 
     def write(self) -> None:
         p, static, s = self._p, self._static, self._s
-        out = (
-            Store(p, static, s, self._ring, self._boxes)
-            if static.slots
-            else Finish(p, static.output, s, static.staged[1], static.threads)
-        )
+        out = self._new_store() if static.persistent else Finish(p, static.output, s, static.staged[1], static.threads)
         cluster = out.cluster if isinstance(out, Finish) else static.cluster_blocks
         with launch(
             p,
@@ -64,14 +66,17 @@ class _Kernel:
             self._lane = p.let(at.thread % 32, "lane")
             self._schedule.share(at.block)
             self._set_up(out)
-            if isinstance(out, Store):
-                self._run_persistent(out)
-            else:
+            if isinstance(out, Finish):
                 self._run_one_tile(at, out)
+            else:
+                self._run_persistent(out)
         if isinstance(out, Finish):
             out.add_partial_sums()
 
-    def _set_up(self, out: Store | Finish) -> None:
+    def _new_store(self) -> TileStore:
+        return Store(self._p, self._static, self._s, self._ring, self._boxes)
+
+    def _set_up(self, out: TileStore | Finish) -> None:
         """Initialise the barriers and fetch the tensor maps. All of this can overlap the previous kernel."""
         p = self._p
         with p.when(hopper.elect(p)):
@@ -79,7 +84,7 @@ class _Kernel:
                 self._ring.initialise(self._warp)
             with p.when(tirx.EQ(self._warp, 4 * self._static.warpgroups)):
                 self._producer.warm()
-                if isinstance(out, Store):
+                if not isinstance(out, Finish):
                     out.warm()
         if self._static.cluster_blocks > 1:
             hopper.arrive_cluster(p, publish=False)
@@ -90,11 +95,13 @@ class _Kernel:
     def _produce(self) -> None:
         p = self._p
         with p.when(tirx.EQ(self._warp, 4 * self._static.warpgroups)), p.when(hopper.elect(p)):
+            if hasattr(self._s, "prefetch_steps"):
+                self._producer.prefetch(self._schedule, self._s.prefetch_steps)
             await_previous_kernel(p)
             admit_next_kernel(p)
             self._producer.run(self._schedule)
 
-    def _run_persistent(self, store: Store) -> None:
+    def _run_persistent(self, store: TileStore) -> None:
         p, static, schedule = self._p, self._static, self._schedule
         with p.when(self._warp >= 4 * static.warpgroups):
             if static.trades_registers:
@@ -109,7 +116,7 @@ class _Kernel:
             progress = Progress(p, static, self._s, schedule)
             with p.loop((schedule.tiles - team + static.teams - 1) // static.teams, "done") as done:
                 turn = p.let(done * static.teams + team, "turn")
-                if static.pingpong and static.transposed:
+                if static.pingpong and static.counts_steps:
                     with p.when(turn > 0):
                         progress.count(schedule.locate(turn - 1))
                 tile = schedule.locate(turn)
@@ -121,27 +128,29 @@ class _Kernel:
             hopper.arrive_cluster(p, publish=False)
             hopper.await_cluster(p)
 
-    def _run_one_tile(self, at: Position, finish: Finish) -> None:
+    def _locate(self, tile: Tile, row: Expr, column: Expr) -> tuple[Expr, Expr, Expr]:
+        """Whether a staged sum has an output, that output's index, and its channel."""
         p, static, s, channels_first = self._p, self._static, self._s, self._static.output.channels_first
+        row, column = (column, row) if channels_first else (row, column)
+        in_box, place = self._boxes.pixel(row) if static.windowed else (True, (row, 0, 0))
+        x, y, image = (p.let(a + b) for a, b in zip(tile.corner, place, strict=True))
+        channel = p.let(tile.column + column, "channel")
+        pixel = ((tile.matrix * s.images + image if static.volume else image) * s.out_height + y) * s.out_width + x
+        exists = every(in_box, x < s.out_width, y < s.out_height, image < s.images, channel < s.n)
+        if tile.phase:
+            in_phase, pixel = tile.phase.output(image, (y, x))
+            exists = every(exists, in_phase)
+        channel, channels = tile.group * s.n + channel, s.groups * s.n
+        if channels_first:
+            image, pixel = self._by_plane.divmod(pixel)
+            return exists, p.let((image * channels + channel) * s.plane + pixel, "index"), channel
+        return exists, p.let(pixel * channels + channel, "index"), channel
+
+    def _run_one_tile(self, at: Position, finish: Finish) -> None:
+        p, static, s = self._p, self._static, self._s
         tile, staged = self._schedule.locate(0), at.shared + static.ring_offset
-        rows = static.tile_n if channels_first else s.box_rows
-
-        def locate(row: Expr, column: Expr) -> tuple[Expr, Expr, Expr]:
-            row, column = (column, row) if channels_first else (row, column)
-            in_box, place = self._boxes.pixel(row) if static.windowed else (True, (row, 0, 0))
-            x, y, image = (p.let(a + b) for a, b in zip(tile.corner, place, strict=True))
-            channel = p.let(tile.column + column, "channel")
-            pixel = ((tile.matrix * s.images + image if static.volume else image) * s.out_height + y) * s.out_width + x
-            exists = every(in_box, x < s.out_width, y < s.out_height, image < s.images, channel < s.n)
-            if tile.phase:
-                in_phase, pixel = tile.phase.output(image, (y, x))
-                exists = every(exists, in_phase)
-            channel, channels = tile.group * s.n + channel, s.groups * s.n
-            if channels_first:
-                image, pixel = self._by_plane.divmod(pixel)
-                return exists, p.let((image * channels + channel) * s.plane + pixel, "index"), channel
-            return exists, p.let(pixel * channels + channel, "index"), channel
-
+        rows = static.tile_n if static.output.channels_first else s.box_rows
+        locate = functools.partial(self._locate, tile)
         with p.when(self._warp >= 4 * static.warpgroups):
             self._produce()
         with p.otherwise():
@@ -188,12 +197,13 @@ class _Kernel:
         ring.release(previous[0], self._lane)
         return sums
 
-    def _issue(self, sums: Array, at: Cursor, first_band: Expr, step: Expr) -> None:
+    def _issue(self, sums: Array, at: Cursor, first_band: Expr, step: Expr, bands: int = 0) -> None:
+        """Start one step's products, for all of the warpgroup's bands unless `bands` says how many."""
         p, static, s, ring = self._p, self._static, self._s, self._ring
         row = first_band * 64
         if static.halo:  # the swizzle goes by address bits, so a tile may start at any row
             row += at.tap_y[0] * s.dilation_h * (s.box_w + s.halo_w) + at.tap_x[0] * s.dilation_w
-        base = ring.shared & _OFFSET_MASK
+        base = ring.shared & OFFSET_MASK
         a = p.let((base + ring.a_offset(at.a_stage[0]) + row * static.k_bytes) // 16, "a")
         b = p.let((base + ring.b_offset(at.stage[0])) // 16, "b")
 
@@ -204,7 +214,7 @@ class _Kernel:
             return hopper.descriptor(start + part * (2 * panel), 2 * panel, panel * static.k_bytes)
 
         hopper.begin_products(p)
-        with p.unrolled(static.k_bytes // 32) as part, p.unrolled(static.bands) as band:
+        with p.unrolled(static.k_bytes // 32) as part, p.unrolled(bands or static.bands) as band:
             hopper.wgmma(
                 p,
                 static.dtype,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 
 from tuner.kernels.cuda.gemm.finish import describe_output, staged_pitch, with_split
 from tuner.kernels.cuda.gemm.operands import is_pointwise, lowered_duplication
@@ -28,7 +29,11 @@ KNOBS = {
     "split_k": (1, 2, 3, 4, 6, 8, 16, 32),
     "halo": (0, 1),
 }
-_BAND = 16
+PREFETCHES = (0, 32, 128)
+"""The values of the variations' knob `prefetch`, in KiB a block."""
+MOST_PREFETCHING_ROWS = 256
+"""A product with more rows is bound by arithmetic, and gains nothing from an early start on its weights."""
+BAND = 16
 _MAX_STRIDE = 8
 _MAX_HALO = 64
 _MAX_LINE_HALO = MAX_BOX_SIDE - 64
@@ -44,16 +49,29 @@ def planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
         return None
     product, gate = split_gate(workload)
     readings = choose_readings(product)
-    if sum(reading.nbytes for reading in readings) > _MAX_REPACKED_BYTES or (gate and readings[1].repack):
+    if not can_repack(readings) or (gate and readings[1].repack):
         return None
     if isinstance(product, Convolution) and not _suits(product, readings[0]):
         return None
-    return _Planner(product, gate, device, readings).plan
+    return TilePlanner(product, gate, device, readings, product.dtype).plan
+
+
+def can_repack(readings: tuple[Reading, Reading]) -> bool:
+    return sum(reading.nbytes for reading in readings) <= _MAX_REPACKED_BYTES
 
 
 def takes_window(conv: Convolution) -> bool:
     """The copy engine's strides are limited, and a tile with no taps would leave its sums unwritten."""
     return max(axis.stride for axis in axes_of(conv)) <= _MAX_STRIDE and 0 not in tap_counts(conv)
+
+
+def useful_tiles(choices: tuple[int, ...], extent: int) -> set[int]:
+    return {tile for tile in choices if not oversized(tile, extent, choices)}
+
+
+def shared_bytes_of(device: Device, resident: int) -> int:
+    """What a block can have, if `resident` of them are to fit a multiprocessor."""
+    return (device.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
 
 
 def _suits(conv: Convolution, data: Reading) -> bool:
@@ -63,9 +81,18 @@ def _suits(conv: Convolution, data: Reading) -> bool:
     return conv.groups == 1 or (conv.channels_last and not data.repack and narrowest >= _FEWEST_GROUP_CHANNELS)
 
 
-class _Planner:
-    def __init__(self, workload: Product, gate: str | None, device: Device, readings: tuple[Reading, Reading]) -> None:
-        self._workload, self._device, self._readings = workload, device, readings
+class TilePlanner:
+    """A variation of the kernel may subclass it, with knobs of its own and a `_vary`."""
+
+    knobs: Mapping[str, tuple[int, ...]] = KNOBS
+    fewest_slots = 2
+    """With one, a tile of two chunks leaves room for a deeper ring, and its second chunk waits for the first."""
+
+    def __init__(
+        self, workload: Product, gate: str | None, device: Device, readings: tuple[Reading, Reading], dtype: str
+    ) -> None:
+        """`dtype` is the operands' type."""
+        self._workload, self._device, self._readings, self._dtype = workload, device, readings, dtype
         self._output, output_sizes = describe_output(workload, gate)
         self._k_major = readings[0].k_major, readings[1].k_major
         batch, m, n, k = workload.gemm
@@ -76,10 +103,10 @@ class _Planner:
         self._tap_counts, self._halo, self._sets_of_columns = {1}, (0, 0), 1
         if isinstance(workload, Convolution) and not (is_pointwise(workload) and workload.groups == 1):
             self._describe_convolution(workload)
-        self._k_bytes = 64 if self._sizes["depth"] * size_in_bytes(workload.dtype) <= 64 else 128
-        self._tiles_m = {v for v in KNOBS["tile_m"] if not oversized(v, m, KNOBS["tile_m"])}
-        self._tiles_n = {v for v in KNOBS["tile_n"] if not oversized(v, n * self._output.products, KNOBS["tile_n"])}
-        if workload.dtype == "int8":  # TVM's instruction table ends at 224 columns for integers
+        self._k_bytes = 64 if self._sizes["depth"] * size_in_bytes(dtype) <= 64 else 128
+        self._tiles_m = useful_tiles(self.knobs["tile_m"], m)
+        self._tiles_n = useful_tiles(self.knobs["tile_n"], n * self._output.products)
+        if dtype == "int8":  # TVM's instruction table ends at 224 columns for integers
             self._tiles_n.discard(256)
         self._box = functools.cache(self._find_box)
 
@@ -133,7 +160,7 @@ class _Planner:
         if output is None:
             return None
         static = StaticParams(
-            dtype=self._workload.dtype,
+            dtype=self._dtype,
             output=self._output if store else output[0],
             windowed=self._conv is not None,
             halo=bool(knobs["halo"]),
@@ -145,19 +172,22 @@ class _Planner:
             warpgroups=knobs["warpgroups"],
             pingpong=bool(knobs["pingpong"]),
             cluster=((1, 1), (2, 1), (1, 2))[knobs["multicast"]],
-            slots=2 if store else 0,
+            slots=0,
             resident=knobs["resident"],
-            shared_bytes=(self._device.shared_bytes + _RESERVED_SHARED_BYTES) // knobs["resident"]
-            - _RESERVED_SHARED_BYTES,
+            shared_bytes=shared_bytes_of(self._device, knobs["resident"]),
             volume=conv is not None and conv.rank == 3,
             grouped="groups" in self._sizes,
             transposed=isinstance(conv, TransposedConvolution),
             pieces=box.pieces,
         )
         chunks = static.out_n // static.chunk_n
-        if store == 1 and (chunks <= 2 or "residual" in static.output.epilogue):  # a residual arrives in the slots
-            return None
-        return self._fit(static._replace(slots=chunks) if store == 2 else static, split, output[1])
+        slots = (0, min(2, chunks - 1), chunks)[store]
+        if store == 1 and (slots < self.fewest_slots or "residual" in static.output.epilogue):
+            return None  # a residual arrives in the slots
+        return self._fit(self._vary(static._replace(slots=slots)), split, output[1])
+
+    def _vary(self, static: StaticParams) -> StaticParams:
+        return static
 
     def _vector(self, box: Box, halo: bool) -> int:
         """With channels first, a run of a tile's pixels must not cross the end of a line of its box."""
@@ -169,7 +199,7 @@ class _Planner:
         return math.gcd(self._output.vector, self._axes[2].outputs, box.width, line)
 
     def _fit(self, static: StaticParams, split: int, workspace_bytes: int) -> Plan | None:
-        if static.bands > (3 if static.pingpong else 2) or static.sums + _SPARE_REGISTERS > _registers(static):
+        if static.bands > (3 if static.pingpong else 2) or not fits_registers(static):
             return None
         box, sizes, places = self._box(static.tile_m, static.halo), self._sizes, self._device.cores * static.resident
         grid = box.tiles, ceil_div(sizes["n"], static.out_n)
@@ -194,7 +224,7 @@ class _Planner:
         footprint = Footprint(
             blocks=tiles * split,
             threads=static.threads,
-            registers=min(static.sums + 2 * _SPARE_REGISTERS, 65536 // (static.threads * static.resident)),
+            registers=estimated_registers(static),
             shared_bytes=static.shared_bytes,
             steps=steps,
             flops=2.0 * tiles * split * steps * static.tile_m * static.tile_n * static.depth,
@@ -225,7 +255,7 @@ class _Planner:
         """How many rows of tiles are finished in one column before the next column starts."""
         if len(self._tap_counts) > 1:  # a round of tiles from one phase gives every block the same work
             return min(rows, max(1, places // static.cluster_blocks))
-        return 1 if columns * static.cluster[1] <= 8 else min(rows, _BAND // static.cluster[0])
+        return 1 if columns * static.cluster[1] <= 8 else min(rows, BAND // static.cluster[0])
 
     def _with_repacks(self, plan: Plan) -> Plan:
         for name, (_, repack, nbytes, _) in zip("ab", self._readings, strict=True):
@@ -262,6 +292,19 @@ def _pairs_up(static: StaticParams, grid: tuple[int, int]) -> bool:
     """
     count = grid[0] if static.cluster[0] > 1 else grid[1]
     return count % 2 == 0 or count > 8
+
+
+def fits_registers(static: StaticParams) -> bool:
+    return static.sums + static.extra_registers + _SPARE_REGISTERS <= _registers(static)
+
+
+def estimated_registers(static: StaticParams) -> int:
+    return min(static.sums + static.extra_registers + 2 * _SPARE_REGISTERS, 65536 // (static.threads * static.resident))
+
+
+def prefetch_steps(kibibytes: int, step_bytes: int, steps: int) -> int:
+    """How many of a block's steps have their weights sent for before the previous kernel has ended."""
+    return min(ceil_div(1024 * kibibytes, step_bytes), steps)
 
 
 def _registers(static: StaticParams) -> int:

@@ -10,10 +10,10 @@ from tuner.kernels.cuda.gemm.wgmma.tiles import Progress, Schedule, Tile
 from tuner.kernels.cuda.lib import hopper
 from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.family import ceil_div
-from tuner.kernels.program import Array, Expr, Program, select
+from tuner.kernels.program import Array, Expr, Program, minimum, select
 from tuner.kernels.tir import tirx
 
-Load = tuple[hopper.TensorMap, int, tuple[Expr, ...]]
+Load = tuple[hopper.TensorMap | hopper.Runs, int, tuple[Expr, ...]]
 """A box of a tensor: the tensor, the box's offset in the stage, and its corner."""
 
 
@@ -23,6 +23,11 @@ class Producer:
     def __init__(self, p: Program, static: StaticParams, s: Any, ring: Ring) -> None:
         self._p, self._static, self._s, self._ring = p, static, s, ring
         self._tf32 = static.dtype == "float32"
+        self._map_operands()
+
+    def _map_operands(self) -> None:
+        p, static, s = self._p, self._static, self._s
+        self._a: hopper.TensorMap | hopper.Runs
         a, *weights = readable(p, static.repacks, static.output.gate, s)
         a_depth, b_depth = (s.padded_depth if repack else s.depth for repack in static.repacks)
         self._a, self._b = self._map_data(a, a_depth), [self._map_weights(b, b_depth) for b in weights]
@@ -91,6 +96,15 @@ class Producer:
         else:
             for column in range(0, static.tile_n, static.panel_n):
                 yield self._b[0], column * static.k_bytes, (tile.column + column, tap, k, matrix)
+
+    def prefetch(self, schedule: Schedule, steps: Expr) -> None:
+        """Start the first tile's first weights towards L2, so that memory is busy while the previous kernel ends."""
+        p, tile = self._p, schedule.locate(0)
+        at = Cursor(self._ring, tile, 0, Progress(p, self._static, self._s, schedule))
+        loads = self._a_loads if self._static.swapped else self._b_loads
+        with p.loop(minimum(steps, tile.steps), "step") as step:
+            for tensor, _, corner in loads(tile, at, 0, (tile.first_step + step) * self._static.depth):
+                tensor.prefetch(corner)
 
     def run(self, schedule: Schedule) -> None:
         p, static, ring = self._p, self._static, self._ring

@@ -1,7 +1,7 @@
 """What is compiled into a `wgmma` kernel, and the layout of shared memory that follows from it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuner.kernels.cuda.gemm.finish import Output
 from tuner.kernels.cuda.gemm.wgmma.repack import Repack
@@ -10,6 +10,8 @@ from warmtune._runtime.dtypes import size_in_bytes
 
 MAX_STAGES = 32
 BARRIER_BYTES = 1024
+TABLE_OFFSET = 576
+"""Where the barriers really end."""
 SWIZZLE_PERIOD = 1024
 
 
@@ -37,6 +39,25 @@ class StaticParams(NamedTuple):
     transposed: bool
     pieces: int
     """How many loads bring one box of the input."""
+    variation: Any = None
+    """The static parameters of a family that varies this kernel."""
+    extra_registers: int = 0
+    """What a variation's threads hold besides their sums."""
+    table_bytes: int = 0
+    """The shared memory that a variation keeps after the barriers."""
+    swapped: bool = False
+    """The weights are the first operand, so a tile's rows are the output's columns."""
+    uneven: bool = False
+    """Tiles differ in their steps, for a reason other than the phases of a transposed convolution."""
+
+    @property
+    def persistent(self) -> bool:
+        """Whether a block takes tile after tile. A swapped product that is not split stores from its registers."""
+        return self.slots > 0 or (self.swapped and self.output.split == "none")
+
+    @property
+    def counts_steps(self) -> bool:
+        return self.transposed or self.uneven
 
     @property
     def five_axes(self) -> bool:
@@ -73,7 +94,7 @@ class StaticParams(NamedTuple):
     @property
     def trades_registers(self) -> bool:
         """The producer can give up its registers only as a whole warpgroup."""
-        return self.warpgroups == 2 and self.sums > 96 and self.slots > 0
+        return self.warpgroups == 2 and self.sums + self.extra_registers > 96 and self.persistent
 
     @property
     def threads(self) -> int:
@@ -100,7 +121,7 @@ class StaticParams(NamedTuple):
     @property
     def staged(self) -> tuple[int, int]:
         """The rows and columns of a tile that threads store. Its columns are neighbours in the output."""
-        return (self.tile_n, self.tile_m) if self.output.channels_first else (self.tile_m, self.tile_n)
+        return (self.tile_n, self.tile_m) if self.output.channels_first or self.swapped else (self.tile_m, self.tile_n)
 
     @property
     def b_bytes(self) -> int:
@@ -108,9 +129,9 @@ class StaticParams(NamedTuple):
 
     @property
     def slots_offset(self) -> int:
-        """Shared memory holds the barriers, the bias, the output's slots, a's ring and b's ring, in that order."""
+        """Shared memory holds, in order: barriers, the bias or a table, the output's slots, a's ring and b's ring."""
         bias_bytes = 4 * self.teams * self.tile_n if self.slots and "bias" in self.output.epilogue else 0
-        return BARRIER_BYTES + round_up(bias_bytes, SWIZZLE_PERIOD)
+        return round_up(max(BARRIER_BYTES + bias_bytes, TABLE_OFFSET + self.table_bytes), SWIZZLE_PERIOD)
 
     @property
     def ring_offset(self) -> int:

@@ -3,7 +3,7 @@
 The bias is fetched, and the residual copied into the slots, while the tile is still being multiplied.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 from tuner.kernels.cuda.gemm.wgmma.boxes import Boxes
 from tuner.kernels.cuda.gemm.wgmma.ring import Ring
@@ -15,6 +15,16 @@ from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Array, Expr, Program, cast, minimum, select
 from tuner.kernels.tir import tirx
 from warmtune._runtime.dtypes import size_in_bytes
+
+
+class TileStore(Protocol):
+    """Takes a persistent block's sums to the output."""
+
+    def warm(self) -> None: ...
+    def join(self, team: Expr, warp: Expr, lane: Expr, first_row: Expr) -> None: ...
+    def begin(self, tile: Tile) -> None: ...
+    def finish(self, tile: Tile, sums: Array, tiles_done: Expr) -> None: ...
+    def drain(self) -> None: ...
 
 
 class Store:
@@ -129,11 +139,15 @@ class Store:
             hopper.await_stores(self._p, pending)
         hopper.sync_threads(self._p, 1 + self._team, self._static.team_threads)
 
+    def _total(self, value: Expr, band: Expr, at: Expr) -> Expr:
+        """What enters the epilogue for one of the eight sums that a thread has in a band of 16 columns."""
+        return value
+
     def _write(self, sums: Array, slot: Expr, part: Expr, shift: Expr) -> None:
         """Finish the tile's `part`th 16 columns. In each band a thread has four pairs of them: two rows, twice."""
         p, static, dtype = self._p, self._static, self._static.output.dtype
         values, bias, residual = (p.array(static.output.sum_dtype, 8, name) for name in ("values", "bias", "residual"))
-        words = p.array("uint32", 4, "words")
+        words, sums_dtype = p.array("uint32", 4, "words"), "float32" if sums.dtype == "float32" else "int32"
         if self._bias:
             with p.unrolled(2) as side:
                 ptx.load_shared(
@@ -156,7 +170,7 @@ class Store:
                 with p.unrolled(2) as side:
                     at = 2 * pair + side
                     place = band * (static.tile_n // 2) + part * 8 + at
-                    total = cast(sums[place], values.dtype)
+                    total = self._total(cast(sums[place], sums_dtype), band, at)
                     if static.output.gate:
                         total = activate(p, static.output.gate, total) * sums[place + static.out_n // 2]
                     values[at] = self._epilogue.apply(

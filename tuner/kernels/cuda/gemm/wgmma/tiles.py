@@ -37,7 +37,7 @@ class Schedule:
         if static.five_axes:
             self._by_columns, self._by_groups = Divisor(p, s.tile_columns), Divisor(p, s.groups)
         self._by_clusters = Divisor(p, s.blocks // static.cluster_blocks)
-        self._by_sharers = Divisor(p, static.cluster_blocks if static.slots else s.split_k)
+        self._by_sharers = Divisor(p, static.cluster_blocks if static.persistent else s.split_k)
         self.chunks = ceil_div(s.depth, static.depth) * s.kernel_d
         """How many times a whole reduction goes through the taps along y and x."""
 
@@ -47,7 +47,7 @@ class Schedule:
         self._first_tile, self.rank = self._by_sharers.divmod(block)
         self.tiles, self._span = 1, (0, s.steps)
         total = s.batch * s.tile_rows * self._columns
-        if not static.slots:
+        if not static.persistent:
             self._span = self._part(s.steps, self.chunks * s.kernel_h * s.kernel_w)
         elif static.transposed:
             rounds, left = self._by_clusters.divmod(total)
@@ -75,6 +75,11 @@ class Schedule:
         loads, reuse = (self.chunks, phase.taps) if self._static.halo else (all_steps, 1)
         return self._part(self._by_sharers.divmod(loads + self._s.split_k - 1)[0] * reuse, all_steps)
 
+    def _of_rank(self, row: Expr, column: Expr) -> list[Expr]:
+        """This block's row and column of tiles, given its cluster's."""
+        pairs = zip((row, column), self._static.cluster, strict=True)
+        return [at * 2 + self.rank if blocks == 2 else at for at, blocks in pairs]
+
     def locate(self, turn: Expr) -> Tile:
         p, static = self._p, self._static
         matrix, row, column = self._raster.locate(self._place(turn) + turn * self._by_clusters.size)
@@ -83,9 +88,7 @@ class Schedule:
             rest, column = self._by_columns.divmod(p.opaque(column))
             rest, group = self._by_groups.divmod(p.opaque(rest))
             phase = self._phases.split(rest)[1] if self._phases else None
-        row, column = (
-            at * 2 + self.rank if pair == 2 else at for at, pair in zip((row, column), static.cluster, strict=True)
-        )
+        row, column = self._of_rank(row, column)
         x, y, image = row * static.tile_m, 0, matrix
         if static.windowed:
             x, y, image = self._boxes.corner(0 if static.five_axes else matrix, row)
@@ -95,11 +98,11 @@ class Schedule:
 
 
 class Progress:
-    """How far round the ring a block's earlier tiles have gone. Only the phases' tiles differ in length."""
+    """How far round the ring a block's earlier tiles have gone. It counts only where tiles differ in length."""
 
     def __init__(self, p: Program, static: StaticParams, s: Any, schedule: Schedule) -> None:
         self._s, self._chunks = s, schedule.chunks
-        self._steps = p.variable(0, "steps_done") if static.transposed else None
+        self._steps = p.variable(0, "steps_done") if static.counts_steps else None
 
     def steps(self, turn: Expr) -> Expr:
         return self._steps[0] if self._steps else turn * self._s.steps
