@@ -1,7 +1,8 @@
 """Runs a compiled model."""
 
+import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
@@ -21,6 +22,7 @@ class Model:
 
         with _raising(WarmtuneError):
             self._compiled = CompiledModel(Path(folder), gpu)
+        self._program = self._compiled.programs[0]
 
     def __call__(self, /, **inputs: "ArrayLike") -> "dict[str, NDArray[Any]]":
         """Run on NumPy arrays, and give the outputs by their names in the ONNX file. Threads take turns."""
@@ -28,18 +30,30 @@ class Model:
             return self._compiled.run(inputs)
 
     @property
+    def shapes(self) -> list[dict[str, tuple[int, ...]]]:
+        """Each set of input shapes that the model was compiled for. A call picks among them by its arrays."""
+        return [dict(program.shapes) for program in self._compiled.programs]
+
+    def for_shapes(self, /, **shapes: Sequence[int]) -> "Model":
+        """Give this model with the `inputs`, `outputs` and `launch` of these shapes, in place of the first ones."""
+        chosen = copy.copy(self)
+        with _raising(ValueError):
+            chosen._program = self._compiled.program_for(shapes)
+        return chosen
+
+    @property
     def inputs(self) -> Mapping[str, Any]:
         """The model's own input tensors, on its device, for `from_dlpack`. Write into them, then `launch`."""
-        return MappingProxyType(self._compiled.inputs)
+        return MappingProxyType(self._program.inputs)
 
     @property
     def outputs(self) -> Mapping[str, Any]:
         """The model's own output tensors, on its device, for `from_dlpack`. Each run overwrites them."""
-        return MappingProxyType(self._compiled.outputs)
+        return MappingProxyType(self._program.outputs)
 
     def launch(self, stream: int = 0) -> None:
         """Compute `outputs` from `inputs`. On a GPU the work is queued on the CUDA stream with this handle."""
-        self._compiled.launch(stream)
+        self._program.launch(stream)
 
 
 @contextmanager

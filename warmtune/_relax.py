@@ -50,9 +50,9 @@ def relax_pass(client: Client, *, device: str = "auto") -> Any:
                 return None
             return linking.Kernel(kernel.library, kernel.schedule.workspace_bytes, kernel.schedule.packed_bytes)
 
-        module, used = linking.link(module, find, local)
+        module, used = linking.link(module, find, functools.partial(linking.packed_now, local))
         earlier = module.attrs.get(_LIBRARIES, ()) if module.attrs else ()
-        libraries = {str(kernel.library) for workload in used.values() if (kernel := find(workload))}
+        libraries = {str(kernel.library) for workload in used if (kernel := find(workload))}
         return module.with_attr(_LIBRARIES, sorted({*map(str, earlier), *libraries}))
 
     return tvm.transform.module_pass(transform, opt_level=0, name="ApplyWarmtuneWinners")

@@ -7,21 +7,18 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from tuner.models.compile.profile import latency_us, profile
-from warmtune._runtime.model import CompiledModel
+from warmtune._runtime.model import LoadedProgram
 
 
-def measure(model: CompiledModel, tuned: Any) -> dict[str, Any]:
-    """Time the model and its kernels. `tuned` is the service's record of the tuning, or None if there was none."""
-    manifest, rows = model.manifest, profile(model)
-    total_us, flops = sum(row.total_us for row in rows), manifest.tuned_flops + manifest.untuned_flops
+def measure(model: LoadedProgram) -> dict[str, Any]:
+    """Time the model and its kernels, for one shape of each input."""
+    program, rows = model.program, profile(model)
+    total_us, flops = sum(row.total_us for row in rows), program.tuned_flops + program.untuned_flops
     return {
-        "id": tuned and tuned["id"],
-        "device": manifest.device.id,
-        "trials": tuned["trials"] if tuned else 0,
-        "seconds": tuned["seconds"] if tuned else 0.0,
+        "shapes": model.shapes,
         "latency_us": latency_us(model),
         "tuned_time_share": sum(row.total_us for row in rows if row.tuned) / total_us if total_us else 0.0,
-        "tuned_flops_share": manifest.tuned_flops / flops if flops else None,
+        "tuned_flops_share": program.tuned_flops / flops if flops else None,
         "layers": [
             {
                 "label": row.label,
@@ -54,7 +51,16 @@ def summary(report: dict[str, Any]) -> list[str]:
 
 
 def print_report(report: dict[str, Any]) -> None:
-    print(*summary(report), "", sep="\n")
+    """Print a summary and a table for each shape."""
+    for each in (report, *report["other_shapes"]):
+        if report["other_shapes"]:
+            print(*(f"{name}={','.join(map(str, shape))}" for name, shape in each["shapes"].items()))
+        print(*summary(report | each), "", sep="\n")
+        _print_layers(each)
+        print(end="\n" * bool(report["other_shapes"]))
+
+
+def _print_layers(report: dict[str, Any]) -> None:
     numbers = (Column(name, justify="right") for name in ("count", "µs each", "share"))
     table = Table(Column("layer", overflow="fold"), *numbers, "tuned", box=None, pad_edge=False)
     for row in report["layers"]:

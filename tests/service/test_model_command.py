@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from service.cli.model_report import summary
@@ -14,6 +15,7 @@ from service.problems import ProblemError
 from tests.fixtures import GPU
 from tests.tuner.models.small_models import cnn, transformer
 from tuner.ops import parse_workload
+from warmtune import Model
 from warmtune._runtime.bundle import read_manifest
 
 
@@ -59,14 +61,31 @@ def test_a_cnn_is_tuned_compiled_and_checked_and_a_second_run_searches_nothing(t
         recorded_schedules(tmp_path / "out", [], GPU)
 
 
-def test_a_transformer_block_is_tuned_compiled_and_checked(tmp_path):
-    options = ("--shape", "tokens=2,9", "--device", "cpu", "--max-trials", 8, "--json", "-o", tmp_path / "out")
-    done = warmtune(tmp_path, transformer(tmp_path / "block.onnx"), *options)
+def test_a_transformer_block_is_compiled_for_two_shapes_that_share_their_weights(tmp_path):
+    tokens = np.arange(18).reshape(2, 9)
+    np.savez(tmp_path / "samples.npz", tokens=tokens, mask=np.ones_like(tokens))
+    shapes = ("--shape", "tokens=1,5", "--shape", "tokens=2,9", "--shape", "tokens=1,5")
+    options = ("--device", "cpu", "--max-trials", 8, "--json", "--inputs", tmp_path / "samples.npz")
+    done = warmtune(tmp_path, transformer(tmp_path / "block.onnx"), *shapes, *options, "-o", tmp_path / "out")
     assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
-    assert sum(layer["count"] for layer in report["layers"] if layer["tuned"]) == 8
-    assert len(report["errors"]) == 2
-    assert max(report["errors"].values()) < 1e-5
+    short = json.loads(done.stdout)
+    (long,) = short["other_shapes"]
+    assert (short["shapes"]["mask"], long["shapes"]["mask"]) == ([1, 5], [2, 9])
+    assert sum(layer["count"] for layer in long["layers"] if layer["tuned"]) == 8
+    assert len(long["errors"]) == 2
+    assert max(*short["errors"].values(), *long["errors"].values()) < 1e-5
+    stored = [tensor.shape for tensor in read_manifest(tmp_path / "out").weights]
+    assert sorted(stored) == [(32, 32), (32, 64), (50, 32), (64, 32), (96, 32)]
+
+    model = Model(tmp_path / "out")
+    assert model.shapes == [{"tokens": shape, "mask": shape} for shape in ((1, 5), (2, 9))]
+    mask = (np.arange(9) < 5) * np.ones_like(tokens)
+    padded, cut = (model(tokens=tokens[rows], mask=mask[rows]) for rows in (np.s_[:], np.s_[:1, :5]))
+    for name in cut:
+        np.testing.assert_allclose(padded[name][:1, :5], cut[name], atol=1e-4)
+        np.testing.assert_array_equal(np.from_dlpack(model.for_shapes(tokens=(2, 9)).outputs[name]), padded[name])
+    with pytest.raises(ValueError, match=r"not compiled for tokens \[1, 9\].*but for tokens \[1, 5\] and mask"):
+        model(tokens=tokens[:1], mask=mask[:1])
 
 
 def test_a_dry_run_prints_workloads_and_touches_no_store(tmp_path):
@@ -81,7 +100,8 @@ def test_bad_input_is_one_line_and_exit_status_2(tmp_path):
     for options, cause in [
         ((), "--shape image=1,3,20,20"),
         (("--shape", "image=0"), "positive sizes"),
-        (("--shape", "image=1,3,20,20", "--shape", "image=2,3,20,20"), "image is given both"),
+        ([f"--shape={name}=1" for name in "aabbb"], "a is given 2 shapes and another input 3"),
+        ([f"--shape=image={size + 1},3,20,20" for size in range(17)], "a folder holds up to 16"),
         (("--shape", "image=1,3,20,20", "--inputs", path), "is not an .npz file"),
     ]:
         done = warmtune(tmp_path, path, "-o", tmp_path / "out", *options)

@@ -62,10 +62,18 @@ class Check:
         self._reference = _reference_for(network)
         self._dtype = least_precise_dtype(network)
         self.tolerance = TOLERANCES[self._dtype]
+        self._scaled: dict[float, Example] = {}
         if samples:
             self.examples = [self._example(f"sample {place + 1}", sample) for place, sample in enumerate(samples)]
         else:
             self.examples = [self._example("random inputs", random_sample(network.simplified))]
+
+    def prepare(self) -> None:
+        """Work out the answers for small and large inputs ahead of `judge`."""
+        if not self._samples:
+            self._at_scale(_SMALL_SCALE)
+        if not self._samples and self._has_float_inputs():
+            self._at_scale(_LARGE_SCALES[0])
 
     def judge(self, run: Callable[[Any], Arrays]) -> Verdict:
         """Run the compiled model on every example, and stop at the first that it fails."""
@@ -79,8 +87,7 @@ class Check:
 
     def _judge_small(self, verdict: Verdict, run: Callable[[Any], Arrays]) -> bool:
         """An output that shrinks with the inputs may underflow, so its error is measured against its usual size."""
-        label = f"random inputs scaled by {_SMALL_SCALE:g}" if self._has_float_inputs() else "other random inputs"
-        example = self._example(label, random_sample(self._network.simplified, 1, _SMALL_SCALE))
+        example = self._at_scale(_SMALL_SCALE)
         found, usual = run(example.inputs), self.examples[0].outputs
         errors = {name: relative_error(found[name], x, _norm(usual[name])) for name, x in example.outputs.items()}
         return self._record(verdict, example, errors)
@@ -88,9 +95,7 @@ class Check:
     def _judge_large(self, verdict: Verdict, run: Callable[[Any], Arrays]) -> None:
         """Large inputs can make any rounding matter, as in a sharp softmax, so that much error is allowed for."""
         for scale in _LARGE_SCALES:
-            example = self._example(
-                f"random inputs scaled by {scale}", random_sample(self._network.simplified, 2, scale)
-            )
+            example = self._at_scale(scale)
             errors = example.errors(run(example.inputs))
             if self._dtype == "float16" and math.inf in errors.values() and scale != _LARGE_SCALES[-1]:
                 verdict.warnings = [f"float16 overflows on {example.label}; bfloat16 has float32's range"]
@@ -100,6 +105,12 @@ class Check:
                 errors = {name: x for name, x in errors.items() if x == math.inf or x > 4 * moved[name]}
             self._record(verdict, example, errors)
             return
+
+    def _at_scale(self, scale: float) -> Example:
+        if scale not in self._scaled:
+            label = f"random inputs scaled by {scale:g}" if self._has_float_inputs() else "other random inputs"
+            self._scaled[scale] = self._example(label, random_sample(self._network.simplified, 1 + (scale > 1), scale))
+        return self._scaled[scale]
 
     def _nudged(self, inputs: Arrays) -> Arrays:
         rng, size = np.random.default_rng(0), _NUDGES[self._dtype]

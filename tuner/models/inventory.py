@@ -8,23 +8,26 @@ import tvm
 from tvm import relax
 
 from tuner.models.compile.fusing import fuse_untuned
+from tuner.models.compile.weights import WeightsFile
 from tuner.models.layers import Layer, find_formulas, find_layers, replace_layers
+from tuner.models.layers.candidate import Operand, given
 from tuner.models.passes.attention import ATTENTION
 from tuner.models.passes.graph import Expr, Graph, dtype_of, main_graph, name_of, shape_of, static_shape
 from tuner.ops import Workload
+from tuner.ops.lib.workload import Input
 
 
 class Inventory(NamedTuple):
-    workloads: dict[Workload, int]
+    workloads: Counter[Workload]
     """The number of layers that have each workload. Formulas come last, and each part is in the order of running."""
-    untuned: dict[str, int]
+    untuned: Counter[str]
     """The number of other kernels, by name, shape and dtype."""
 
 
 def take_inventory(module: Any) -> Inventory:
     """Rehearse compilation, with a stand-in for every tuned kernel, to see how the remaining operators fuse."""
     layers = find_layers(module)
-    module, _ = fuse_untuned(_with_stand_ins(module, layers), tvm.target.Target("llvm"), write=len)
+    module, _ = fuse_untuned(_with_stand_ins(module, layers), tvm.target.Target("llvm"), WeightsFile())
     formulas = find_formulas(module)
     covered = {formula.covered[0] for formula in formulas}
     others = [
@@ -40,7 +43,16 @@ def _with_stand_ins(module: Any, layers: list[Layer]) -> Any:
         output = workload.outputs[0]
         return relax.call_dps_packed("tuned", inputs, relax.TensorType(output.shape, output.dtype))
 
-    return replace_layers(module, layers, stand_in)
+    def without_weights(layer: Layer) -> Layer:
+        """Constant weights do not affect the fusing, and turning and hashing them would take seconds."""
+        pairs = zip(layer.operands, layer.workload.inputs, strict=True)
+        return layer._replace(operands=tuple(_placeholder(each) if each.constant else read for read, each in pairs))
+
+    return replace_layers(module, list(map(without_weights, layers)), stand_in)
+
+
+def _placeholder(tensor: Input) -> Operand:
+    return given(relax.call_dps_packed("weights", [], relax.TensorType(tensor.shape, tensor.dtype)))
 
 
 def _describe(var: Expr, call: Expr) -> str:

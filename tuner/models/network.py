@@ -1,5 +1,6 @@
 """Turns an ONNX file into a Relax module that is ready for tuned kernels, and lists the workloads in it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,7 +38,7 @@ class Network:
         return take_inventory(self.module)
 
     @property
-    def workloads(self) -> dict[Workload, int]:
+    def workloads(self) -> Counter[Workload]:
         return self.inventory.workloads
 
 

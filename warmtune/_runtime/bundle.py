@@ -2,9 +2,9 @@
 
 from dataclasses import astuple
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, PlainSerializer, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, ValidationError, model_validator
 
 from warmtune._runtime.device import Device
 from warmtune._runtime.signature import Tensor
@@ -22,6 +22,11 @@ _StoredTensor = Annotated[
 """A tensor as `model.json` spells it: a list of its name, shape and type."""
 
 
+def registered_name(digest: str) -> str:
+    """The name by which a program calls the library that has this digest."""
+    return f"warmtune.{digest}"
+
+
 class ModelError(ValueError):
     """A model cannot be read, compiled or loaded. The message names the cause."""
 
@@ -37,23 +42,66 @@ class LinkedSchedule(BaseModel):
     packed_bytes: int
 
 
+class Packed(BaseModel, frozen=True):
+    """Weights that a kernel's `prepare` packs when the model is loaded."""
+
+    library: str
+    """The name under which the kernel's library is registered."""
+    weights: tuple[int, ...]
+    nbytes: int
+
+
+class Program(BaseModel):
+    """The model, compiled for one shape of each input."""
+
+    inputs: list[_StoredTensor]
+    library: str
+    arguments: list[int | Packed]
+    """What it takes after the inputs. A number is a place in the manifest's `weights`."""
+    tuned_flops: int
+    untuned_flops: int
+    """Both counts of FLOPs cover only matmuls, convolutions and attention."""
+
+
 class Manifest(BaseModel):
     """The content of `model.json`."""
 
-    format: Literal["warmtune-model-1"] = "warmtune-model-1"
+    format: Literal["warmtune-model-2"] = "warmtune-model-2"
     device: Device
-    inputs: list[_StoredTensor]
     outputs: list[str]
     weights: list[_StoredTensor]
-    """The large constants, in their order in `weights.bin`. The program takes them after the inputs."""
-    program: str
+    """The large constants, in their order in `weights.bin`."""
+    programs: list[Program] = Field(min_length=1)
     kernels: dict[str, str]
     """The file name of each tuned library, and the label of its workload."""
     schedules: list[LinkedSchedule] | None = None
     """It is None in a folder from the first release."""
-    tuned_flops: int
-    untuned_flops: int
-    """Both counts of FLOPs cover only matmuls and convolutions."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_first_format(cls, fields: Any) -> Any:
+        """The first format has one program, which takes every weight as it is stored."""
+        if not isinstance(fields, dict) or fields.get("format") != "warmtune-model-1":
+            return fields
+        count = len(weights) if isinstance(weights := fields.get("weights"), list) else 0
+        program = fields | {"library": fields.get("program"), "arguments": list(range(count))}
+        return fields | {"format": "warmtune-model-2", "programs": [program]}
+
+    @model_validator(mode="after")
+    def _names_only_its_own_parts(self) -> Self:
+        registered = {registered_name(library.removesuffix(".so")) for library in self.kernels}
+        for argument in (argument for program in self.programs for argument in program.arguments):
+            if isinstance(argument, Packed) and argument.library not in registered:
+                raise ValueError("a program's weights are packed by a library that is not listed")
+            places = argument.weights if isinstance(argument, Packed) else (argument,)
+            if not all(0 <= place < len(self.weights) for place in places):
+                raise ValueError("a program takes a weight that is not listed")
+        return self
+
+    @property
+    def libraries(self) -> list[str]:
+        """The names of all the folder's files of machine code."""
+        return [*(program.library for program in self.programs), *self.kernels]
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -76,5 +124,5 @@ def check_destination(folder: Path) -> None:
         manifest = read_manifest(folder)
     except ModelError:
         raise ModelError(f"{folder} exists and is not a compiled model; it is left as it is") from None
-    if others := {path.name for path in folder.iterdir()} - {MANIFEST, WEIGHTS, manifest.program, *manifest.kernels}:
+    if others := {path.name for path in folder.iterdir()} - {MANIFEST, WEIGHTS, *manifest.libraries}:
         raise ModelError(f"{folder} holds {min(others)}, which is no part of a compiled model; it is left as it is")

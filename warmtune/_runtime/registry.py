@@ -10,6 +10,7 @@ from typing import Any
 
 import tvm_ffi
 
+from warmtune._runtime.bundle import registered_name
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.libraries import use_threads_as_timed
 
@@ -29,7 +30,7 @@ def digest(path: Path) -> str:
 
 def register(library: Path) -> str:
     """Make the library's `main` callable from Relax in this process, and give its name there."""
-    name = f"warmtune.{digest(library)}"
+    name = registered_name(digest(library))
     if name not in _MODULES:
         module = tvm_ffi.load_module(str(library.resolve()))
         tvm_ffi.register_global_func(name, module["main"], override=True)

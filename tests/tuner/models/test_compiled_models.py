@@ -15,6 +15,7 @@ from tuner.models.compile import defaults
 from tuner.models.compile.compiler import compile_network
 from tuner.models.compile.fusing import fuse_untuned
 from tuner.models.compile.profile import profile
+from tuner.models.compile.weights import WeightsFile
 from tuner.models.network import read_network
 from warmtune._runtime.bundle import read_manifest
 from warmtune._runtime.detect import local_devices
@@ -36,8 +37,8 @@ def test_a_model_converted_to_float16_stays_close_on_every_run(tmp_path, name, k
     network = read(tmp_path, name, dtype="float16")
     manifest = compile_network(network, any_kernels(network, local.device, tmp_path), local, tmp_path / "out")
     model = CompiledModel(tmp_path / "out")
-    assert manifest.untuned_flops == 0 < manifest.tuned_flops
-    assert {row.label: row.layers for row in profile(model) if row.tuned} == {
+    assert manifest.programs[0].untuned_flops == 0 < manifest.programs[0].tuned_flops
+    assert {row.label: row.layers for row in profile(model.programs[0]) if row.tuned} == {
         workload.label: count for workload, count in network.workloads.items()
     }
     assert all(1e-5 < worst_error(model, network, seed) < TOLERANCES["float16"] / 5 for seed in (0, 1))
@@ -107,7 +108,7 @@ def test_the_manifest_of_the_first_format_is_read(tmp_path):
         "untuned_flops": 0
     }""")
     manifest = read_manifest(tmp_path)
-    assert (manifest.device.id, manifest.inputs[0].shape) == ("cpu-a-cpu-avx2-x2", (2, 3))
+    assert (manifest.device.id, manifest.programs[0].inputs[0].shape) == ("cpu-a-cpu-avx2-x2", (2, 3))
 
 
 @pytest.fixture(scope="module")
@@ -122,12 +123,12 @@ def test_layers_without_a_winner_get_default_schedules(untuned):
     network, out = untuned
     model = CompiledModel(out)
     assert worst_error(model, network) < 1e-5
-    assert model.manifest.tuned_flops == 0
-    assert not any(row.tuned for row in profile(model))
+    assert model.manifest.programs[0].tuned_flops == 0
+    assert not any(row.tuned for row in profile(model.programs[0]))
 
 
 def test_two_loaded_models_share_no_memory(untuned):
-    first, second = (CompiledModel(untuned[1]) for _ in range(2))
+    first, second = (CompiledModel(untuned[1]).programs[0] for _ in range(2))
     pointers = [{t.data_ptr() for step in model.steps for t in step.arguments[-1:]} for model in (first, second)]
     assert not pointers[0] & pointers[1]
 
@@ -169,7 +170,7 @@ def test_only_a_compiled_model_is_ever_replaced(untuned, tmp_path):
 @pytest.mark.parametrize(("name", "dtype"), [("cnn", "float16"), ("transformer", "bfloat16")])
 def test_default_schedules_compile_for_a_gpu(tmp_path, name, dtype):
     pytest.importorskip("cuda.bindings")
-    module, _ = fuse_untuned(read(tmp_path, name, dtype=dtype).module, defaults.target_for(GPU), write=len)
+    module, _ = fuse_untuned(read(tmp_path, name, dtype=dtype).module, defaults.target_for(GPU), WeightsFile())
     executable = defaults.build(module, GPU)
     source = executable.mod.imports[0].imports[0].inspect_source("cuda")
     with defaults.compiling_with_headers(GPU):

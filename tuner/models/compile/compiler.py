@@ -9,46 +9,38 @@ from tuner.models import ModelError, first_line
 from tuner.models.compile import defaults
 from tuner.models.compile.fusing import fuse_untuned
 from tuner.models.compile.linking import Kernel, link
+from tuner.models.compile.weights import WeightsFile, packed_on_loading
 from tuner.models.inventory import product_flops
 from tuner.models.layers import find_formulas
 from tuner.models.network import Network
 from tuner.ops import Workload
-from warmtune._runtime.bundle import MANIFEST, WEIGHTS, LinkedSchedule, Manifest, check_destination
+from warmtune._runtime.bundle import MANIFEST, WEIGHTS, LinkedSchedule, Manifest, Program, check_destination
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.registry import digest
 
 
-def compile_network(network: Network, kernels: Mapping[Workload, Kernel], local: LocalDevice, out: Path) -> Manifest:
-    """Compile the network and write it to the folder `out`, which appears whole or not at all."""
+def compile_network(
+    network: Network, kernels: Mapping[Workload, Kernel], local: LocalDevice, out: Path, *other_shapes: Network
+) -> Manifest:
+    """Compile the network and write it to the folder `out`, which appears whole or not at all.
+
+    `other_shapes` are the same model with other sizes. Each gets a program of its own, and all share the weights.
+    """
     check_destination(out)
     out = out.resolve()
-    module, used = link(network.module, kernels.get, local)
-    untuned_flops = product_flops(module)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
         folder = Path(scratch, "new")
         folder.mkdir()
         with (folder / WEIGHTS).open("wb") as file:
-            module, weights = fuse_untuned(module, defaults.target_for(local.device), file.write)
-        module, formulas = link(module, kernels.get, local, find_formulas)
-        try:
-            defaults.build(module, local.device).export_library(Path(scratch, "program.so"))
-        except Exception as error:
-            cause = first_line(error)
-            raise ModelError(f"TVM could not compile the operators that have no tuned kernel: {cause}") from error
-
-        def keep(library: Path) -> str:
-            return Path(shutil.copyfile(library, folder / f"{digest(library)}.so")).name
-
+            writer = _Writer(folder, kernels, local, WeightsFile(file.write))
+            programs = [writer.add(each) for each in (network, *other_shapes)]
         manifest = Manifest(
             device=local.device,
-            inputs=list(network.file.inputs),
             outputs=network.output_names,
-            weights=weights,
-            program=keep(Path(scratch, "program.so")),
-            kernels={keep(kernels[workload].library): workload.label for workload in (used | formulas).values()},
-            schedules=_linked_schedules(kernels),
-            tuned_flops=product_flops(network.module) - untuned_flops,
-            untuned_flops=untuned_flops,
+            weights=writer.weights.tensors,
+            programs=programs,
+            kernels={name: workload.label for workload, name in writer.libraries.items()},
+            schedules=writer.schedules(),
         )
         (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
         if out.exists():
@@ -57,15 +49,48 @@ def compile_network(network: Network, kernels: Mapping[Workload, Kernel], local:
     return manifest
 
 
-def _linked_schedules(kernels: Mapping[Workload, Kernel]) -> list[LinkedSchedule]:
-    return [
-        LinkedSchedule(
-            id=kernel.schedule_id,
-            workload=workload.model_dump(mode="json"),
-            library=f"{digest(kernel.library)}.so",
-            workspace_bytes=kernel.workspace_bytes,
-            packed_bytes=kernel.packed_bytes,
+class _Writer:
+    """Puts programs into a folder, with the libraries and the weights that they use."""
+
+    def __init__(
+        self, folder: Path, kernels: Mapping[Workload, Kernel], local: LocalDevice, weights: WeightsFile
+    ) -> None:
+        self._folder, self._kernels, self._device, self.weights = folder, kernels, local.device, weights
+        self.libraries: dict[Workload, str] = {}
+
+    def add(self, network: Network) -> Program:
+        module, used = link(network.module, self._kernels.get, packed_on_loading)
+        untuned_flops = product_flops(module)
+        module, arguments = fuse_untuned(module, defaults.target_for(self._device), self.weights)
+        module, formulas = link(module, self._kernels.get, packed_on_loading, find_formulas)
+        for workload in used + formulas:
+            self.libraries[workload] = self.libraries.get(workload) or self._keep(self._kernels[workload].library)
+        program = self._folder.with_name("program.so")
+        try:
+            defaults.build(module, self._device).export_library(program)
+        except Exception as error:
+            cause = first_line(error)
+            raise ModelError(f"TVM could not compile the operators that have no tuned kernel: {cause}") from error
+        return Program(
+            inputs=list(network.file.inputs),
+            library=self._keep(program),
+            arguments=arguments,
+            tuned_flops=product_flops(network.module) - untuned_flops,
+            untuned_flops=untuned_flops,
         )
-        for workload, kernel in kernels.items()
-        if kernel.schedule_id is not None
-    ]
+
+    def schedules(self) -> list[LinkedSchedule]:
+        return [
+            LinkedSchedule(
+                id=kernel.schedule_id,
+                workload=workload.model_dump(mode="json"),
+                library=library,
+                workspace_bytes=kernel.workspace_bytes,
+                packed_bytes=kernel.packed_bytes,
+            )
+            for workload, library in self.libraries.items()
+            if (kernel := self._kernels[workload]).schedule_id is not None
+        ]
+
+    def _keep(self, library: Path) -> str:
+        return Path(shutil.copyfile(library, self._folder / f"{digest(library)}.so")).name

@@ -27,7 +27,8 @@ def group_formulas(module: Any) -> Any:
     for members in _Groups(graph, sayable).members.values():
         if len(members := _without_leading_views(graph, sayable, members)) > 1:
             arguments = list(dict.fromkeys(x for var in members for x in _operands(graph, var) if x not in members))
-            name = "_".join(["fused", *dict.fromkeys(graph.calls[var].args[0].name_hint for var in members)])
+            telling = [var for var in members if not sayable[var].only_moves] or members
+            name = "_".join(["fused", *dict.fromkeys(graph.calls[var].args[0].name_hint for var in telling)])
             calls[members[-1]] = relax.Call(builder.add_func(_function(graph, members, arguments), name), arguments)
 
     def rule(_graph: Graph, var: Expr, _emit: Emit) -> Expr:

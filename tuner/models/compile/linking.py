@@ -22,27 +22,22 @@ class Kernel(NamedTuple):
     schedule_id: str | None = None
 
 
-def link(
-    module: Any, find: Callable[[Workload], Kernel | None], local: LocalDevice, finder: Finder = find_layers
-) -> tuple[Any, dict[str, Workload]]:
-    """Replace each layer for which `find` has a kernel, and pack the layer's constant weights on the device.
+Packer = Callable[[str, list[Expr], int], Expr]
+"""A function that gives packed weights, from a library's registered name, the constants and the size in bytes."""
 
-    Returns the new module, and the workload behind each function name that it calls.
-    """
-    used: dict[str, Workload] = {}
-    device = open_device(local)
+
+def link(
+    module: Any, find: Callable[[Workload], Kernel | None], pack: Packer, finder: Finder = find_layers
+) -> tuple[Any, list[Workload]]:
+    """Replace each layer for which `find` has a kernel. Return the new module, and the workloads that it calls."""
 
     def call(workload: Workload, inputs: list[Expr]) -> Expr:
         kernel = find(workload)
         assert kernel is not None
         name, signature = register(kernel.library), workload.signature(kernel.workspace_bytes, kernel.packed_bytes)
-        used[name] = workload
         given = dict(zip(signature.inputs, inputs, strict=True))
         if signature.packed:
-            weights = [tvm.runtime.tensor(array_of(each), device) for each in in_order(signature.constants, given)]
-            registered_module(name)["prepare"](*weights, packed := _bytes(kernel.packed_bytes, device))
-            device.sync()
-            given["packed"] = constant(packed.numpy())
+            given["packed"] = pack(name, in_order(signature.constants, given), kernel.packed_bytes)
         # The workspace is declared as a last output, so that Relax reuses its memory for other tensors.
         written = (*signature.outputs, signature.workspace)
         types = [relax.TensorType(each.shape, each.dtype) for each in written]
@@ -50,8 +45,13 @@ def link(
         return relax.TupleGetItem(results, 0) if len(signature.outputs) == 1 else results
 
     layers = finder(module, lambda workload: find(workload) is not None)
-    return replace_layers(module, layers, call), used
+    return replace_layers(module, layers, call), list(dict.fromkeys(layer.workload for layer in layers))
 
 
-def _bytes(count: int, device: Any) -> Any:
-    return tvm.runtime.empty((count,), "uint8", device)
+def packed_now(local: LocalDevice, name: str, constants: list[Expr], nbytes: int) -> Expr:
+    """Pack constant weights on the device, and give the result as a constant."""
+    device = open_device(local)
+    packed = tvm.runtime.empty((nbytes,), "uint8", device)
+    registered_module(name)["prepare"](*(tvm.runtime.tensor(array_of(each), device) for each in constants), packed)
+    device.sync()
+    return constant(packed.numpy())

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from warmtune._runtime.model import CompiledModel, Step, run_steps
+from warmtune._runtime.buffers import synchronize
+from warmtune._runtime.model import LoadedProgram, Step, run_steps
 
 _SAMPLES = 7
 _REPEATS = 16
@@ -23,17 +24,17 @@ class Row(NamedTuple):
     total_us: float
 
 
-def latency_us(model: CompiledModel) -> float:
+def latency_us(model: LoadedProgram) -> float:
     """Return the median time of the whole model, with its inputs already on the device."""
-    return _median_us(model, model.launch, _REPEATS if model.manifest.device.kind == "cuda" else 1)
+    return _median_us(model, model.launch, _REPEATS if model.on_gpu else 1)
 
 
-def profile(model: CompiledModel) -> list[Row]:
+def profile(model: LoadedProgram) -> list[Row]:
     """Time each kernel of the model. The rows are in the order in which the kernels first run."""
     groups: dict[tuple[str, bool], list[int]] = defaultdict(list)
     for place, step in enumerate(model.steps):
         groups[step.label, step.tuned].append(place)
-    if model.manifest.device.kind == "cuda":
+    if model.on_gpu:
         totals = [_on_gpu(model, [model.steps[place] for place in places]) for places in groups.values()]
     else:
         runs = [[_elapsed_us(functools.partial(run_steps, [step])) for step in model.steps] for _ in range(_SAMPLES)]
@@ -41,18 +42,18 @@ def profile(model: CompiledModel) -> list[Row]:
     return [Row(*key, len(places), us) for (key, places), us in zip(groups.items(), totals, strict=True)]
 
 
-def _on_gpu(model: CompiledModel, steps: list[Step]) -> float:
+def _on_gpu(model: LoadedProgram, steps: list[Step]) -> float:
     """Time these steps as a CUDA graph of their own, because the model's graph has no clock between its kernels."""
     from warmtune._runtime.cuda_graph import CudaGraph
 
     return _median_us(model, CudaGraph(lambda: run_steps(steps * _REPEATS), model.device), 4) / _REPEATS
 
 
-def _median_us(model: CompiledModel, launch: Callable[[], None], repeats: int) -> float:
+def _median_us(model: LoadedProgram, launch: Callable[[], None], repeats: int) -> float:
     def sample() -> None:
         for _ in range(repeats):
             launch()
-        model.device.sync()
+        synchronize(model.device)
 
     sample()
     return statistics.median(_elapsed_us(sample) for _ in range(_SAMPLES)) / repeats

@@ -56,7 +56,8 @@ def is_constant(expr: Expr) -> bool:
 
 
 def array_of(expr: Expr) -> Array:
-    return expr.value.numpy()  # type: ignore[no-any-return]
+    """Return a constant's values. They are its own memory where NumPy's DLPack has the type, so never write to them."""
+    return expr.value.numpy() if dtype_of(expr) == "bfloat16" else np.from_dlpack(expr.value)
 
 
 def constant(array: Array, dtype: str | None = None) -> Expr:
