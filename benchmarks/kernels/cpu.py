@@ -25,7 +25,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from service.cli.connection import connect
-from service.cli.model_build import fetch_kernels
+from service.cli.model_tuning import fetch_kernels
 from tuner.arrays import Array
 from tuner.models.compile.linking import Kernel
 from tuner.ops import Workload, parse_workload

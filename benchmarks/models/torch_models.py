@@ -1,155 +1,126 @@
-"""PyTorch's side of `benchmarks.models.against_torch`. Each model lives in a process of its own, apart from TVM."""
+"""PyTorch's side of `benchmarks.models.against_torch`, set up for its best case."""
 
-import multiprocessing
-import time
-import traceback
+import contextlib
+import copy
+import os
+import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-MODELS = {"resnet50-1": ("resnet50", 1), "bert-base-128": ("bert", 128), "resnet50-32": ("resnet50", 32)}
-"""Each has a batch size, or a number of tokens."""
+from benchmarks.models.networks import NETWORKS
+from benchmarks.models.peers import mean_us
+
+MAX_AUTOTUNE = "max-autotune"
+_UNMASKED = "unmasked"
+"""The name of an attention for which transformers builds no mask, so that a causal model can use the fused kernels."""
 
 
-def mean_us(launch: Callable[[], object], wait: Callable[[], object], repeats: int) -> float:
-    """One sample. Both sides are timed by this."""
-    launch()
-    wait()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        launch()
-    wait()
-    return (time.perf_counter() - start) * 1e6 / repeats
+class _CompiledError(Exception):
+    """Ends a first call once the model is compiled, before any kernel is chosen by timing it on a busy device."""
 
 
 class TorchModel:
-    def __init__(self, name: str, kind: str) -> None:
+    """One network, and the forms of it that are timed."""
+
+    def __init__(self, name: str, kind: str, folder: Path, compile_threads: int = 1) -> None:
+        os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(compile_threads)
         import torch
+        import torch._inductor.config
 
         warnings.simplefilter("ignore")
-        torch.manual_seed(0)
         torch.set_grad_enabled(False)
+        torch.set_num_threads(1 if kind == "cuda" else torch.get_num_threads())
         torch.backends.cudnn.benchmark = True
+        torch._inductor.config.freezing = True
         self._torch, self._on_gpu = torch, kind == "cuda"
-        self._family, size = MODELS[name]
+        self._model, self._input = NETWORKS[name].example()
+        self._example = self._input.numpy()
         self._launches: dict[str, Callable[[], object]] = {}
-        if self._family == "resnet50":
-            import torchvision
-
-            self._model, self._input = torchvision.models.resnet50().eval(), torch.randn(size, 3, 224, 224)
-        else:
-            self._model, self._input = _bert(), torch.randint(0, 30522, (1, size))
+        self._may_run = False
 
     def export(self, path: Path) -> None:
-        """In float32, as it is saved; `warmtune` converts it."""
-        self._attention("eager")
-        self._torch.onnx.export(self._model, (self._input,), path, dynamo=False, do_constant_folding=False)
+        """Save it in float32, with the exporter's defaults."""
+        self._torch.onnx.export(self._model, (self._input,), path, verbose=False)
 
-    def place(self) -> None:
-        """PyTorch's best case: batch norms folded, channels last, fused attention, and float16 from the input on."""
-        from torch.fx.experimental.optimization import fuse
+    def input(self) -> Any:
+        """Return the input as the exported model takes it."""
+        return self._example
 
-        self._attention("sdpa")
-        if self._family == "resnet50":
-            self._model = fuse(self._model).to(memory_format=self._torch.channels_last)
-            self._input = self._input.contiguous(memory_format=self._torch.channels_last)
+    def place(self) -> list[str]:
+        """Give it channels last, float16 from the input on and its fastest attention. Return the forms to compile."""
+        torch = self._torch
+        if self._input.ndim == 4:
+            self._model = self._model.to(memory_format=torch.channels_last)
+            self._input = self._input.contiguous(memory_format=torch.channels_last)
         if self._on_gpu:
             self._model = self._model.half().cuda()
             self._input = (self._input.half() if self._input.is_floating_point() else self._input).cuda()
+        _drop_masks(self._model)
+        self._forms = {"default": self._model}
+        if not all(getattr(module, "fused_attn", True) for module in self._model.modules()):
+            self._forms["fused attention"] = fused = copy.deepcopy(self._model)  # timm leaves it off for some models.
+            for module in fused.modules():
+                module.fused_attn = True
+        return list(self._forms)
 
-    def ready(self, side: str) -> None:
-        """Warm up `eager` or `compiled`, and capture it in a CUDA graph."""
-        torch = self._torch
-        model = self._model if side == "eager" else torch.compile(self._model, dynamic=False)
-        self._launches[side] = lambda: model(self._input)
-        for _ in range(3):
-            model(self._input)
-        if self._on_gpu:
-            torch.cuda.synchronize()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                self._output = model(self._input)
-            self._launches[side] = graph.replay
+    def compile(self, form: str) -> None:
+        """Compile one form, and run none of its kernels. Only max-autotune times anything while it compiles."""
+        torch, model = self._torch, self._forms.get(form, self._model)
+        options = torch._inductor.list_mode_options("max-autotune-no-cudagraphs") if form == MAX_AUTOTUNE else {}
 
-    def fill_cache(self) -> None:
-        """Compile while the device is busy, keeping the code but none of the choices made by timing."""
-        import torch._inductor.config
+        def backend(graph: Any, inputs: list[Any]) -> Callable[..., Any]:
+            from torch._inductor.compile_fx import compile_fx
 
-        torch._inductor.config.autotune_local_cache = False
-        torch.backends.cudnn.benchmark = False
-        self.place()
-        torch.compile(self._model, dynamic=False)(self._input)
+            compiled = compile_fx(graph, inputs, config_patches=options)
 
-    def sample(self, side: str, repeats: int) -> float:
-        return mean_us(self._launches[side], self._torch.cuda.synchronize if self._on_gpu else tuple, repeats)
+            def run(*arguments: Any) -> Any:
+                if not self._may_run:
+                    raise _CompiledError
+                return compiled(*arguments)
+
+            return run
+
+        compiled = torch.compile(model, backend=backend, dynamic=False, fullgraph=True)
+        self._launches[form], self._may_run = lambda: compiled(self._input), False
+        with contextlib.suppress(_CompiledError), self._fastest_attention():
+            self._launches[form]()
+
+    def ready(self, form: str) -> None:
+        """Run a compiled form, which is when Inductor and cuDNN choose their kernels, and capture it."""
+        torch, self._may_run = self._torch, True
+        with self._fastest_attention():
+            for _ in range(3):
+                self._launches[form]()
+            if self._on_gpu:
+                torch.cuda.synchronize()
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                    self._launches[form]()
+                self._launches[form] = graph.replay
+
+    def sample(self, form: str, repeats: int) -> float:
+        return mean_us(self._launches[form], self._torch.cuda.synchronize if self._on_gpu else tuple, repeats)
 
     def version(self) -> str:
         return f"PyTorch {self._torch.__version__}, cuDNN {self._torch.backends.cudnn.version()}"
 
-    def _attention(self, implementation: str) -> None:
-        if self._family == "bert":
-            self._model.bert.set_attn_implementation(implementation)
+    def _fastest_attention(self) -> Any:
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        order = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH")
+        backends = [getattr(SDPBackend, name) for name in order]
+        return sdpa_kernel(backends, set_priority=True) if self._on_gpu else contextlib.nullcontext()
 
 
-def _bert() -> Any:
-    import torch
-    import transformers
+def _drop_masks(model: Any) -> None:
+    """While it is traced, transformers builds a mask even for a model that has no padding."""
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "_attn_implementation"):
+            from transformers import AttentionInterface
+            from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    class Encoder(torch.nn.Module):  # type: ignore[misc]
-        """With no mask, which would keep PyTorch from its fastest attention kernel."""
-
-        def __init__(self) -> None:
-            super().__init__()
-            self.bert = transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)
-
-        def forward(self, tokens: Any) -> Any:
-            return self.bert.encoder(self.bert.embeddings(tokens))[0]
-
-    return Encoder().eval()
-
-
-class Peer:
-    """A `TorchModel` in another process. Calls are answered in order."""
-
-    def __init__(self, name: str, kind: str) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, name, kind))
-        self._process.start()
-        theirs.close()
-        self._unanswered = 0
-
-    def send(self, method: str, *arguments: object) -> None:
-        self._pipe.send((method, arguments))
-        self._unanswered += 1
-
-    def wait(self, deadline: float) -> Any:
-        """The answer to the last call. `deadline` is on the monotonic clock."""
-        answer = None
-        while self._unanswered:
-            if not self._pipe.poll(max(deadline - time.monotonic(), 0)):
-                raise TimeoutError("PyTorch was not ready in time")
-            failure, answer = self._pipe.recv()
-            self._unanswered -= 1
-            if failure:
-                raise RuntimeError(failure)
-        return answer
-
-    def call(self, deadline: float, method: str, *arguments: object) -> Any:
-        self.send(method, *arguments)
-        return self.wait(deadline)
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.join()
-
-
-def _serve(pipe: Any, name: str, kind: str) -> None:
-    model = TorchModel(name, kind)
-    while True:
-        method, arguments = pipe.recv()
-        try:
-            pipe.send((None, getattr(model, method)(*arguments)))
-        except Exception:
-            pipe.send((traceback.format_exc()[-1500:], None))
+            AttentionInterface.register(_UNMASKED, sdpa_attention_forward)
+            module.config._attn_implementation = _UNMASKED
