@@ -9,7 +9,7 @@ import tenacity
 
 from history_db.database import BUSY_TIMEOUT_S, Database, StoreError, lock
 
-HEAD = "0005"
+HEAD = "0006"
 """The newest revision, named here so that opening a current store does not wait for Alembic to load."""
 
 

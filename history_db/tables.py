@@ -38,6 +38,7 @@ workloads = sa.Table(
     _required("op", sa.Text),
     _required("dtype", sa.Text),
     _required("label", sa.Text),
+    sa.Column("outline", sa.Text, index=True),  # set for a range: a digest that the workloads in it share
 )
 
 # There is one row for each device under each toolchain.
@@ -104,7 +105,7 @@ jobs = sa.Table(
     sa.Column("open_key", sa.Text, unique=True),  # the request's digest, for as long as equal ones may join
     sa.Column("repeat_of", sa.Text),  # the job whose search answered this one
     sa.Column("control_id", sa.Text),  # the control that `compare` asked for
-    _required("held", sa.Boolean, default=False),  # a control, until the job that it is compared with has ended
+    _required("held", sa.Boolean, default=False),  # a control or a range, until the jobs that it waits for have ended
     _required("status", sa.Text),
     _required("cancelling", sa.Boolean, default=False),
     sa.Column("worker_id", sa.Text),

@@ -10,7 +10,8 @@ from pydantic import BeforeValidator
 
 from history_db.database import insert
 from history_db.tables import workloads
-from tuner.ops import Workload, WorkloadField, parse_workload
+from tuner.ops import Ranged, Workload, WorkloadField, parse_workload
+from tuner.ops.lib.ranged import outline
 
 MAX_VALUES = 2000
 
@@ -34,6 +35,11 @@ def decode(key: str) -> Workload:
     return parse_workload(json.loads(key))
 
 
+def row_of(workload: Workload) -> dict[str, str | None]:
+    described = {"key": workload.key, "op": workload.op, "dtype": workload.dtype, "label": workload.label}
+    return {**described, "outline": outline(workload) if isinstance(workload, Ranged) else None}
+
+
 def ensure(connection: sa.Connection, workload: Workload) -> int:
     """Return the key of the workload's row, adding the row if it is new."""
     return ensure_all(connection, [workload])[workload]
@@ -45,10 +51,8 @@ def ensure_all(connection: sa.Connection, wanted: Iterable[Workload]) -> dict[Wo
     query = sa.select(workloads.c.key, workloads.c.pk).where(workloads.c.key.in_(by_key))
     pks = {row.key: row.pk for row in connection.execute(query)}
     # The rows are sorted so that two transactions which add the same workloads cannot deadlock.
-    if new := [(key, by_key[key]) for key in sorted(by_key.keys() - pks.keys())]:
-        rows = [
-            {"key": key, "op": workload.op, "dtype": workload.dtype, "label": workload.label} for key, workload in new
-        ]
+    if new := [by_key[key] for key in sorted(by_key.keys() - pks.keys())]:
+        rows = list(map(row_of, new))
         connection.execute(insert(connection, workloads).on_conflict_do_nothing(), rows)
         pks = {row.key: row.pk for row in connection.execute(query)}
     return {workload: pks[key] for key, workload in by_key.items()}

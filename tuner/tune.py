@@ -13,7 +13,8 @@ from tuner.execution.pools import DevicePools
 from tuner.kernels import families
 from tuner.kernels.space import KernelSpace
 from tuner.learning.starter import Starter
-from tuner.ops import Workload
+from tuner.ops import Ranged, Workload
+from tuner.ranges.records import RangeConfig
 from tuner.records import Config, Trial
 from tuner.search.final_selection import AbandonedError, FinalSelection, Verdict
 from tuner.task import Neighbour, Result, Task, Winner
@@ -21,6 +22,7 @@ from warmtune._runtime.detect import LocalDevice
 
 if TYPE_CHECKING:
     from tuner.learning.cost_model import CostModel
+    from tuner.ranges.assembly import Assembly
 
 _REPORT_EVERY_S = 0.1
 """The least time between calls to a job's callbacks. They go to a database, which is slower than a trial."""
@@ -73,6 +75,9 @@ class Tuner:
         on_neighbours: Callable[[Sequence[Neighbour]], None] = lambda neighbours: None,
     ) -> Result:
         """Search, and select a winner. The clock starts once the tuner is warm. A callback that raises ends the run."""
+        if isinstance(task.workload, Ranged):
+            with self._assembly(task.workload, cancelled) as assembly:
+                return assembly.tune(task, self._warm_up().informed_by(task.neighbours))
         space = self._space(task.workload)
         from tuner.search.loop import Search
 
@@ -108,8 +113,10 @@ class Tuner:
 
     def rebuild(self, workload: Workload, config: Config, cancelled: Callable[[], bool] = lambda: False) -> Winner:
         """Compile one config for exactly this workload, check it and time it. A cancel may raise `AbandonedError`."""
+        if isinstance(workload, Ranged):
+            with self._assembly(workload, cancelled) as assembly:
+                return assembly.build(config.pieces if isinstance(config, RangeConfig) else ())[0]
         space = self._space(workload)
-
         if config not in space:
             raise KernelError(f"{config.to_json()} does not fit {workload.label} on {self.local.device.id}")
         with LiveExecutor(self.pools, space, self.pools.binaries) as executor:
@@ -117,6 +124,12 @@ class Tuner:
             if (winner := selection.decide([(0.0, config)]).winner) is None:
                 raise KernelError(self.pools.lack_of_room() or selection.problem)
             return winner
+
+    def _assembly(self, ranged: Ranged, cancelled: Callable[[], bool]) -> "Assembly":
+        self._space(ranged.largest)
+        from tuner.ranges.assembly import Assembly
+
+        return Assembly(ranged, self.local.device, self.pools, cancelled)
 
     def _warm_up(self) -> "CostModel[Neighbour]":
         with self._warming:

@@ -1,9 +1,10 @@
 """Calls a kernel's library by its signature. Arrays are checked, and copied if the library cannot use them."""
 
 import dataclasses
+import functools
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from warmtune._arrays import CPU, NUMPY, ArrayLibrary, Place, library_of
 from warmtune._errors import WarmtuneError
 from warmtune._records import Schedule
 from warmtune._runtime.dtypes import DTYPES
-from warmtune._runtime.signature import Argument, Signature
+from warmtune._runtime.signature import Argument, Signature, SizeRange
 from warmtune._workload import Workload
 
 Shape = tuple[int, ...]
@@ -37,7 +38,15 @@ class Call(NamedTuple):
     library: ArrayLibrary
     place: Place
     leading_axes: Shape | None = None
-    """The first input's axes that fold into the workload's rows, if it has more than one."""
+    """The first input's axes that fold into the workload's rows, if it has more than one.
+
+    It is empty where the arrays of a batched matmul lack the batch's axis, as they do for a batch of 1.
+    """
+    arguments: Mapping[str, Argument] | None = None
+    """For a range, the arguments of `main` by name, with the shapes that they have in this call."""
+
+    def sized(self, argument: Argument) -> Argument:
+        return argument if self.arguments is None else self.arguments.get(argument.name, argument)
 
 
 class Caller:
@@ -58,6 +67,10 @@ class Caller:
         self._varying_inputs = tuple(each for each in self._all_inputs if each not in signature.constants)
         self._folding = _folding_arguments(signature) if workload.has_independent_rows else ()
         self._captured: list[Operand] = []
+        batches = [each for each in signature.ranges if each.name == "batch" and workload.fields["op"] == "matmul"]
+        self._batched = [axis.argument for each in batches for axis in each.axes]
+        self._ranks = {each.name: len(each.shape) for each in signature.main}
+        self._known_arguments_at = functools.lru_cache(maxsize=1024)(self._arguments_at)
 
     def pack(self, weights: Sequence[Any]) -> Any:
         """Run `prepare` on the constant inputs, and give the packed array."""
@@ -117,9 +130,10 @@ class Caller:
 
     def shape_in(self, call: Call, argument: Argument) -> Shape:
         """Give the shape that an argument has for the caller, who may spread its rows over several axes."""
-        if call.leading_axes is not None and argument.name in self._folding:
-            return (*call.leading_axes, argument.shape[1])
-        return argument.shape
+        shape = argument.shape if argument.any_count else call.sized(argument).shape
+        if call.leading_axes is not None and argument.name in (*self._folding, *self._batched):
+            return (*call.leading_axes, *shape[1:])
+        return shape
 
     def _check_arrays(self, pairs: Sequence[tuple[Any, Argument]]) -> Call:
         if not pairs:
@@ -132,7 +146,7 @@ class Caller:
                 fault = f"must be a PyTorch, CuPy or NumPy array, not {type(array).__name__}"
                 raise TypeError(self._about(argument, fault))
             place = library.place(array)
-            call = call or Call(library, place, self._leading_axes(array, argument))
+            call = call or self._start_call(library, place, pairs)
             if library is not call.library:
                 fault = f"is from {library.name}, but {first.name} is from {call.library.name}"
                 raise TypeError(self._about(argument, fault))
@@ -144,13 +158,43 @@ class Caller:
             if array.dtype != library.dtype(argument.dtype):
                 fault = f"must be {argument.dtype}, not {str(array.dtype).removeprefix('torch.')}"
                 raise TypeError(self._about(argument, fault))
-            if array.shape != (shape := self.shape_in(call, _sized_like(argument, array))):
+            if array.shape != (shape := self.shape_in(call, _sized_like(call.sized(argument), array))):
                 wanted = ", ".join(map(str, ("any", *shape[1:]) if argument.any_count else shape))
                 raise ValueError(self._about(argument, f"must have the shape [{wanted}], not {list(array.shape)}"))
             if objection := library.objection(array, written=argument.role == "output"):
                 raise ValueError(self._about(argument, objection))
         assert call is not None
         return call
+
+    def _start_call(self, library: ArrayLibrary, place: Place, pairs: Sequence[tuple[Any, Argument]]) -> Call:
+        """Describe a call by its first array and, for a range, by the arrays that tell the sizes."""
+        array, argument = pairs[0]
+        if not self.signature.ranges or argument.role == "constant":
+            return Call(library, place, self._leading_axes(array, argument))
+        shapes = {each.name: tuple(getattr(given, "shape", ())) for given, each in pairs}
+        leading_axes = None
+        if array.ndim > 2 and argument.name in self._folding:
+            leading_axes = shapes[argument.name][:-1]
+            shapes[argument.name] = math.prod(leading_axes), array.shape[-1]
+        elif array.ndim == 2 and self._batched:
+            leading_axes, shapes = (), {name: (1, *shape) for name, shape in shapes.items()}
+        sizes = tuple(self._size(each, shapes[each.axes[0].argument]) for each in self.signature.ranges)
+        # While PyTorch traces, a size may be symbolic, and cannot be hashed.
+        arguments_at = self._known_arguments_at if all(type(size) is int for size in sizes) else self._arguments_at
+        return Call(library, place, leading_axes, arguments_at(sizes))
+
+    def _size(self, ranged: SizeRange, shape: Shape) -> int:
+        axis = ranged.axes[0]
+        if len(shape) != (rank := self._ranks[axis.argument]):
+            raise ValueError(f"{self.label}: {axis.argument} must have {rank} axes, not {len(shape)}")
+        size = ranged.size_for(shape[axis.axis])
+        if not ranged.min <= size <= ranged.max:
+            fault = f"{ranged.name} is {size}, outside the range {ranged.min}..{ranged.max} that it was tuned for"
+            raise ValueError(f"{self.label}: {fault}")
+        return size
+
+    def _arguments_at(self, sizes: Shape) -> dict[str, Argument]:
+        return {argument.name: argument for argument in self.signature.at(sizes).main}
 
     def _leading_axes(self, array: Any, argument: Argument) -> Shape | None:
         if array.ndim > 2 and argument.name in self._folding and math.prod(array.shape[:-1]) == argument.shape[0]:
@@ -168,7 +212,7 @@ class Caller:
     def _destinations(self, call: Call, outs: Sequence[Any], inputs: Sequence[Operand]) -> list[Operand]:
         """Choose where the kernel writes: each array of `out` itself, unless it is unusable or is also an input."""
         chosen: list[Operand] = []
-        for array, argument in zip(outs, self.outputs, strict=True):
+        for array, argument in zip(outs, map(call.sized, self.outputs), strict=True):
             operand = None if array is None else self._in_place(call, array, argument)
             if operand is None or any(map(operand.overlaps, inputs)):
                 operand = self._allocate(call, argument)
@@ -212,7 +256,7 @@ class Caller:
 
     def _stage(self, call: Call, array: Any, argument: Argument) -> Operand:
         """Give an input as it is if the library can use it, and otherwise a copy."""
-        argument = _sized_like(argument, array)
+        argument = _sized_like(call.sized(argument), array)
         if (operand := self._in_place(call, array, argument)) is None:
             operand = self._allocate(call, argument)
             operand.array.reshape(array.shape)[...] = array

@@ -173,11 +173,12 @@ class Client:
     def kernel(
         self, workload: Mapping[str, Any], *, device: str = "auto", schedule: Schedule | str | None = None
     ) -> Kernel:
-        """Load the winner for exactly this workload. Here `auto`, `cpu`, `cuda` and `cuda:N` mean local devices.
+        """Load the workload's own winner or, if it has none, that of a range which covers it.
 
-        With `schedule`, which is a `Schedule` or its id, load that one, whatever has won since.
+        Here `auto`, `cpu`, `cuda` and `cuda:N` mean local devices. With `schedule`, which is a `Schedule` or its id,
+        load that one, whatever has won since.
         """
-        from warmtune import _host
+        from warmtune import _host, _ranges
 
         wanted = _workload(workload)
         if schedule is not None:
@@ -189,7 +190,7 @@ class Client:
             raise
         # Lookups have entries of their own, since a lookup may learn of a winner whose library was never fetched.
         question = f"kernel {device} {wanted.key}"
-        known = self._cache.schedule(question)
+        known = self._cache.schedule(question) or _ranges.recall(self._cache, device, wanted)
         kept = self._cache.library(known) if known else None
         try:
             winner = self._winner(wanted, device, brief=kept is not None)
@@ -201,6 +202,7 @@ class Client:
             winner, library = known, kept
         kernel = open_kernel(winner, library)
         self._cache.remember(question, winner)
+        _ranges.remember(self._cache, device, wanted, winner)
         return kernel
 
     def _named_kernel(self, workload: "Workload", schedule_id: str) -> Kernel:
@@ -283,6 +285,8 @@ class Client:
             raise NotTunedError(f"{missing} ({refusal})") from None
         if match is None:
             raise NotTunedError(f"{missing}: submit it first")
+        if not match.exact and match.range:
+            return match.range
         if not match.exact:
             near = f"{_workload(match.schedule.workload).label} on {match.schedule.device}, {match.schedule.toolchain}"
             raise NotTunedError(f"{missing}: submit it first (the nearest is {near})")
@@ -313,7 +317,8 @@ def _workloads(listed: Iterable[Mapping[str, Any]]) -> list["Workload"]:
 def _match(workload: "Workload", answer: Mapping[str, Any]) -> Match:
     schedule = schedule_from(answer["schedule"])
     exact = answer["match"] == "exact" and workload.released in (None, _workload(schedule.workload).released)
-    return Match(exact=exact, distance=answer["distance"], schedule=schedule, cached=False)
+    covering = schedule_from(answer["range"]) if answer.get("range") else None
+    return Match(exact=exact, distance=answer["distance"], schedule=schedule, cached=False, range=covering)
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -48,6 +48,8 @@ class Match:
     schedule: Schedule
     cached: bool
     """Whether the service was down, so that this is its last answer, from the cache."""
+    range: Schedule | None = None
+    """The winner of a range that covers the workload. An answer from the cache has none."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,8 @@ from warmtune import _released
 from warmtune._errors import RefusedError
 
 _LONGEST_LABEL = 200
+_MARK = 2_000_000_011
+"""A size that stands in for a range while a label is made."""
 
 
 class Workload:
@@ -41,7 +43,14 @@ class Workload:
     def label(self) -> str:
         if self.released:
             return _released.label(self.released)
-        settings = " ".join(f"{name}={value}" for name, value in self.fields.items() if name != "op")
+        ranges = {name: value for name, value in self.fields.items() if _shown(value) != value}
+        marks = {name: _MARK + place for place, name in enumerate(ranges)}
+        if marks and (marked := Workload(self.fields | marks)).released:
+            label = marked.label
+            for name, mark in marks.items():
+                label = label.replace(str(mark), _shown(ranges[name]))
+            return label
+        settings = " ".join(f"{name}={_shown(value)}" for name, value in self.fields.items() if name != "op")
         return f"{self.fields.get('op')} {settings}"[:_LONGEST_LABEL]
 
     @property
@@ -54,6 +63,10 @@ class Workload:
         """Judge the workload by the released operators' rules, for a caller that cannot ask the service."""
         if self.fault is not None:
             raise RefusedError(f"workload: {self.fault}") from None
+
+
+def _shown(value: Any) -> Any:
+    return "{min}..{max}".format_map(value) if isinstance(value, dict) and value.keys() == {"min", "max"} else value
 
 
 def _plain(value: Any) -> Any:

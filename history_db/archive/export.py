@@ -25,8 +25,9 @@ def export(database: Database, file: IO[bytes]) -> dict[str, int]:
         if connection.dialect.name == "postgresql":
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")  # the file may be a pipe
-        has_studies = connection.scalar(sa.select(tables.studies.c.pk).where(_STUDY_ENDED).limit(1)) is not None
-        return write(_records(connection), file, version=2 if has_studies else 1)
+        has_studies = connection.scalar(sa.select(sa.exists().where(_STUDY_ENDED)))
+        has_ranges = connection.scalar(sa.select(sa.exists().where(tables.workloads.c.outline.is_not(None))))
+        return write(_records(connection), file, version=3 if has_ranges else 2 if has_studies else 1)
 
 
 def write(content: Iterable[Fields], file: IO[bytes], version: int = 1) -> dict[str, int]:

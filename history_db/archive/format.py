@@ -15,13 +15,15 @@ from history_db.studies.studies import StudyStopReason
 from history_db.studies.trials import StudyTrial
 from history_db.winners.schedules import Standing
 from history_db.workloads import BoundedWorkload
+from tuner.ops.lib.ranged import MOST_RANGES
+from tuner.ranges.records import config_from_json
 from tuner.records import Config, Origin, Status, StopReason, StrategyName
 from tuner.studies.knobs import Knobs
 from warmtune._runtime.device import Device
 
 FORMAT = "warmtune-history"
-VERSION = 2
-"""Version 2 adds studies. A file that has none is written as version 1, which earlier releases can read."""
+VERSION = 3
+"""Version 2 adds studies, and 3 ranges. A file gets the lowest version that holds it, for earlier releases to read."""
 
 # The bounds are those of both databases' columns, so that a file that has been checked can always be written.
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
@@ -55,6 +57,29 @@ class ConfigPart(_Part):
     @property
     def config(self) -> Config:
         return Config.of(self.family, self.knobs)
+
+
+_Sizes = Annotated[dict[_Name, _Positive], Field(min_length=1, max_length=MOST_RANGES)]
+
+
+class PiecePart(ConfigPart):
+    up_to: _Sizes
+
+
+class TimingPart(_Part):
+    sizes: _Sizes
+    latency_us: _Latency
+
+
+class ScheduleConfigPart(ConfigPart):
+    """A range's config has pieces and timings."""
+
+    pieces: Annotated[list[PiecePart], Field(max_length=4096, fail_fast=True)] = []
+    timings: Annotated[list[TimingPart], Field(max_length=16384, fail_fast=True)] = []
+
+    @property
+    def config(self) -> Config:
+        return config_from_json(self.model_dump()) if self.pieces else super().config
 
 
 class DeviceRecord(_Part):
@@ -96,7 +121,7 @@ class ScheduleRecord(_Part):
     workload: _Large
     device: _Large
     job_id: _Id | None
-    config: ConfigPart
+    config: ScheduleConfigPart
     family_version: _Count
     latency_us: _Latency
     workspace_bytes: _Large

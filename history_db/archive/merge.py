@@ -21,7 +21,7 @@ from history_db.studies import studies
 from history_db.studies import trials as study_trials
 from history_db.tables import jobs, schedules, workloads
 from history_db.winners.schedules import CLEAR_WIN, HAS_LIBRARY, IS_CURRENT
-from history_db.workloads import decode
+from history_db.workloads import decode, row_of
 from tuner.ops import Workload
 from tuner.studies.space import Subject
 
@@ -57,12 +57,7 @@ class _Merger:
 
     def workload(self, connection: sa.Connection, batch: Sequence[records.WorkloadRecord]) -> int:
         keys = {record.number: record.workload.key for record in batch}
-        rows = [
-            {"key": keys[record.number], "op": w.op, "dtype": w.dtype, "label": w.label}
-            for record in batch
-            for w in [record.workload]
-        ]
-        added = _add(connection, workloads, rows)
+        added = _add(connection, workloads, [row_of(record.workload) for record in batch])
         pks = _pks(connection, workloads.c.key, keys.values())
         self._workloads |= {number: pks[key] for number, key in keys.items()}
         return added

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from history_db import pages
 from history_db.database import Row
 from history_db.devices import chosen
-from history_db.jobs import requesters
+from history_db.jobs import points, requesters
 from history_db.savings.savings import STORED, Saving, shown
 from history_db.tables import devices, jobs, pruned_jobs, savings, schedules, seeds, workloads
 from history_db.workloads import decode
@@ -53,7 +53,7 @@ class Job(BaseModel):
     budget: Budget
     seed: int
     priority: int
-    trials: int
+    trials: int = Field(description="A range's are those of its points.")
     seconds: float = Field(description="The time spent searching, without the wait in the queue.")
     seeds: list[Seed]
     fastest_us: float | None = Field(
@@ -94,6 +94,7 @@ _SELECT = sa.select(
     jobs,
     workloads.c.key,
     workloads.c.label,
+    workloads.c.outline,
     devices.c.id.label("device"),
     devices.c.toolchain,
     requesters.count(jobs.c.id).label("requesters"),
@@ -103,6 +104,7 @@ _SELECT = sa.select(
 ).select_from(
     jobs.join(workloads).join(devices).outerjoin(schedules, jobs.c.schedule_pk == schedules.c.pk).outerjoin(savings)
 )
+_SHOWN_STATUS = sa.case((sa.and_(jobs.c.status == "queued", points.HAVE_BEGUN), "running"), else_=jobs.c.status)
 
 
 def _jobs(connection: sa.Connection, rows: Sequence[Row]) -> list[Job]:
@@ -114,7 +116,23 @@ def _jobs(connection: sa.Connection, rows: Sequence[Row]) -> list[Job]:
                 Seed(workload=workload, label=workload.label, device=seed.device, distance=seed.distance)
             )
     saved = shown(connection, rows)
-    return [_job(row._asdict(), used.get(row.pk, []), saved.get(row.pk)) for row in rows]
+    ranges = [row.id for row in rows if row.outline]
+    started = points.jobs_of(connection, ranges) if ranges else {}
+    fields = {row.pk: row._asdict() | _with_points(row, started.get(row.id, [])) for row in rows}
+    return [_job(fields[row.pk], used.get(row.pk, []), saved.get(row.pk)) for row in rows]
+
+
+def _with_points(job: Row, started: Sequence[Row]) -> dict[str, Any]:
+    """Return the fields of a range's job in which its points count. It is stored as queued until they have ended."""
+    starts = [point.started_at for point in started if point.attempts]
+    if not starts:
+        return {}
+    return {
+        "status": "running" if job.status == "queued" else job.status,
+        "trials": job.trials + sum(point.trials for point in started),
+        "seconds": job.seconds + points.busy_s(started),
+        "started_at": min(starts),
+    }
 
 
 def _job(row: dict[str, Any], used: list[Seed], saving: Saving | None) -> Job:
@@ -139,7 +157,7 @@ def several(connection: sa.Connection, job_ids: Collection[str]) -> list[Job]:
 def stamps(connection: sa.Connection, job_ids: Collection[str]) -> dict[str, Row]:
     """Return, by id, a small row for each job that changes whenever the job does."""
     columns = jobs.c["id", "status", "attempts", "trials", "seconds", "seeded", "cancelling"]
-    query = sa.select(*columns, requesters.stamp(jobs.c.id)).where(jobs.c.id.in_(job_ids))
+    query = sa.select(*columns, requesters.stamp(jobs.c.id), points.STAMP).where(jobs.c.id.in_(job_ids))
     return {row[0]: row for row in connection.execute(query)}
 
 
@@ -159,12 +177,14 @@ def page(
     """Return a page of the matching jobs, newest first."""
     query = pages.matching(
         _SELECT.where(chosen(device)),
-        (jobs.c.status, status),
+        (_SHOWN_STATUS if status in OPEN else jobs.c.status, status),
         (workloads.c.op, op),
         (jobs.c.strategy, strategy),
         (jobs.c.history, history),
         (workloads.c.key, workload.key if workload else None),
     )
+    if status in OPEN:  # This lets the index of the stored status narrow the search.
+        query = query.where(jobs.c.status.in_(OPEN))
     if ended_since is not None:
         query = query.where(sa.or_(jobs.c.finished_at.is_(None), jobs.c.finished_at >= ended_since))
     rows, following = pages.fetch(connection, query, jobs.c.pk, limit, cursor)

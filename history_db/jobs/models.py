@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from history_db import pages, workloads
 from history_db.database import Now, Row, new_id, storable
 from history_db.jobs import jobs as job_store
-from history_db.jobs import requesters
+from history_db.jobs import points, requesters
 from history_db.jobs.jobs import OPEN, Job, JobStatus
 from history_db.tables import devices, jobs, layers, model_jobs, models, schedules
 from history_db.tables import workloads as workload_table
@@ -92,6 +92,10 @@ def attach(connection: sa.Connection, model: ModelRow, job_pks: Sequence[int]) -
         connection.execute(model_jobs.insert().values(model_pk=model.pk), [{"job_pk": pk} for pk in job_pks])
 
 
+def hand_over(connection: sa.Connection, model: ModelRow, token_pk: int | None) -> None:
+    connection.execute(models.update().filter_by(pk=model.pk).values(token_pk=token_pk))
+
+
 def hand_over_open_jobs(connection: sa.Connection, model: ModelRow) -> Sequence[str]:
     """Give the model's open jobs to the token that owns the model now, and return their ids."""
     owner_pk = sa.select(models.c.token_pk).filter_by(pk=model.pk).scalar_subquery()
@@ -152,14 +156,14 @@ def get(connection: sa.Connection, model_id: str) -> Model | None:
         **_summary(row),
         layers=found,
         trials=sum(job.trials for job in started),
-        seconds=_busy_s(started, connection.execute(sa.select(Now())).scalar_one()),
+        seconds=points.busy_s(points.jobs_of(connection, [row.id]).get(row.id, [])),
         latency_us=sum(times) if len(times) == len(found) else None,
     )
 
 
 def page(connection: sa.Connection, limit: int = 100, cursor: str | None = None) -> pages.Page[ModelSummary]:
     """Return a page of models, newest first."""
-    rows, following = pages.fetch(connection, _SELECT, models.c.pk, limit, cursor)
+    rows, following = pages.fetch(connection, _SELECT.where(~points.IS_OF_A_RANGE), models.c.pk, limit, cursor)
     return pages.Page(items=[ModelSummary(**_summary(row)) for row in rows], next=following)
 
 
@@ -184,19 +188,3 @@ def _layer(workload: Workload, count: int, started: list[Job], pin_id: str | Non
         schedule_id=pin_id or (best.schedule_id if best else None),
         latency_us=pin_us or (best.latency_us if best else None),
     )
-
-
-def _busy_s(started: Sequence[Job], now: float) -> float:
-    """Return how long at least one of the jobs was running. Time in the queue, or with no worker, is not counted."""
-    runs = []
-    for job in started:
-        if job.started_at is not None:
-            end_s = job.finished_at.timestamp() if job.finished_at else now
-            # An interrupted job may have waited between its attempts.
-            whole = job.attempts == 1 and job.status != "queued"
-            runs.append((job.started_at.timestamp() if whole else end_s - job.seconds, end_s))
-    total_s = reached_s = 0.0
-    for start_s, end_s in sorted(runs):
-        total_s += max(end_s - max(start_s, reached_s), 0.0)
-        reached_s = max(reached_s, end_s)
-    return total_s

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from history_db import pages
 from history_db.database import Row, insert, storable
 from history_db.tables import jobs, trials
+from tuner.ranges.records import config_from_json
 from tuner.records import Config, Origin, Status, Trial
 
 
@@ -37,8 +38,7 @@ def encode_config(config: Config) -> str:
 
 @lru_cache(maxsize=16384)
 def decode_config(text: str) -> Config:
-    fields = json.loads(text)
-    return Config.of(fields["family"], fields["knobs"])
+    return config_from_json(json.loads(text))
 
 
 def encode(job_pk: int, number: int, trial: Trial) -> dict[str, Any]:

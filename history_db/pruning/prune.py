@@ -109,7 +109,9 @@ def _is_spare(rules: Rules, cutoff: float) -> sa.ColumnElement[bool]:
         *(later.c[name] == models.c[name] for name in ("digest", "device_pk")),
         *(later.c[name] >= models.c[name] for name in ("max_trials", "max_seconds")),
     )
-    is_old = sa.and_(models.c.status.not_in(OPEN), models.c.finished_at <= cutoff)
+    own_job = jobs.alias("own_job")
+    is_awaited = sa.exists().where(own_job.c.id == models.c.id, own_job.c.status.in_(OPEN))  # by a range
+    is_old = sa.and_(models.c.status.not_in(OPEN), models.c.finished_at <= cutoff, ~is_awaited.correlate(models))
     is_chosen = models.c.device_pk.in_(_device_pks(rules))
     return sa.and_(is_old, is_chosen, sa.or_(models.c.status != "succeeded", superseded.correlate(models)))
 

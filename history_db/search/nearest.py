@@ -13,7 +13,7 @@ from history_db import devices
 from history_db.database import Query
 from history_db.tables import schedules, workloads
 from tuner.devices.distance import device_distance
-from tuner.ops import Workload, parse_workload
+from tuner.ops import Ranged, Workload, parse_workload
 from warmtune._runtime.device import Device
 
 MAX_GAPS = 32
@@ -51,7 +51,7 @@ class _Points:
 
 
 class NearestIndex:
-    """An in-memory index of the tuned workloads, which threads may share. Each query first reads the new schedules."""
+    """An in-memory index of the tuned points, which threads may share. Each query first reads the new schedules."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -128,9 +128,9 @@ class NearestIndex:
             self._saw(pk)
             if (workload_pk, device_pk) not in self._known:
                 self._known.add((workload_pk, device_pk))
-                workload = parse_workload(json.loads(key))
-                group = _Group(workload.group, workload.in_first_release, device_pk)
-                added.setdefault(group, {})[workload_pk] = workload.coordinates
+                if not isinstance(workload := parse_workload(json.loads(key)), Ranged):
+                    group = _Group(workload.group, workload.in_first_release, device_pk)
+                    added.setdefault(group, {})[workload_pk] = workload.coordinates
         for group, new in added.items():
             pks, matrix = np.array(list(new), np.int64), np.array(list(new.values()), np.float32)
             if old := self._points.get(group):

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from history_db import tables, workloads
 from history_db.database import Row
 from history_db.jobs import trials
-from history_db.search.nearest import NearestIndex
+from history_db.search.nearest import Near, NearestIndex
 from history_db.tables import jobs
 from tuner.ops import Workload
 from tuner.records import Trial
@@ -29,6 +29,17 @@ def load(
     """Return the nearest workloads, and the same workload on every device of this kind, however unlike it is."""
     ranked = index.nearest(connection, workload, device, NEIGHBOURS)
     chosen = ranked[:NEIGHBOURS] + [near for near in ranked[NEIGHBOURS:] if near.same_workload][:NEIGHBOURS]
+    return _with_trials(connection, chosen, but_job_pk)
+
+
+def of_points(connection: sa.Connection, job: Row, device: Device) -> tuple[Neighbour, ...]:
+    """Return the points of a range's job, with their trials."""
+    layers = sa.select(tables.layers.c.workload_pk).join(tables.models).where(tables.models.c.id == job.id)
+    chosen = [Near(workload_pk, job.device_pk, device, 0.0, True) for workload_pk in connection.scalars(layers)]
+    return _with_trials(connection, chosen, job.pk)
+
+
+def _with_trials(connection: sa.Connection, chosen: Sequence[Near], but_job_pk: int) -> tuple[Neighbour, ...]:
     if not chosen:
         return ()
     query = sa.select(

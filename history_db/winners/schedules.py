@@ -1,22 +1,26 @@
 """Schedules: stored winners, with their source and library. One is current for each workload, device and toolchain."""
 
+import functools
 import json
+import math
 import zlib
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, cast
 
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
 from history_db import pages
-from history_db.database import Now, Row, insert, lock, new_id
+from history_db.database import Now, Query, Row, insert, lock, new_id
 from history_db.devices import chosen
 from history_db.jobs import trials
 from history_db.tables import devices, libraries, outside_records, schedules, workloads
 from history_db.winners import label_search
 from history_db.workloads import decode
-from tuner.ops import Workload, WorkloadField
+from tuner.ops import Ranged, Workload, WorkloadField
+from tuner.ops.lib.ranged import outline
 from tuner.task import Winner
 from warmtune._runtime.signature import ALIGNMENT, Signature
 
@@ -35,7 +39,7 @@ class Schedule(BaseModel):
     device: str
     toolchain: str
     config: dict[str, Any]
-    latency_us: float
+    latency_us: float = Field(description="For a range, the geometric mean over its points.")
     workspace_bytes: int
     packed_bytes: int
     signature: Signature = Field(description="The arguments of the library's functions, and the alignment they need.")
@@ -77,9 +81,27 @@ _ON_DEVICE = _SELECT.where(schedules.c.device_pk == sa.bindparam("device_pk"))
 _CURRENT_BY_PK = _ON_DEVICE.where(IS_CURRENT, schedules.c.workload_pk == sa.bindparam("workload_pk"))
 _SERVED_BY_PKS = _SELECT.where(IS_SERVED, schedules.c.workload_pk.in_(sa.bindparam("pks", expanding=True)))
 _NAMED = workloads.alias("named")
-_NAMED_PKS = sa.select(_NAMED.c.pk).where(_NAMED.c.key.in_(sa.bindparam("keys", expanding=True)))
 _IS_LOGGED = sa.exists().where(outside_records.c.workload_pk == workloads.c.pk).label("is_logged")
-_SERVED_BY_KEYS = _ON_DEVICE.add_columns(_IS_LOGGED).where(IS_SERVED, schedules.c.workload_pk.in_(_NAMED_PKS))
+
+
+def _served_for(has_key: sa.ColumnElement[bool], has_outline: sa.ColumnElement[bool]) -> Query:
+    pks = sa.union_all(*(sa.select(_NAMED.c.pk).where(condition) for condition in (has_key, has_outline)))
+    return _ON_DEVICE.add_columns(_IS_LOGGED, workloads.c.outline).where(IS_SERVED, schedules.c.workload_pk.in_(pks))
+
+
+# A statement with lists is put together again on each use, which a single lookup has no time for.
+_SERVED_FOR_ONE = _served_for(*(_NAMED.c[name] == sa.bindparam(name) for name in ("key", "outline")))
+_SERVED_FOR_MANY = _served_for(*(_NAMED.c[name].in_(sa.bindparam(name, expanding=True)) for name in ("key", "outline")))
+
+
+class Served(NamedTuple):
+    """What is served for one workload."""
+
+    own: Schedule | None
+    is_logged: bool
+    """Whether another tuner has logged the workload, if it has a schedule of its own. It usually saves a query."""
+    range: Schedule | None
+    """That of the narrowest range that covers the workload. A pinned one goes first, and one with no library last."""
 
 
 def _schedule(row: Row) -> Schedule:
@@ -99,13 +121,34 @@ def get(connection: sa.Connection, schedule_id: str) -> Schedule | None:
     return _schedule(row) if row else None
 
 
-def exact(connection: sa.Connection, keys: Collection[str], device_pk: int) -> dict[str, tuple[Schedule, bool]]:
-    """Return, by workload key, the schedule that is served, and whether another tuner has logged the workload.
+def served_for(connection: sa.Connection, asked: Mapping[str, Workload], device_pk: int) -> dict[str, Served]:
+    """Return what is served for each workload. Both they and the answers go by their keys."""
+    outlines = {key: outline(workload) for key, workload in asked.items()}
+    if len(asked) == 1:
+        ((key, shared),) = outlines.items()
+        rows = connection.execute(_SERVED_FOR_ONE, {"key": key, "outline": shared, "device_pk": device_pk}).all()
+    else:
+        values = {"key": list(outlines), "outline": list(set(outlines.values())), "device_pk": device_pk}
+        rows = connection.execute(_SERVED_FOR_MANY, values).all()
+    by_key, ranges = {row.key: row for row in rows}, defaultdict(list)
+    for row in sorted((row for row in rows if row.outline), key=_preference):
+        ranges[row.outline].append(row)
+    schedule = functools.cache(lambda key: _schedule(by_key[key]))
 
-    The second usually saves a query.
-    """
-    rows = connection.execute(_SERVED_BY_KEYS, {"keys": list(keys), "device_pk": device_pk})
-    return {row.key: (_schedule(row), row.is_logged) for row in rows}
+    def find(key: str, workload: Workload) -> Served:
+        covering = next((row.key for row in ranges[outlines[key]] if _ranged(row).covers(workload)), None)
+        own, is_logged = (schedule(key), by_key[key].is_logged) if key in by_key else (None, False)
+        return Served(own, is_logged, schedule(covering) if covering else None)
+
+    return {key: find(key, workload) for key, workload in asked.items()}
+
+
+def _ranged(row: Row) -> Ranged:
+    return cast(Ranged, decode(row.key))
+
+
+def _preference(row: Row) -> tuple[object, ...]:
+    return row.alignment is None, not row.pinned, math.prod(span.max / span.min for span in _ranged(row).spans), row.pk
 
 
 def served(connection: sa.Connection, places: Collection[tuple[int, int]]) -> dict[tuple[int, int], Schedule]:

@@ -16,7 +16,8 @@ from history_db.winners.schedules import IS_CURRENT
 from history_db.workloads import decode
 from tuner.devices.limits import refusal
 from tuner.kernels import family_versions
-from tuner.ops import WorkloadField
+from tuner.ops import Ranged, Workload, WorkloadField
+from tuner.ranges import sizes
 
 
 class Stale(BaseModel):
@@ -36,7 +37,17 @@ def find(connection: sa.Connection, device: str | None, op: str | None) -> Itera
     wanted_ids = set(connection.scalars(sa.select(tables.devices.c.id).where(devices.chosen(device))))
     for target in devices.current(connection):
         if target.offered_at is not None and target.device.id in wanted_ids:
-            yield from _on_device(connection, target, op)
+            yield from _without_points_of_ranges(_on_device(connection, target, op))
+
+
+def _without_points_of_ranges(found: Iterator[Stale]) -> Iterator[Stale]:
+    """Leave out the workloads that the job of a stale range will search. Ranges must come first."""
+    searched: set[Workload] = set()
+    for stale in found:
+        if isinstance(ranged := stale.workload, Ranged):
+            searched.update(map(ranged.at, sizes.points(ranged)))
+        if stale.workload not in searched:
+            yield stale
 
 
 def _on_device(connection: sa.Connection, target: StoredDevice, op: str | None) -> Iterator[Stale]:
@@ -48,7 +59,8 @@ def _on_device(connection: sa.Connection, target: StoredDevice, op: str | None) 
     is_search = sa.and_(jobs.c.workload_pk == workloads.c.pk, jobs.c.device_pk == target.pk, jobs.c.repeat_of.is_(None))
     query = sa.select(workloads.c.key, is_served.label("is_served"), jobs.c.status, jobs.c.families)
     query = query.select_from(workloads.outerjoin(jobs, is_search)).where(was_tuned, ~is_pinned)
-    rows = connection.execute(pages.matching(query, (workloads.c.op, op)).order_by(workloads.c.pk.desc())).all()
+    ranges_first = query.order_by(workloads.c.outline.is_(None), workloads.c.pk.desc())
+    rows = connection.execute(pages.matching(ranges_first, (workloads.c.op, op))).all()
     for key, group in itertools.groupby(rows, lambda row: row.key):
         searches, workload = list(group), decode(key)
         if any(job.status in OPEN for job in searches) or refusal(target.device, workload):

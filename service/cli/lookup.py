@@ -46,4 +46,6 @@ def _describe(answer: dict[str, Any]) -> str:
     if answer["match"] == "exact":
         logged = (f"; {o['tuner']} logged {o['latency_us']:,.2f} µs on {o['device']}" for o in answer["outside"])
         return found + "".join(logged)
+    if covering := answer.get("range"):
+        return f"served by the range {covering['label']} on {covering['device']}, schedule {covering['id']}"
     return f"not tuned; the nearest, at distance {answer['distance']:.2f}, is {schedule['label']}: {found}"

@@ -16,7 +16,7 @@ from service.jobs.devices import resolve
 from service.jobs.requests import LookupRequest, LookupsRequest
 from service.problems import ProblemError, bad_field, not_found
 from tuner.devices.limits import refusal
-from tuner.ops import Workload
+from tuner.ops import Ranged, Workload
 
 
 class Match(BaseModel):
@@ -24,6 +24,7 @@ class Match(BaseModel):
     distance: float = Field(description="0 for an exact match; about 1 for each doubling of a size that matters.")
     schedule: Schedule = Field(description="For `nearest`, the neighbour's own: its library is for its workload only.")
     outside: list[OutsideFigure] = Field(description="What other tuners logged for the workload that was asked for.")
+    range: Schedule | None = Field(default=None, description="The schedule of a tuned range that covers the workload.")
 
 
 class Matches(BaseModel):
@@ -44,7 +45,7 @@ def lookup_many(service: Service, request: LookupsRequest) -> Matches:
 
 
 def _look_up(service: Service, workloads: Sequence[Workload], device: str) -> tuple[StoredDevice, list[Match | None]]:
-    """Return the device that was meant and each workload's match, and count those that have no winner as wanted."""
+    """Return the device that was meant and each workload's match, and count those that no winner serves as wanted."""
 
     def read(connection: sa.Connection) -> tuple[StoredDevice, list[Match | None]]:
         target = resolve(connection, device, imported_too=True)
@@ -52,7 +53,7 @@ def _look_up(service: Service, workloads: Sequence[Workload], device: str) -> tu
 
     target, matches = service.database.glance(read)
     for workload, match in zip(workloads, matches, strict=True):
-        if (match is None or match.match != "exact") and refusal(target.device, workload) is None:
+        if not (match and (match.match == "exact" or match.range)) and refusal(target.device, workload) is None:
             service.misses.count(workload, target.device.id)
     return target, matches
 
@@ -61,18 +62,20 @@ def _matches(
     service: Service, connection: sa.Connection, workloads: Sequence[Workload], target: StoredDevice
 ) -> list[Match | None]:
     keys = [workload.key for workload in workloads]
-    winners = schedules.exact(connection, set(keys), target.pk)
-    missed = {key: workload for key, workload in zip(keys, workloads, strict=True) if key not in winners}
+    asked = dict(zip(keys, workloads, strict=True))
+    served = schedules.served_for(connection, asked, target.pk)
+    missed = {key: workload for key, workload in asked.items() if served[key].own is None}
     neighbours = _neighbours(service, connection, missed, target) if missed else {}
-    logged = outside.logged_among(connection, missed) | {key for key, (_, is_logged) in winners.items() if is_logged}
+    logged = outside.logged_among(connection, missed) | {key for key, found in served.items() if found.is_logged}
 
     def match(key: str, workload: Workload) -> Match | None:
+        own, _, covering = served[key]
         figures = outside.figures(connection, workload) if key in logged else []
-        if key in winners:
-            return Match(match="exact", distance=0.0, schedule=winners[key][0], outside=figures)
+        if own:
+            return Match(match="exact", distance=0.0, schedule=own, outside=figures, range=covering)
         if key in neighbours:
             distance, schedule = neighbours[key]
-            return Match(match="nearest", distance=distance, schedule=schedule, outside=figures)
+            return Match(match="nearest", distance=distance, schedule=schedule, outside=figures, range=covering)
         return None
 
     return list(map(match, keys, workloads))
@@ -102,6 +105,12 @@ def _named(connection: sa.Connection, workload: Workload, schedule_id: str) -> M
     schedule = schedules.get(connection, schedule_id)
     if schedule is None:
         raise not_found("schedule", schedule_id)
+    figures = outside.figures(connection, workload)
+    if isinstance(schedule.workload, Ranged) and schedule.workload.covers(workload):
+        is_own = schedule.workload == workload
+        return Match(
+            match="exact" if is_own else "nearest", distance=0.0, schedule=schedule, outside=figures, range=schedule
+        )
     if schedule.workload != workload:
         raise bad_field("schedule", f"{schedule_id} is for {schedule.label}, not for {workload.label}")
-    return Match(match="exact", distance=0.0, schedule=schedule, outside=outside.figures(connection, workload))
+    return Match(match="exact", distance=0.0, schedule=schedule, outside=figures)

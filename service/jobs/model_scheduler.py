@@ -1,25 +1,55 @@
 """Starts a model's jobs. When one ends, the same transaction starts the next ones or ends the model.
 
+A range's points are a model too. Its end releases the range's job, which has the same id.
+
 No process is in charge of a model, so a model survives the death of any worker or API process, as its jobs do.
 """
+
+from collections.abc import Mapping
+from typing import Any
 
 import sqlalchemy as sa
 
 from history_db import devices, workloads
+from history_db.devices import StoredDevice
 from history_db.jobs import lifecycle, models
 from history_db.jobs.jobs import OPEN
 from history_db.jobs.lifecycle import JobRow
-from history_db.jobs.models import Layer, ModelRow
+from history_db.jobs.models import Layer, Model, ModelRow
+from history_db.jobs.repeats import Repeat
 from service.context import Service
-from service.jobs.requests import MAX_SECONDS, MAX_TRIALS
+from service.jobs.requests import MAX_SECONDS, MAX_SEED, MAX_TRIALS
+from tuner.kernels import family_versions
 from tuner.models.budget import Standing, next_searches
+from tuner.ops import Workload
 from tuner.records import Budget
+
+_ANY_SEARCH = Budget(max_trials=1, max_seconds=1e-6)
+_SEARCH_OPTIONS: dict[str, Any] = {"strategy": "xgboost", "history": True, "seed": 0, "priority": 0}
+"""Those of a model's jobs. A range's points take its job's instead."""
 
 
 def job_ended(service: Service, connection: sa.Connection, job: JobRow) -> None:
     model = models.owner(connection, job.pk)
     if model is not None and model.status in OPEN:
         advance(service, connection, model)
+
+
+def stored_answers(
+    connection: sa.Connection, workload_pks: Mapping[Workload, int], target: StoredDevice, token_pk: int | None
+) -> list[Repeat]:
+    """Return a repeat for each workload that has a winner.
+
+    Any stored winner serves at first. If its search was cut short, the model's spare time may go to a longer one.
+    """
+    common = {"device_pk": target.pk, "token_pk": token_pk, **vars(_ANY_SEARCH)}
+    common |= _SEARCH_OPTIONS
+    found = []
+    for workload, pk in workload_pks.items():
+        families = family_versions(workload, target.device)
+        if covering := lifecycle.covering(connection, pk, target.pk, Budget(1, 0.0), families):
+            found.append(Repeat(common | {"workload_pk": pk}, *covering))
+    return found
 
 
 def advance(service: Service, connection: sa.Connection, row: ModelRow) -> None:
@@ -34,6 +64,8 @@ def advance(service: Service, connection: sa.Connection, row: ModelRow) -> None:
     left = Budget(max(row.max_trials - model.trials - promised, 0), max(row.max_seconds - model.seconds, 0.0))
     lanes = max(target.workers, 1) * service.settings.slots(target.device.kind)
     searches = next_searches(standings, target.device, left, lanes, refine=not models.was_tuned_before(connection, row))
+    ranged = lifecycle.find(connection, id=row.id)
+    options = {name: getattr(ranged, name, default) for name, default in _SEARCH_OPTIONS.items()}
 
     for position, budget in searches:
         job = lifecycle.add(
@@ -41,9 +73,7 @@ def advance(service: Service, connection: sa.Connection, row: ModelRow) -> None:
             workload_pk=workloads.ensure(connection, model.layers[position].workload),
             device_pk=target.pk,
             token_pk=row.token_pk,
-            strategy="xgboost",
-            history=True,
-            seed=standings[position].searches,
+            **options | {"seed": min(options["seed"] + standings[position].searches, MAX_SEED)},
             max_trials=min(budget.max_trials, MAX_TRIALS),
             max_seconds=min(budget.max_seconds, MAX_SECONDS),
         )
@@ -52,6 +82,19 @@ def advance(service: Service, connection: sa.Connection, row: ModelRow) -> None:
     if not searches and not running:
         error = _failure(model.layers)
         models.end(connection, row, "failed" if error else "succeeded", error)
+        if ranged is not None:
+            _release(service, connection, model, error)
+
+
+def _release(service: Service, connection: sa.Connection, points: Model, error: str | None) -> None:
+    """Queue a range's job, or fail it if one of its points has no kernel. It has no control, and is in no model."""
+    if job := lifecycle.find(connection, id=points.id, held=True, locked=True):
+        if error:
+            lifecycle.end(connection, job, "failed", error)
+        else:
+            lifecycle.change(connection, job, held=False)
+            # It goes before the jobs that have not begun, since most of its work is done.
+            service.queue.enqueue(connection, points.device, "job", job.id, job.priority, resumed=True)
 
 
 def _standing(layer: Layer, cut_short_at: Budget | None) -> Standing:

@@ -13,6 +13,7 @@ MAX_BATCH = 1000
 MAX_FIELDS = 100
 MAX_LAYERS = 1000
 MAX_PRIORITY = 100
+MAX_SEED = 2**53
 MAX_TRIALS = 1_000_000
 MAX_SECONDS = 7 * 86400
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
@@ -71,7 +72,7 @@ class SearchOptions(Request):
     strategy: StrategyName = "xgboost"
     history: StrictBool = Field(default=True, description="False searches from nothing, as a control.")
     budget: BudgetRequest = BudgetRequest()
-    seed: Annotated[int, Field(ge=0, le=2**53), Number] = 0
+    seed: Annotated[int, Field(ge=0, le=MAX_SEED), Number] = 0
     force: StrictBool = Field(default=False, description="Search even if the store has the answer.")
     compare: StrictBool = Field(default=False, description="Afterwards run a control, to measure the time saved.")
     priority: Priority = 0

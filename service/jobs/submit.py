@@ -14,12 +14,13 @@ from history_db.jobs.jobs import Job
 from history_db.jobs.lifecycle import JobRow
 from history_db.tokens import Token, owner_name
 from service.context import Service
-from service.jobs import transitions
+from service.jobs import ranges, transitions
 from service.jobs.devices import resolve
 from service.jobs.requests import JobRequest, JobsRequest
 from service.problems import ProblemError, bad_field
 from tuner.devices.limits import refusal
 from tuner.kernels import family_versions
+from tuner.ops import Ranged
 from tuner.records import Budget
 
 _RETRY = {"Retry-After": "5"}
@@ -75,6 +76,8 @@ def _admit(service: Service, connection: sa.Connection, request: JobRequest, tok
         raise bad_field("workload", reason)
     if request.compare and not request.history:
         raise bad_field("compare", "a job without history is itself a control; leave out one of the two")
+    if request.compare and isinstance(request.workload, Ranged):
+        raise bad_field("compare", "a range has no control, since its points are separate searches")
     request = request.model_copy(update={"device": target.device.id})
 
     if joined := lifecycle.find(connection, open_key=_digest(request), locked=True):
@@ -84,7 +87,10 @@ def _admit(service: Service, connection: sa.Connection, request: JobRequest, tok
         return joined
     columns = _columns(connection, request, target, token.pk if token else None)
     job = _repeat(connection, request, target, columns) if request.history and not request.force else None
-    if job is None:
+    if job is None and isinstance(request.workload, Ranged):
+        job = lifecycle.add(connection, **columns, open_key=_digest(request), held=True)
+        job = ranges.start(service, connection, job, request, target)
+    elif job is None:
         job = lifecycle.add(connection, **columns, open_key=_digest(request))
         transitions.enqueue(service, connection, job)
     if request.compare:

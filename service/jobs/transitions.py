@@ -3,9 +3,10 @@
 import sqlalchemy as sa
 
 from history_db import tables, workers
-from history_db.jobs import lifecycle, requesters
+from history_db.jobs import lifecycle, models, requesters
 from history_db.jobs.jobs import JobStatus
 from history_db.jobs.lifecycle import JobRow
+from history_db.jobs.models import ModelRow
 from history_db.tables import devices
 from history_db.tokens import Token
 from history_db.winners import rebuilds
@@ -48,6 +49,7 @@ def cancel(service: Service, job_id: str, token: Token | None = None) -> None:
         job = lifecycle.find(connection, id=job_id, locked=True)
         if job is None:
             raise not_found("job", job_id)
+        points = models.find(connection, id=job_id)
         if not sharing.cancel_request(connection, tables.jobs, job, token):
             if job.control_id and (control := lifecycle.find(connection, id=job.control_id, held=True, locked=True)):
                 requesters.withdraw(connection, tables.jobs, control, token)
@@ -56,6 +58,25 @@ def cancel(service: Service, job_id: str, token: Token | None = None) -> None:
         else:
             schedule_pk = rebuilds.keep_fastest_trial(connection, job)
             end(service, connection, job, "cancelled", stop_reason="cancelled", schedule_pk=schedule_pk)
+    # A point that is ending locks the points' model and then this job, so the model is changed in a later transaction.
+    if points is not None:
+        with service.database.write() as connection:
+            owner = lifecycle.find(connection, id=job_id) or job
+            if models.find(connection, pk=points.pk, status="queued", locked=True):
+                models.hand_over(connection, points, owner.token_pk)
+                if owner.status == "cancelled":
+                    models.end(connection, points, "cancelled")
+        cancel_children(service, points)
+
+
+def cancel_children(service: Service, model: ModelRow) -> None:
+    """After a cancel, give the model's open jobs to its owner, and cancel them if the model itself is cancelled."""
+    # A job that is ending locks its own row and then the model's, so jobs are changed after the model's lock is freed.
+    with service.database.write() as connection:
+        job_ids = models.hand_over_open_jobs(connection, model)
+        cancelled = models.find(connection, pk=model.pk, status="cancelled")
+    for job_id in job_ids if cancelled else ():
+        cancel(service, job_id)
 
 
 def hand_back(service: Service, worker_id: str) -> None:

@@ -29,6 +29,8 @@ _INVISIBLE = str.maketrans("\xa0\u202f\u2009", "   ", "\ufeff\u200b\x1a")
 _JOINTS = re.compile(r"[\s_-]+")
 _SPACED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:[ '\u2019]\d{3})+(?:[.,]0+)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:(?:,\d{3})+(?:\.0+)?|(?:\.\d{3})+(?:,0+)?)")
+_RANGE = re.compile(r"(?P<min>.+?)\s*(?:\.{2,3}|…)\s*(?P<max>.+)")
+"""A spreadsheet may turn the dots into an ellipsis."""
 _DECIMAL = re.compile(r"[+-]?\d+(?:[.,](\d*))?(?:e([+-]?\d{1,2}))?")
 
 
@@ -100,6 +102,8 @@ def value_from_text(name: str, text: str, decimal_comma: bool = False) -> Any:
     text = re.sub(r"""^="(.*)"$|^'(.*?)'?$""", lambda found: found[1] or found[2] or "", text.lower()).strip()
     if text in _NOTHING:
         return None
+    if kind == "size" and (ends := _RANGE.fullmatch(text)):
+        return {end: whole_number(number, decimal_comma) for end, number in ends.groupdict().items()}
     if kind == "size":
         return whole_number(text, decimal_comma)
     if kind == "sizes":

@@ -19,7 +19,7 @@ from service.logs import log
 from service.worker.recorder import Recorder
 from service.worker.retries import retry_db, retry_transaction
 from tuner.kernels import family_versions
-from tuner.ops import Workload
+from tuner.ops import Ranged, Workload
 from tuner.records import Config, Trial
 from tuner.task import Neighbour, Result, Task, Winner
 from warmtune._runtime.device import Device
@@ -106,7 +106,9 @@ def load_task(context: WorkerContext, connection: sa.Connection, job: JobRow) ->
     asked = jobs.several(connection, [job.id])[0]
     rivals = schedules.rivals(connection, job.workload_pk, job.device_pk)
     near: tuple[Neighbour, ...] = ()
-    if job.history:
+    if isinstance(asked.workload, Ranged):
+        near = neighbours.of_points(connection, job, context.device)
+    elif job.history:
         near = neighbours.load(connection, context.service.index, asked.workload, context.device, but_job_pk=job.pk)
         near += outside.neighbours(connection, asked.workload, context.device)
     task = Task(
@@ -145,8 +147,9 @@ def _finish(
     if result.winner is None:
         return transitions.end(service, connection, job, "failed", _why(trials.of_job(connection, job.pk)), **outcome)
     job = transitions.end(service, connection, job, "succeeded", **outcome)
-    winners = savings.Winners(None if result.disturbed else result.winner.latency_us, retimed_us)
-    savings.settle(connection, service.index, job, task.workload, context.device, winners)
+    if not isinstance(task.workload, Ranged):  # A range's savings are those of its points.
+        winners = savings.Winners(None if result.disturbed else result.winner.latency_us, retimed_us)
+        savings.settle(connection, service.index, job, task.workload, context.device, winners)
     return job
 
 

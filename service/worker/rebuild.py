@@ -9,7 +9,7 @@ from history_db.winners import rebuilds, schedules
 from service.logs import log
 from service.worker.job import WorkerContext
 from service.worker.retries import retry_transaction
-from tuner.records import Config
+from tuner.ranges.records import config_from_json
 from tuner.search.final_selection import AbandonedError
 
 POLL_S = 0.5
@@ -53,7 +53,7 @@ def rebuild(context: WorkerContext, schedule_id: str, idle: Callable[[], bool]) 
     if schedule is None or schedule.has_library:
         return
     try:
-        winner = context.tuner().rebuild(schedule.workload, Config.of(**schedule.config), lambda: not idle())
+        winner = context.tuner().rebuild(schedule.workload, config_from_json(schedule.config), lambda: not idle())
     except AbandonedError:
         return
     except Exception as error:

@@ -127,7 +127,7 @@ def test_a_bad_file_changes_nothing_and_is_refused_with_its_line_and_cause(empty
         (text[:-40], f"line {len(lines) - 1}: not valid JSON, or cut short"),
         ("".join(lines[:-2] + lines[-1:]), "records were written"),
         (text + text, "more after the last record"),
-        (text.replace('"version":1', '"version":3'), "version 3"),
+        (text.replace('"version":1', '"version":4'), "version 4"),
         (text.replace('"standing"', '"library":"f0VMRg==","standing"'), "schedule.library: unknown field"),
         (text.replace('"type":"outside","workload":1', '"type":"outside","workload":99'), "refers to workload 99"),
         (text.replace('"target":"cuda', '"target":"\\u0000'), "outside.target"),

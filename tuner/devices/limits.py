@@ -3,6 +3,7 @@
 from tuner.ops import Workload
 from tuner.ops.lib.linear import Linear
 from tuner.ops.lib.product import Product
+from tuner.ops.lib.ranged import largest_point
 from warmtune._runtime.device import Device
 
 MAX_TENSOR_ELEMENTS = 2**31 - 2**20
@@ -11,6 +12,7 @@ MAX_TENSOR_ELEMENTS = 2**31 - 2**20
 
 def refusal(device: Device, workload: Workload) -> str | None:
     """Why the workload cannot be tuned on the device, or None if it can."""
+    workload = largest_point(workload)
     if workload.nbytes > device.memory_bytes:
         return f"its tensors need {workload.nbytes:,} bytes, and {device.id} has {device.memory_bytes:,}"
     for tensor in workload.tensors:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from tuner.execution.compiling import cache
-from tuner.execution.compiling.messages import Build, Order, Setup
+from tuner.execution.compiling.messages import Build, Order, OwnOrder, Setup
 from tuner.execution.compiling.pool import CompilePool
 from tuner.execution.compiling.shares import Shares
 from tuner.execution.measuring.measurer import Measurer
@@ -59,7 +59,7 @@ class DevicePools:
         self.pool.wait_ready()
         self.measurer.wait_ready()
 
-    def compile(self, order: Order, *, urgent: bool) -> Future[Build]:
+    def compile(self, order: Order | OwnOrder, *, urgent: bool) -> Future[Build]:
         future = self.pool.submit(order, urgent=urgent)
         if next(self._orders) % _ORDERS_PER_TRIM == 0:
             future.add_done_callback(lambda _: cache.trim(self.binaries, cache.DEFAULT_CAP_BYTES))

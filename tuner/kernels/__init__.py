@@ -5,7 +5,7 @@ import importlib
 import pkgutil
 
 from tuner.kernels.family import Family
-from tuner.ops import Workload
+from tuner.ops import Ranged, Workload
 from warmtune._runtime.device import Device
 
 
@@ -19,6 +19,10 @@ def families(kind: str) -> dict[str, Family]:
 
 
 def family_versions(workload: Workload, device: Device) -> dict[str, int]:
-    """The version of each family that serves the workload on the device."""
-    every = families(device.kind)
-    return {name: family.version for name, family in every.items() if family.planner_for(workload, device)}
+    """The version of each family that serves the workload on the device, or some corner of its ranges."""
+    points = list(workload.corners()) if isinstance(workload, Ranged) else [workload]
+    return {
+        name: family.version
+        for name, family in families(device.kind).items()
+        if any(family.planner_for(point, device) for point in points)
+    }

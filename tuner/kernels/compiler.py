@@ -2,7 +2,7 @@
 
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -26,13 +26,13 @@ def compile_kernel(kernel: PlannedKernel, *, generic: bool, path: Path) -> str:
         raise RuntimeError("TVM's CUDA runtime did not load: it needs the NVIDIA driver and warmtune's `cuda` extra")
     program = write_program(kernel, generic=generic)
     module = build_module(program, kernel.device)
-    module.export_library(path, fcompile=_link, fpack_imports=_pack_imports)
+    module.export_library(path, fcompile=link, fpack_imports=_pack_imports)
     return str(module.imports[0].inspect_source("cuda") if on_gpu else program.script())
 
 
-def write_program(kernel: PlannedKernel, *, generic: bool) -> Any:
-    """The kernel's TIR module. A generic one takes flat tensors, and its runtime parameters after them."""
-    generic = generic and kernel.family.generic
+def write_program(kernel: PlannedKernel, *, generic: bool, constants: Mapping[str, int] | None = None) -> Any:
+    """The kernel's TIR module. A generic one takes flat tensors, then its runtime parameters but the `constants`."""
+    generic = generic and (kernel.family.generic or constants is not None)
 
     def parameters(arguments: Sequence[Argument]) -> dict[str, Any]:
         """Declare a function's buffers, with the names that the family knows and the shapes that the caller passes."""
@@ -50,9 +50,12 @@ def write_program(kernel: PlannedKernel, *, generic: bool) -> Any:
     functions = {"main": parameters(signature.main)}
     if signature.prepare:
         functions["prepare"] = parameters(signature.prepare)
-    sizes = {name: tirx.Var(name, "int32") if generic else size for name, size in kernel.runtime_params.items()}
+    passed = {
+        name: tirx.Var(name, "int32") for name in kernel.runtime_params if generic and name not in (constants or ())
+    }
+    sizes = kernel.runtime_params | passed
     offsets = {name: sizes.get(f"{name}_packed_at", 0) for name in kernel.packed_offsets}
-    program = Program(functions, list(sizes.values()) if generic else [], offsets, kernel.device.sm)
+    program = Program(functions, list(passed.values()), offsets, kernel.device.sm)
     kernel.family.emit(program, kernel.plan.static_params, SimpleNamespace(**sizes))
     if not kernel.plan.packed_bytes:
         for name in offsets:
@@ -110,7 +113,7 @@ def _pack_imports(module: Any, _system_library: bool, prefix: str, folder: str) 
     return path
 
 
-def _link(output: str, objects: list[str]) -> None:
+def link(output: str, objects: list[str]) -> None:
     linker = next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
     if linker is None:
         raise RuntimeError("no C compiler (cc, gcc or clang) is on PATH, and one is needed to link kernels")

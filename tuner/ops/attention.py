@@ -12,7 +12,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from tuner.arrays import Array
 from tuner.ops.lib.distance import type_coordinate
 from tuner.ops.lib.draws import Between, Permutation, Uniform, random_size
-from tuner.ops.lib.fields import FloatType, Number, Size, UpperCase
+from tuner.ops.lib.fields import FloatType, Number, Size, Traceable, UpperCase
 from tuner.ops.lib.sampling import Answers, Block, Sampler
 from tuner.ops.lib.workload import Features, Input, Workload
 from warmtune._runtime.dtypes import DTYPES, size_in_bytes
@@ -26,7 +26,7 @@ _WIDEST_TILE = 256
 _SAMPLED_ELEMENTS = 2**21
 """About how many elements of k the reference reads for a sample."""
 
-Length = Annotated[int, Field(ge=1, le=MAX_LENGTH), Number]
+Length = Annotated[int, Field(ge=1, le=MAX_LENGTH), Number, Traceable]
 
 
 class Placement(NamedTuple):
@@ -76,6 +76,8 @@ class Attention(Workload):
     joint_qkv: bool = Field(default=False, description="q, k and v are the heads of one BSHD tensor")
 
     examples = ({"op": "attention", "heads": 12, "q_len": 512, "head_dim": 64},)
+    default_sizes: ClassVar = {"kv_len": "q_len"}
+    follows_sizes = ("window", "mask")
 
     @field_validator("kv_heads", "kv_len", mode="before")
     @classmethod
@@ -125,6 +127,20 @@ class Attention(Workload):
         ):
             raise ValueError("it needs the layout BSHD, a kv_len equal to q_len, and no page_size")
         return joint
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> dict[str, Any]:
+        """The mask's axes follow the batch and the queries, unless they are broadcast."""
+        fields = super().with_sizes(sizes)
+        axes = zip(self.mask or (), ("batch", "heads", "q_len"), strict=False)
+        return fields | {"mask": tuple(fields[name] if size > 1 else 1 for size, name in axes) or None}
+
+    def step_of(self, name: str) -> int:
+        return (self.page_size or 1) if name == "kv_len" else 1
+
+    def why_not_ranged(self, name: str) -> str | None:
+        if self.step_of(name) > 1 and not (self.mask or self.kv_lengths):
+            return "with pages, a range needs kv_lengths, since the page table does not tell the number of keys"
+        return None
 
     @property
     def softmax_scale(self) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeVar
 
 from warmtune._runtime.dtypes import size_in_bytes
@@ -46,6 +46,35 @@ class Argument(Tensor):
 
 
 @dataclass(frozen=True)
+class RangedAxis:
+    """An axis of an argument whose extent is a ranged size divided by `step`, rounded up."""
+
+    argument: str
+    axis: int
+    step: int
+
+
+@dataclass(frozen=True)
+class SizeRange:
+    """A size that a library takes from its arguments' shapes. The first of its axes tells it most exactly."""
+
+    name: str
+    min: int
+    max: int
+    axes: tuple[RangedAxis, ...]
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        axes = tuple(RangedAxis(each["argument"], each["axis"], each["step"]) for each in fields["axes"])
+        return cls(fields["name"], fields["min"], fields["max"], axes)
+
+    def size_for(self, extent: int) -> int:
+        """Give the size that this extent of the first axis means. It may lie outside the range."""
+        step = self.axes[0].step
+        return self.max if step > 1 and extent == (self.max + step - 1) // step else extent * step
+
+
+@dataclass(frozen=True)
 class Signature:
     """The arguments of a library's functions, in order.
 
@@ -58,12 +87,23 @@ class Signature:
     inputs: tuple[str, ...]
     """The names of all the operator's inputs, constant or not, in the order in which a caller gives them."""
     alignment: int
+    ranges: tuple[SizeRange, ...] = ()
+    """The sizes that may differ from call to call. The arguments' shapes are those at the end of each range."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         """Read the `signature` of a schedule. Fields that a newer service adds are passed over."""
         main, prepare = (tuple(map(Argument.from_json, fields[function])) for function in ("main", "prepare"))
-        return cls(main, prepare, tuple(fields["inputs"]), fields["alignment"])
+        ranges = tuple(map(SizeRange.from_json, fields.get("ranges", ())))
+        return cls(main, prepare, tuple(fields["inputs"]), fields["alignment"], ranges)
+
+    def at(self, sizes: Sequence[int]) -> Self:
+        """Give the signature of one call, which has a size for each range."""
+        shapes = {argument.name: list(argument.shape) for argument in self.main}
+        for ranged, size in zip(self.ranges, sizes, strict=True):
+            for each in ranged.axes:
+                shapes[each.argument][each.axis] = (size + each.step - 1) // each.step
+        return replace(self, main=tuple(replace(each, shape=tuple(shapes[each.name])) for each in self.main), ranges=())
 
     def __getitem__(self, name: str) -> Argument:
         return {argument.name: argument for argument in (*self.main, *self.prepare)}[name]

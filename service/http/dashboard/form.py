@@ -23,6 +23,7 @@ from service.reader.fields import value_from_text, whole_number
 from service.reader.text import InputError
 from service.workload_fields import FIELDS, Kind, WorkloadFieldInfo
 from tuner.ops import OPERATORS, Workload, parse_workload
+from tuner.ops.lib.fields import RANGED_FIELDS
 
 _SWITCHES = ("history", "compare", "force")
 _WHOLE_NUMBERS = ("max_trials", "seed", "priority")
@@ -66,6 +67,7 @@ def _show(
     with service.database.read() as connection:
         offered = [entry for entry in devices.current(connection) if entry.offered_at is not None]
     choices = {"ops": OPS, "strategies": STRATEGIES, "offered": offered, "workload_fields": _in_form_order()}
+    choices["ranged_ops"] = [op for op in OPS if any(op in FIELDS[name].ops for name in RANGED_FIELDS)]
     return render(
         request, "form.html", status, fields=fields, errors=errors, budget=BudgetRequest(), form_id=new_id(), **choices
     )
@@ -122,6 +124,8 @@ def _spelled(workload: Workload) -> dict[str, str]:
         joint = "+" if FIELDS[name].kind == "words" else "," if name == "padding" else "x"
         if FIELDS[name].kind == "json":
             fields[name] = "\n".join(value) if name == "define" else json.dumps(value)
+        elif isinstance(value, dict):
+            fields[name] = "{min}..{max}".format_map(value)
         elif isinstance(value, tuple):
             is_plain = all(str(item).isalnum() and item != "x" for item in value)
             fields[name] = (joint if is_plain else ", ").join(map(str, value))

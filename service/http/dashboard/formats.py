@@ -72,9 +72,13 @@ def settings(values: dict[str, Any]) -> str:
     return " ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
 
 
+def sizes_text(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name}\N{NO-BREAK SPACE}{value:,}" for name, value in sizes.items())
+
+
 def large_count(value: float) -> str:
     return f"{value:,.0f}" if value < 1e9 else f"{value:.1e}"
 
 
 _FORMATS = (number, count, large_count, plural, latency, duration, percent, size, moment, age, knobs, settings)
-FILTERS = {each.__name__: each for each in _FORMATS}
+FILTERS = {each.__name__: each for each in (*_FORMATS, sizes_text)}

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 import sqlalchemy as sa
 from fastapi import APIRouter, Query, Request, Response
 
-from history_db.jobs import jobs, queue_order, trial_summary
+from history_db.jobs import jobs, models, queue_order, trial_summary
 from history_db.jobs.jobs import Job, JobStatus, Seed
 from history_db.jobs.trials import StoredTrial
 from history_db.pages import Page
@@ -16,12 +16,13 @@ from history_db.winners import schedules
 from history_db.winners.schedules import Schedule
 from service.http.api.jobs import cancel_job, get_job, list_trials
 from service.http.api.parameters import MAX_PAGE, Caller, TheService
-from service.http.dashboard import spreadsheet
+from service.http.dashboard import ranges, spreadsheet
 from service.http.dashboard.formats import knobs
 from service.http.dashboard.parameters import OPS, ROWS, STRATEGIES, ListFilters, devices_by_id
 from service.http.dashboard.rendering import PageRoute, render
 from service.http.dashboard.roofline import speed
 from service.http.prefix import see_other
+from tuner.ops import Ranged
 from tuner.records import StrategyName
 
 QUEUE_SHOWN = 12
@@ -79,6 +80,10 @@ def job_page(id: str, request: Request, service: TheService, token: Caller) -> R
             "job.html",
             job=job,
             twin=twin,
+            is_range=isinstance(job.workload, Ranged),
+            points=models.get(connection, job.id),
+            curve=job.best
+            and ranges.latency_against_size(connection, job.workload, job.best.config, devices[job.device]),
             devices=devices,
             speed=speed(job.workload, devices[job.device], job.best.latency_us if job.best else job.fastest_us),
             progress=_progress(connection, job, twin),

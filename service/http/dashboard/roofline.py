@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from service.http.dashboard.formats import quantity
 from tuner.devices.roofline import floor_us, peak_tflops
-from tuner.ops import Workload
+from tuner.ops import Ranged, Workload
 from warmtune._runtime.device import Device
 
 _MEMORY_BOUND_INTENSITY = 2.0
@@ -64,4 +64,5 @@ class Speed:
 
 
 def speed(workload: Workload, device: Device, latency_us: float | None) -> Speed | None:
-    return Speed(workload, device, latency_us) if latency_us else None
+    """A range has none, since its latency is a mean over many sizes."""
+    return Speed(workload, device, latency_us) if latency_us and not isinstance(workload, Ranged) else None

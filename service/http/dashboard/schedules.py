@@ -16,7 +16,7 @@ from history_db.winners import rebuilds, schedules
 from history_db.winners.schedules import Schedule, Standing
 from service.http.api.parameters import MAX_PAGE, Caller, TheService
 from service.http.api.schedules import get_schedule, pin_schedule, unpin_schedule
-from service.http.dashboard import snippets, spreadsheet
+from service.http.dashboard import ranges, snippets, spreadsheet
 from service.http.dashboard.parameters import OPS, ROWS, ListFilters, devices_by_id
 from service.http.dashboard.rendering import PageRoute, render
 from service.http.dashboard.roofline import Speed, speed
@@ -89,6 +89,7 @@ def schedule_page(id: str, request: Request, service: TheService, token: Caller)
         searches = jobs.page(connection, 10, **same).items
         logged = outside.figures(connection, schedule.workload)
         peers = schedules.page(connection, PEERS, device=schedule.device, dtype=schedule.workload.dtype).items
+        curve = ranges.latency_against_size(connection, schedule.workload, schedule.config, devices[schedule.device])
     own, server = _speed(schedule, devices), str(request.base_url).rstrip("/")
     return render(
         request,
@@ -96,6 +97,7 @@ def schedule_page(id: str, request: Request, service: TheService, token: Caller)
         schedule=schedule,
         devices=devices,
         speed=own,
+        curve=curve,
         roofline=own and _roofline(own, [peer for peer in peers if peer.id != id]),
         source=source[:SOURCE_SHOWN].decode(errors="replace"),
         source_bytes=len(source),

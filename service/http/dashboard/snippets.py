@@ -34,6 +34,7 @@ def client_program(schedule: Schedule, server: str, *, with_token: bool) -> str:
         *(["# Set the environment variable WARMTUNE_TOKEN to your token."] if with_token else []),
         f"client = warmtune.Client({json.dumps(server)})",
         f"kernel = client.kernel(workload, {choice})",
+        *_range_notes(schedule),
         *(f'{_variable(each)} = np.ones({each.shape}, "{each.dtype}")' for each in inputs),
         f"{_names(outputs)} = kernel({_names(inputs)})  # {results}",
     ]
@@ -51,12 +52,17 @@ def tvm_program(schedule: Schedule, device: Device) -> str:
         "",
         f'kernel = tvm.runtime.load_module("./{schedule.id}.so")',
         f"device = tvm.{device.kind}()",
+        *_range_notes(schedule),
         *map(_allocation, arguments),
     ]
     if signature.prepare:
         lines.append(f'kernel["prepare"]({_names(signature.prepare)})  # once for each set of weights')
     lines.append(f'kernel["main"]({_names(signature.main)})')
     return "\n".join([*lines, *(f"print({_variable(each)}.numpy())" for each in signature.outputs)])
+
+
+def _range_notes(schedule: Schedule) -> list[str]:
+    return [f"# {each.name} may be anything from {each.min} to {each.max}." for each in schedule.signature.ranges]
 
 
 def _type_imports(tensors: Iterable[Tensor]) -> list[str]:

@@ -66,8 +66,10 @@ def _emulated(kernel, generic):
 def _on_gpu(kernel, generic):
     with tempfile.TemporaryDirectory() as folder:
         compiler.compile_kernel(kernel, generic=generic, path=Path(folder) / "kernel.so")
-        library = tvm.runtime.load_module(f"{folder}/kernel.so")
+        return call_on_gpu(tvm.runtime.load_module(f"{folder}/kernel.so"))
 
+
+def call_on_gpu(library):
     def call(function, inputs, outputs, sizes, seed):
         """Each argument starts `ALIGNMENT` bytes into its allocation, and ends where that does."""
         arrays, lead = [*inputs, *outputs], np.zeros(ALIGNMENT, np.uint8)

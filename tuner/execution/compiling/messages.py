@@ -1,7 +1,7 @@
 """What passes between the compile pool and its processes."""
 
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from tuner.ops import Workload
 from tuner.records import Config
@@ -19,6 +19,16 @@ class Order(NamedTuple):
     config: Config
     generic: bool
     path: Path
+
+
+class OwnOrder(Protocol):
+    """An order that brings its own way of compiling, as the parts of a range's library do."""
+
+    @property
+    def path(self) -> Path: ...
+
+    def write(self, device: Device, draft: Path) -> str:
+        """Write the result to `draft`, and give its source."""
 
 
 class Build(NamedTuple):

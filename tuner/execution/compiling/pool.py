@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner.execution.child import Child, Listener, StoppedError, kill_group
-from tuner.execution.compiling.messages import Build, Order, Setup
+from tuner.execution.compiling.messages import Build, Order, OwnOrder, Setup
 
 _POLL_S = 0.02
 _ORDERS_PER_COMPILER = 256
@@ -22,7 +22,7 @@ _ORDERS_PER_COMPILER = 256
 
 @dataclass
 class _Ticket:
-    order: Order
+    order: Order | OwnOrder
     future: Future[Build] = field(default_factory=Future)
     users: int = 0
 
@@ -52,7 +52,7 @@ class CompilePool:
         with self._forking:
             self._await_server()
 
-    def submit(self, order: Order, *, urgent: bool = False) -> Future[Build]:
+    def submit(self, order: Order | OwnOrder, *, urgent: bool = False) -> Future[Build]:
         """Queue an order. Orders for one path share one compilation."""
         with self._changed:
             if self._closed:

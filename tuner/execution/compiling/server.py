@@ -16,7 +16,7 @@ from typing import NoReturn
 from tuner.execution import locks
 from tuner.execution.child import connect_to_parent, kill_group
 from tuner.execution.compiling import cache
-from tuner.execution.compiling.messages import Build, Order, Setup
+from tuner.execution.compiling.messages import Build, Order, OwnOrder, Setup
 from tuner.kernels.compiler import build_module, compile_kernel, write_program
 from tuner.kernels.space import KernelSpace
 from tuner.ops.matmul import Matmul
@@ -85,11 +85,14 @@ def _compile_orders(pool: Connection, setup: Setup) -> NoReturn:
         os._exit(0)
 
 
-def _compile(order: Order, setup: Setup, draft: Path) -> Build:
+def _compile(order: Order | OwnOrder, setup: Setup, draft: Path) -> Build:
     start = time.monotonic()
     try:
-        kernel = KernelSpace(order.workload, setup.device).kernel(order.config)
-        source = compile_kernel(kernel, generic=order.generic, path=draft)
+        if isinstance(order, Order):
+            kernel = KernelSpace(order.workload, setup.device).kernel(order.config)
+            source = compile_kernel(kernel, generic=order.generic, path=draft)
+        else:
+            source = order.write(setup.device, draft)
         cache.publish(draft, source, order.path)
     except Exception as error:
         return Build("compile_error", time.monotonic() - start, f"{type(error).__name__}: {error}"[:2000])

@@ -191,6 +191,8 @@ class BoundKernel:
     def _launch(self, copy: int) -> Launch:
         sizes = self._kernel.sizes
         arguments = {**self._buffers.views(copy, flat=sizes is not None), "workspace": self._workspace}
+        for each in self._kernel.reshaped:
+            arguments[each.name] = self._buffers.view(self._buffers.address(copy, each.name), each.shape, each.dtype)
         if packed := self._signature.packed:
             address = self._buffers.packed[self._kernel][copy]
             self._hardware.set(address, _NAN, packed.nbytes)

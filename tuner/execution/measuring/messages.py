@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tuner.ops import Workload
+from warmtune._runtime.signature import Tensor
 
 Launch = Callable[[], object]
 Sampler = Callable[[int], Sequence[float]]
@@ -32,6 +33,8 @@ class Kernel(NamedTuple):
     packed_bytes: int
     least_us: float = 0.0
     """No true timing is shorter, given the kernel's arithmetic."""
+    reshaped: tuple[Tensor, ...] = ()
+    """The tensors that it takes in another shape than the workload gives them."""
 
 
 class Request(NamedTuple):

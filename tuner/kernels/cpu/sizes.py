@@ -4,10 +4,10 @@ The planner splits that tuple into what is compiled in and the sizes that a gene
 kernel joins them again. In an exact build it gets back the same numbers, and in a generic one 64-bit expressions.
 """
 
-import functools
 from typing import Any, NamedTuple, TypeVar
 
 from tuner.kernels.cpu.loops import index
+from tuner.ops.lib.symbolic import Symbolic, cached_unless_tracing
 
 Params = TypeVar("Params", bound=tuple[Any, ...])
 
@@ -42,7 +42,7 @@ def join(static: Params, sizes: Any) -> Params:
     return params
 
 
-@functools.lru_cache(maxsize=256, typed=True)
+@cached_unless_tracing
 def _split(
     params: tuple[Any, ...], compiled_in: CompiledIn, prefix: str, *, if_one: bool
 ) -> tuple[Any, tuple[tuple[str, int], ...]]:
@@ -57,7 +57,7 @@ def _split(
         if isinstance(value, tuple):
             static[place], inner = _split(value, compiled_in, f"{path}.", if_one=keeps_one)
             sizes += inner
-        elif type(value) is int and not (keeps_one and value == 1):
+        elif type(value) in (int, Symbolic) and not (keeps_one and value == 1):
             static[place] = _Argument(name := path.replace(".", "_"))
             sizes.append((name, value))
     return _like(params, static), tuple(sizes)

@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, WrapValidator
 
+from tuner.ops.lib.symbolic import Symbolic
 from warmtune._runtime.dtypes import DTYPES
 
 MAX_DIMENSION = 2**31 - 1
 MAX_WINDOW = 2**15
+RANGED_FIELDS = ("m", "rows", "batch", "q_len", "kv_len")
 
 _DTYPE_BY_SPELLING = {spelling: name for name, dtype in DTYPES.items() for spelling in dtype.spellings}
 
@@ -33,6 +35,8 @@ def canonical_dtype(value: Any) -> Any:
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number, not true or false")
+    if (isinstance(value, dict) and "max" in value) or (isinstance(value, str) and ".." in value):
+        raise ValueError(f"only {', '.join(RANGED_FIELDS[:-1])} and {RANGED_FIELDS[-1]} can be ranges")
     return value
 
 
@@ -68,12 +72,14 @@ def shortest_spelling(sides: tuple[int, ...], rank: int) -> str:
 
 Number = BeforeValidator(_number)
 """Refuses true and false, which pydantic would take for 1 and 0."""
+Traceable = WrapValidator(lambda value, check: value if isinstance(value, Symbolic) else check(value))
+"""Lets a size through while the planning of a range is traced."""
 LowerCase = BeforeValidator(lower_case)
 UpperCase = BeforeValidator(_upper_case)
 DTypeName = BeforeValidator(canonical_dtype)
 
 FloatType = Annotated[Literal["float32", "float16", "bfloat16"], DTypeName]
-Size = Annotated[int, Field(ge=1, le=MAX_DIMENSION), Number]
+Size = Annotated[int, Field(ge=1, le=MAX_DIMENSION), Number, Traceable]
 Step = Annotated[int, Field(ge=1, le=MAX_WINDOW), Number]
 Margin = Annotated[int, Field(ge=0, le=MAX_WINDOW), Number]
 

@@ -57,6 +57,10 @@ class Workload(BaseModel):
 
     examples: ClassVar[Sequence[Mapping[str, Any]]]
     """Typical requests. The first one fills the dashboard's form."""
+    default_sizes: ClassVar[Mapping[str, str]] = {}
+    """The sizes that equal another field if they are left out, each with that field. They follow its range too."""
+    follows_sizes: ClassVar[tuple[str, ...]] = ()
+    """The other fields whose values can differ among the points of a range."""
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -132,6 +136,18 @@ class Workload(BaseModel):
     def moved_bytes(self) -> int:
         """The bytes that a kernel has to read or write."""
         return self.nbytes
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> dict[str, Any]:
+        """The request for another point of a range whose largest point this is."""
+        return {**dict(self), **sizes}
+
+    def step_of(self, name: str) -> int:
+        """How much of this size one place along an axis stands for, where an axis counts blocks of it."""
+        return 1
+
+    def why_not_ranged(self, name: str) -> str | None:
+        """Why this size cannot be a range, or None if it can."""
+        return None
 
     @property
     def in_first_release(self) -> bool:

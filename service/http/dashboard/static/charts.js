@@ -94,6 +94,18 @@ const CHARTS = {
     return [listed.filter(({ y }) => y.length), xaxis, yaxis];
   },
 
+  sizes({ names, timings, winners }) {
+    const timed = (name, rows, hue, style) => dots(name, rows, ["size", "latency_us"], "%{y:,.4~r} µs", hue, style);
+    const along = (key) => (names.length > 1 ? [] : timings.filter((row) => row[key]).map((row) => [row.size, row[key]]));
+    const traces = [
+      line("nominal floor", along("floor_us"), "muted", { width: 1, dash: "2px,3px" }),
+      { ...line("this range", along("latency_us"), "accent"), legendgroup: "range", showlegend: false },
+      { ...timed("this range", timings, "accent", { opacity: 0.9 }), legendgroup: "range" },
+      timed("a point's own winner", winners, "measured", { symbol: "diamond-open", size: 11, opacity: 1 }),
+    ].filter(({ y }) => y.length);
+    return [traces, logAxis(names.join(" × "), column(timings, "size")), logAxis("µs", traces.flatMap(({ y }) => y))];
+  },
+
   roofline({ own, peers, peak_tflops, peak_gbps }) {
     const ridge = peak_gbps && peak_tflops ? [(1000 * peak_tflops) / peak_gbps] : [];
     const reach = [...column([own, ...peers], "intensity"), ...ridge];

@@ -42,7 +42,7 @@ class Emulated:
         self._kernels = {
             name.name_hint: (len(function.params), [str(tag) for tag in function.attrs["tirx.kernel_launch_params"]])
             for name, function in split.functions.items()
-            if name.name_hint not in ("main", "prepare")
+            if not name.name_hint.endswith(("main", "prepare"))
         }
         _machine()
         with tempfile.TemporaryDirectory() as folder:

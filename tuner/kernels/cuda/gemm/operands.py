@@ -14,6 +14,7 @@ from tuner.kernels.program import Expr, Program, every, maximum, within
 from tuner.kernels.windows import Phase, axes_of, flatten, read_axes, window_sizes
 from tuner.ops.lib.convolution import Convolution
 from tuner.ops.lib.product import Product
+from tuner.ops.lib.symbolic import gcd
 from tuner.ops.lib.transposed import TransposedConvolution
 from tuner.ops.matmul import Matmul
 from warmtune._runtime.dtypes import size_in_bytes
@@ -53,7 +54,7 @@ def describe_operands(workload: Product) -> tuple[Operand, Operand, dict[str, in
     def matrix(tensor: Literal["a", "b"], rows: int, k_major: bool) -> tuple[Operand, dict[str, int]]:
         pitch = k if k_major else rows
         sizes = {f"{tensor}_pitch": pitch, f"{tensor}_batch_stride": rows * k}
-        return Operand(tensor, "matrix", k_major, math.gcd(pitch, widest)), sizes
+        return Operand(tensor, "matrix", k_major, gcd(pitch, widest)), sizes
 
     sizes = {"batch": batch, "m": m, "n": n, "k": k, "out_batch_stride": m * n, "out_pitch": n}
     if isinstance(workload, Matmul):

@@ -1,0 +1,35 @@
+"""Starts a range's job. It is held back while its points are tuned as a model's layers are, and then assembles them."""
+
+import sqlalchemy as sa
+
+from history_db import workloads
+from history_db.devices import StoredDevice
+from history_db.jobs import lifecycle, models, repeats
+from history_db.jobs.lifecycle import JobRow
+from service.context import Service
+from service.jobs import model_scheduler
+from service.jobs.requests import JobRequest
+from tuner.ops import Ranged
+from tuner.ranges import sizes
+
+POINTS_SHARE = 0.6
+"""The share of a range's seconds that its points get. They get all its trials."""
+
+
+def start(
+    service: Service, connection: sa.Connection, job: JobRow, request: JobRequest, target: StoredDevice
+) -> JobRow:
+    """Add the points of a new, held job, and return the job. If all of them are tuned already, it is queued at once."""
+    ranged = request.workload
+    assert isinstance(ranged, Ranged)
+    counts = dict.fromkeys(map(ranged.at, sizes.points(ranged, job.max_trials)), 1)
+    shared = {name: getattr(job, name) for name in ("id", "device_pk", "token_pk", "max_trials")}
+    model = models.add(
+        connection, counts, **shared, name=ranged.label[:200], max_seconds=POINTS_SHARE * job.max_seconds
+    )
+    if request.history and not request.force:
+        point_pks = workloads.ensure_all(connection, counts)
+        answered = model_scheduler.stored_answers(connection, point_pks, target, job.token_pk)
+        models.attach(connection, model, [repeat.pk for repeat in repeats.add(connection, answered)])
+    model_scheduler.advance(service, connection, model)
+    return lifecycle.find(connection, pk=job.pk) or job

@@ -1,0 +1,204 @@
+"""Ranges in requests, jobs, lookups and the store, with a tuner that compiles nothing."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from service.reader import read_workloads
+from service.settings import Settings
+from tests.fixtures import CPU, Scripted, Store, matmul
+from tuner.ops import parse_workload
+from tuner.ranges import sizes
+from tuner.ranges.records import FAMILY, Piece, RangeConfig, Timing
+from tuner.records import Config
+from tuner.task import Result, Winner
+
+RANGE = matmul(m={"min": 1, "max": 64})
+ATTENTION = {"op": "attention", "heads": 2, "head_dim": 64}
+
+
+class Assembled:
+    """A tuner that gives a range one piece."""
+
+    def __init__(self, latency_us=20.0):
+        self.latency_us = latency_us
+
+    def run(self, task, *callbacks):
+        self.task, most = task, tuple(task.workload.named(task.workload.most).items())
+        config = RangeConfig(FAMILY, (), (Piece(most, Config.of("scripted", {"a": 1})),), (Timing(most, 30.0),))
+        improved = task.incumbent is None or self.latency_us < task.incumbent.latency_us
+        return Result(Winner(config, 1, self.latency_us, 64, 0, "// source", b"library"), improved, "converged", 1.0)
+
+
+def open_points(store):
+    listed = store.get("/v1/jobs", status="queued")["items"]
+    return [job for job in listed if ".." not in job["label"]]
+
+
+def finish(store, job, assembler=None):
+    while points := open_points(store):
+        store.run(points[0], Scripted([(1.0, 10.0), (2.0, 9.0)]))
+    return store.run(job, assembler or Assembled())
+
+
+def tune(store, workload=RANGE, assembler=None, **fields):
+    return finish(store, store.submit(workload, **fields), assembler)
+
+
+def test_all_spellings_of_a_range_are_one_workload(tmp_path):
+    (path := tmp_path / "shapes.csv").write_text('op,m,n,k\nmatmul,1..64,64,64\nmatmul,"1 … 64",64,64\n')
+    spellings = [matmul(m="1..64"), matmul(m={"max": 64.0, "min": 1}, batch="1..1")]
+    assert {*read_workloads(path), *map(parse_workload, spellings)} == {parse_workload(RANGE)}
+    assert parse_workload(RANGE).label == "matmul 1..64×64×64 NN float32"
+    assert parse_workload(matmul(m="64..64")) == parse_workload(matmul())
+
+
+@pytest.mark.parametrize(
+    ("workload", "detail"),
+    [
+        (matmul(m="9..3"), "workload.m: a range needs 1 ≤ min ≤ max"),
+        (matmul(m={"min": 0, "max": 3}), "workload.m: a range needs 1 ≤ min ≤ max"),
+        (matmul(m={"max": 3}), 'workload.m: a range is {"min": 1, "max": 8192}'),
+        (matmul(m={"min": True, "max": 3}), "workload.m: a range is"),
+        (matmul(m={"min": 1, "max": 2.5}), "workload.m: a range is"),
+        (matmul(n="1..8"), "workload.n: only m, rows, batch, q_len and kv_len can be ranges"),
+        (matmul(rows="1..8"), "workload.rows: unknown field"),
+        (matmul(m="1..1000000000"), "workload: its tensors need"),
+        (matmul(batch="1..8", constant_weights=True), "workload.batch: it cannot be a range, since it is an axis of"),
+        (ATTENTION | dict.fromkeys(("batch", "q_len", "kv_len"), "1..8"), "workload.kv_len: at most 2 sizes"),
+        (ATTENTION | {"q_len": 1, "kv_len": "1..99", "page_size": 16}, "workload.kv_len: with pages, a range needs"),
+        (
+            ATTENTION | {"q_len": "1..9", "kv_len": 9, "layout": "BSHD", "joint_qkv": True},
+            "workload.joint_qkv: it needs",
+        ),
+    ],
+)
+def test_a_bad_range_is_refused_by_name(sqlite_store, workload, detail):
+    response = sqlite_store.client.post("/v1/jobs", json={"workload": workload})
+    assert response.status_code == 422 and response.json()["detail"].startswith(detail)
+
+
+def test_a_range_has_no_control_and_is_no_layer(sqlite_store):
+    post = sqlite_store.client.post
+    assert "compare: a range" in post("/v1/jobs", json={"workload": RANGE, "compare": True}).json()["detail"]
+    assert "cannot have a range" in post("/v1/models", json={"layers": [{"workload": RANGE}]}).json()["detail"]
+
+
+def test_which_workloads_a_range_covers():
+    def covers(ranged, other):
+        return parse_workload(ATTENTION | ranged).covers(parse_workload(ATTENTION | other))
+
+    follows, apart = {"q_len": "1..99"}, {"q_len": "1..99", "kv_len": "1..99"}
+    assert covers(follows, {"q_len": 7}) and covers(apart, {"q_len": 7, "kv_len": 99}) and covers(apart, follows)
+    assert not (
+        covers(follows, {"q_len": 7, "kv_len": 99}) or covers(follows, apart) or covers(follows, {"q_len": 100})
+    )
+    options = {"causal": True, "window": 50}
+    assert covers(follows | options | {"mask": [1, 2, 99]}, {"q_len": 7, "causal": True, "mask": [1, 2, 7]})
+    assert not covers(follows | options, {"q_len": 70, "causal": True})
+
+
+def test_the_points_are_few_and_include_both_ends():
+    ranged = parse_workload(matmul(m="1..8192"))
+    assert [m for (m,) in sizes.points(ranged)] == [8192, 2048, 512, 64, 16, 4, 1]
+    assert sizes.points(ranged, 2) == [(8192,), (1,)] and sizes.points(ranged, 1) == [(8192,)]
+    assert len(sizes.points(parse_workload(matmul(m="1..8192", batch="1..64")))) == 9
+
+
+def test_a_range_waits_for_its_points_and_counts_them(store):
+    job = store.submit(RANGE, strategy="genetic", priority=5)
+    assert store.submit(RANGE, strategy="genetic", priority=5)["id"] == job["id"]
+    (first,) = open_points(store)
+    assert (first["strategy"], first["priority"], job["status"]) == ("genetic", 5, "queued")
+    store.run(first, Scripted([(1.0, 10.0)]))
+    assert (store.job(job)["status"], store.job(job)["trials"]) == ("running", 1)
+    assert [each["id"] for each in store.get("/v1/jobs", status="running")["items"]] == [job["id"]]
+
+    job = finish(store, job, assembler := Assembled())
+    assert (job["status"], job["trials"], job["workload"]["m"]) == ("succeeded", 7, RANGE["m"])
+    assert sorted(point.workload.m for point in assembler.task.neighbours) == [1, 4, 16, 64]
+    assert store.get("/v1/models")["items"] == []
+    assert store.submit(RANGE, strategy="genetic")["stop_reason"] == "reused"
+    store.submit(matmul(m="16..64"))
+    assert open_points(store) == [], "its points are tuned already"
+
+
+def test_lookups_give_the_narrowest_covering_range_and_a_point_as_the_nearest(store):
+    wide, narrow = (tune(store, matmul(m=m))["best"]["schedule_id"] for m in ("1..64", "8..32"))
+    asked = [matmul(m=m) for m in (15, 16, 33, 65, "9..40", "1..64")] + [matmul(m=15, n=32)]
+    found = store.client.post("/v1/schedules/lookups", json={"workloads": asked}).json()["items"]
+    assert [each["range"] and each["range"]["id"] for each in found] == [narrow, narrow, wide, None, wide, wide, None]
+    assert [each["match"] == "exact" for each in found] == [False, True, False, False, False, True, False]
+    assert all(isinstance(each["schedule"]["workload"]["m"], int) for each in found if each["match"] == "nearest")
+    assert found == [store.lookup(workload).json() for workload in asked]
+    store.service.misses.flush()
+    assert {each["label"].split()[1] for each in store.get("/v1/wanted")["items"]} == {"65×64×64", "15×32×64"}
+
+    store.client.post(f"/v1/schedules/{wide}/pin")
+    assert store.lookup(matmul(m=15)).json()["range"]["id"] == wide
+    assert store.lookup(matmul(m=15), schedule=narrow).json()["schedule"]["id"] == narrow
+    assert store.lookup(matmul(m=33), schedule=narrow).status_code == 422
+
+
+def test_a_failed_point_fails_its_range(store):
+    job = store.submit(RANGE)
+    while points := open_points(store):
+        store.run(points[0], Scripted([(1.0, None if points[0]["workload"]["m"] == 4 else 10.0)]))
+    assert store.job(job)["status"] == "failed" and "matmul 4×64×64" in store.job(job)["error"]
+
+
+@pytest.mark.parametrize("noun", ["jobs", "models"])
+def test_cancelling_a_range_cancels_its_points_once_nobody_wants_it(store, noun):
+    first, second = store.new_token(), store.new_token()
+    for token in (first, second):
+        job = store.client.post("/v1/jobs", json={"workload": RANGE}, headers=token.headers).json()
+
+    def statuses_after_cancel(token):
+        assert store.client.post(f"/v1/{noun}/{job['id']}/cancel", headers=token.headers).status_code == 200
+        return [each["status"] for each in store.client.get("/v1/jobs", headers=token.headers).json()["items"]]
+
+    assert statuses_after_cancel(first) == ["queued", "queued"]
+    assert statuses_after_cancel(second) == ["cancelled", "cancelled"]
+
+
+def test_ranges_are_exported_imported_pruned_and_retuned(store, tmp_path):
+    old, new = tune(store), tune(store, assembler=Assembled(10.0), force=True)
+    content, other = store.client.get("/v1/export").content, Store(Settings(home=tmp_path / "other", database_url=None))
+    assert json.loads(content.partition(b"\n")[0])["version"] == 3
+    assert other.client.post("/v1/import", content=content).status_code == 200
+    imported = other.lookup(matmul(m=15), device=CPU.id).json()["range"]
+    assert (imported["id"], imported["config"]) == (new["best"]["schedule_id"], new["best"]["config"])
+    assert other.get("/v1/models")["items"] == [] and other.get(f"/v1/jobs/{new['id']}")["trials"] == new["trials"]
+
+    waiting = store.submit(RANGE, force=True)
+    while points := open_points(store):
+        store.run(points[0], Scripted([(1.0, 10.0)]))
+    tune(store, force=True, seed=1)
+    store.client.post("/v1/prune", json={"older_than_days": 0})
+    assert len(store.get(f"/v1/models/{waiting['id']}")["layers"]) == 4, "an open range keeps its points"
+    store.run(waiting, Assembled())
+    store.client.post("/v1/prune", json={"older_than_days": 0})
+    assert store.get(f"/v1/schedules/{old['best']['schedule_id']}")["pruned"]
+    assert store.lookup(matmul(m=15)).json()["range"]["has_library"] and store.get("/v1/models")["items"] == []
+
+    assert store.client.post("/v1/retune", json={}).json()["items"] == []
+    store.add_worker(replace(CPU, toolchain="tvm 2"))
+    stale = store.client.post("/v1/retune", json={}).json()["items"]
+    assert [each["label"] for each in stale] == ["matmul 1..64×64×64 NN float32"], "it retunes its own points"
+
+
+def test_the_form_and_the_pages(sqlite_store):
+    form = {"op": "matmul", "m": "1..64", "n": "64", "k": "64", "history": "on"}
+    page = sqlite_store.client.post("/jobs/new", data=form)
+    assert "waiting" in page.text and 'id="points"' in page.text
+    job = finish(sqlite_store, sqlite_store.get(f"/v1{page.url.path}"))
+    for path in (f"/jobs/{job['id']}", f"/schedules/{job['best']['schedule_id']}"):
+        text = sqlite_store.client.get(path).text
+        figures = json.loads(text.partition('data-chart="sizes" data-figures=\'')[2].partition("'")[0])
+        assert [(each["size"], each["latency_us"]) for each in figures["timings"]] == [(64, 30.0)]
+        assert [each["size"] for each in figures["winners"]] == [64, 16, 4, 1]
+    again = sqlite_store.client.get("/jobs/new", params={"workload": parse_workload(RANGE).key})
+    assert 'value="1..64"' in again.text
+    for path in ("/", "/jobs", "/schedules?search=1..64", "/schedules.csv", "/jobs.csv"):
+        assert sqlite_store.client.get(path).status_code == 200

@@ -1,0 +1,68 @@
+"""The sizes of a range that are tuned, surveyed and checked. All are spaced by their ratios."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterable
+
+from tuner.ops.lib.ranged import Ranged, Sizes, Span
+
+_MOST_POINTS = {1: 7, 2: 3}
+"""The most points along each range, by the number of ranges."""
+_POINT_RATIO = 4
+_MOST_IN_A_GRID = 150
+
+
+def points(ranged: Ranged, most: int = 9) -> list[Sizes]:
+    """Up to `most` sizes that each get a search. The largest comes first, and is always among them."""
+    axes = (_ladder(span, _MOST_POINTS[len(ranged.spans)]) for span in ranged.spans)
+    largest, *others = sorted(itertools.product(*axes), reverse=True)
+    kept = min(most - 1, len(others))
+    return [largest, *(others[(place + 1) * len(others) // kept - 1] for place in range(kept))]
+
+
+def _ladder(span: Span, most: int) -> list[int]:
+    """Both ends of a range, and powers of two that are evenly spaced between them."""
+    steps = min(math.ceil(math.log(span.max / span.min, _POINT_RATIO) - 1e-9), most - 1)
+    exponents = (math.log2(span.min) + math.log2(span.max / span.min) * step / steps for step in range(1, steps))
+    return _inside(span, (2 ** round(exponent) for exponent in exponents))
+
+
+def grid(ranged: Ranged, level: int) -> list[Sizes]:
+    """The sizes to survey, with `2 ** level` steps to each doubling. Each level has all the sizes of the one before.
+
+    Two ranges start with one step to every second doubling, and have no finer grid once that would be too large.
+    """
+    level -= len(ranged.spans) - 1
+    every = list(itertools.product(*(_steps(span, level) for span in ranged.spans)))
+    return every if len(every) <= _MOST_IN_A_GRID else []
+
+
+def _steps(span: Span, level: int) -> list[int]:
+    if level < 0:
+        return _inside(span, (4**exponent for exponent in range(16)))
+    leading = range(1, 2 ** (level + 1))
+    return _inside(span, (first << exponent for first in leading for exponent in range(32)))
+
+
+def _inside(span: Span, sizes: Iterable[int]) -> list[int]:
+    return sorted({span.min, span.max, *(size for size in sizes if span.min < size < span.max)})
+
+
+def ragged(ranged: Ranged, rng: random.Random) -> Sizes:
+    """Random sizes, each as likely to fall in any doubling of its range as in any other."""
+    logs = (rng.uniform(math.log(span.min), math.log(span.max + 1)) for span in ranged.spans)
+    return tuple(min(max(int(math.exp(log)), s.min), s.max) for log, s in zip(logs, ranged.spans, strict=True))
+
+
+def is_within(sizes: Sizes, bounds: Sizes) -> bool:
+    return all(size <= bound for size, bound in zip(sizes, bounds, strict=True))
+
+
+def ascending(every: Iterable[Sizes]) -> list[Sizes]:
+    """Sort sizes so that none comes before one that lies within it."""
+    return sorted(every, key=lambda sizes: (math.prod(sizes), sizes))
+
+
+def distance(a: Sizes, b: Sizes) -> float:
+    return math.dist(*([math.log2(size) for size in sizes] for sizes in (a, b)))

@@ -1,0 +1,50 @@
+"""Finds a cached range that covers a workload, for use while the service is down. Otherwise the service finds it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from warmtune._cache import Cache
+from warmtune._records import Schedule, schedule_from
+from warmtune._workload import Workload
+
+_SIZES = ("m", "rows", "batch", "q_len", "kv_len")
+_MOST_KEPT = 8
+"""How many ranges are kept of workloads that differ only in those sizes."""
+
+
+def remember(cache: Cache, device: str, workload: Workload, schedule: Schedule) -> None:
+    """Keep a schedule that served the workload, if it is a range's, for all the others in that range."""
+    if any(isinstance(schedule.workload.get(name), Mapping) for name in _SIZES):
+        kept = cache.answer(question := _question(device, workload)) or []
+        if asdict(schedule) not in kept:
+            others = [each for each in kept if each["workload"] != schedule.workload]
+            cache.keep(question, [asdict(schedule), *others][:_MOST_KEPT])
+
+
+def recall(cache: Cache, device: str, workload: Workload) -> Schedule | None:
+    """Give the latest range that covers the workload and whose library is in the cache."""
+    kept = map(schedule_from, cache.answer(_question(device, workload)) or [])
+    asked = workload.released or workload.fields
+    return next((each for each in kept if _covers(each.workload, asked) and cache.library(each)), None)
+
+
+def _question(device: str, workload: Workload) -> str:
+    """Name what the workloads of a range share. All spellings of a released operator's give the same name."""
+    given = workload.fields
+    required = {name: 1 for name in ("m", "rows") if name in given}
+    shared = Workload({name: value for name, value in given.items() if name not in _SIZES} | required)
+    return f"ranges {device} {shared.key}"
+
+
+def _covers(ranged: Mapping[str, Any], asked: Mapping[str, Any]) -> bool:
+    follows = "q_len" in ranged and "kv_len" not in ranged
+    sizes = {"batch": 1, "kv_len": asked.get("q_len")} | {name: v for name, v in asked.items() if v is not None}
+    if follows and sizes["kv_len"] != sizes.get("q_len"):
+        return False
+    return all(_holds(ranged[name], sizes.get(name)) for name in _SIZES if name in ranged)
+
+
+def _holds(allowed: Any, size: Any) -> bool:
+    least, most = (allowed["min"], allowed["max"]) if isinstance(allowed, Mapping) else (allowed, allowed)
+    return type(size) is int and bool(least <= size <= most)
