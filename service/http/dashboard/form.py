@@ -1,5 +1,6 @@
 """The form that submits a job. It reads its inputs as workload files are read, and the API's own checks judge them."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -134,6 +135,7 @@ def _spelled(workload: Workload) -> dict[str, str]:
     return fields
 
 
+@functools.cache
 def _examples() -> dict[str, str]:
     """Return the required fields of every operator's first example, so that the form is valid whichever is chosen."""
     fields: dict[str, str] = {}

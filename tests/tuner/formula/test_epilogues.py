@@ -1,5 +1,6 @@
 """Formulas of `x` as steps of a product's epilogue."""
 
+import functools
 import json
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 from pydantic import ValidationError
 
 from tests.tuner.formula.cases import CPU, any_kernel, run_on_cpu
-from tests.tuner.kernels.cuda_check import H100, check
+from tests.tuner.kernels.arguments import run_kernel
+from tests.tuner.kernels.cuda_check import H100, check, library_of
 from tuner.ops import parse_workload
 from tuner.ops.lib import reference
 
@@ -65,3 +67,14 @@ def test_kernels_apply_the_steps(fields):
     inputs = reference.random_inputs(w, 0)
     assert reference.mismatch(w, inputs, *run_on_cpu(any_kernel(w, CPU)[0], inputs)) is None
     check(w, any_kernel(w, H100)[1])
+
+
+@pytest.mark.parametrize("step", ["relu", "relu6"])
+def test_an_epilogue_keeps_a_nan(step):
+    w = parse_workload(MATMUL | {"epilogue": [step]})
+    a, b = reference.random_inputs(w, 0)
+    a[3, 5] = np.nan
+    on_gpu = any_kernel(w, H100)[0]
+    emulated = run_kernel(on_gpu, functools.partial(library_of(on_gpu), seed=0), [a, b])
+    for (out,) in (run_on_cpu(any_kernel(w, CPU)[0], [a, b]), emulated):
+        assert np.isnan(out[3]).all() and np.isnan(out).sum() == w.n

@@ -16,6 +16,7 @@ from tuner.kernels.compiler import build_module, write_program
 from tuner.kernels.space import KernelSpace
 from tuner.ops import parse_workload
 from tuner.ops.formula.examples import random_formula
+from tuner.ops.formula.stages import stage
 from tuner.ops.lib import reference
 from tuner.records import Config
 
@@ -138,3 +139,21 @@ def test_formulas_of_one_structure_share_a_binary_that_holds_none_of_their_names
     first, second = (KernelSpace(w, H100).kernel(Config.of("formula_reduce", knobs)) for w in workloads)
     assert first.binary_key(generic=True) == second.binary_key(generic=True)
     assert source(first) == source(second) and "secret" not in write_program(first, generic=False).script()
+
+
+@pytest.mark.parametrize("reduction", ["max", "min"])
+def test_a_window_keeps_a_nan_at_any_of_its_places(reduction):
+    w = formula({"x": [9, 3, 3, 16]}, f"y[n,c] = {reduction}(x[n,i,j,c])")
+    x = np.random.default_rng(0).standard_normal((9, 9, 16), np.float32)
+    x[range(9), range(9), range(9)] = np.nan
+    for seed in range(3):
+        (out,) = run_on_cpu(any_kernel(w, CPU, seed)[0], [x.reshape(9, 3, 3, 16)])
+        np.testing.assert_array_equal(out, getattr(x, reduction)(axis=1))
+
+
+def test_like_reductions_share_a_pass_whatever_their_indices_are_called():
+    lines = ("a[i] = sum(x[i,j])", "b[p] = sum(x[p,q] ** 2)", "y[r] = a[r // 2] / b[r // 2]")
+    w = formula({"x": [8, 96]}, *lines, extents={"r": 16})
+    assert [len(each.stores) for each in stage(w.equations, True).stages] == [2, 1]
+    check_on_cpu(w, 0, fuse=1)
+    check(w, any_kernel(w, H100, fuse=1)[1])

@@ -1,12 +1,14 @@
 """The primitives from which a CPU computes the functions of formulas and epilogues, in vectors of any width."""
 
+import functools
 import math
 
 from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.vectors import lanes_of, splat, vector_type
-from tuner.kernels.formula.arithmetic import Arithmetic, choose, converted, like
+from tuner.kernels.formula.arithmetic import Arithmetic, choose, compare, converted, like, widened
 from tuner.kernels.program import Expr
 from tuner.kernels.tir import tirx
+from tuner.ops.lib.notation.nodes import Node
 
 _SMALLEST_NORMAL = 2.0**-126
 _BITS_OF_ROOT_HALF = 0x3F3504F3
@@ -29,6 +31,20 @@ class CpuArithmetic(Arithmetic):
 
     def reciprocal(self, x: Expr) -> Expr:
         return like(x, 1) / x
+
+    def limit(self, op: str, bound: Expr, x: Expr) -> Expr:
+        return tirx.max(bound, x) if op == "maximum" else tirx.min(bound, x)  # In this order, a NaN passes through.
+
+    def combine(self, reduction: Node, *values: Expr) -> Expr:
+        """The extreme of many floats looks for NaNs apart, since one instruction tests two values."""
+        if reduction.op == "sum" or reduction.kind != "float" or len(values) <= 2:
+            return super().combine(reduction, *values)
+        lanes = max(map(lanes_of, values))
+        terms = [self.keep(widened(value, lanes)) for value in values]
+        has_nan = functools.reduce(tirx.Or, (compare("ne", term, term) for term in terms))
+        while len(terms) > 1:
+            terms.append(self.keep(getattr(tirx, reduction.op)(terms.pop(0), terms.pop(0))))
+        return self.keep(choose(has_nan, like(terms[0], math.nan), terms[0]))
 
     def library(self, function: str, *args: Expr) -> Expr:
         if function == "log":

@@ -100,8 +100,8 @@ class Arithmetic(ABC):
         """A named activation, or a formula of `x`. Only `relu` takes an integer."""
         x = self._p.let(x, "x")
         if activation in ("relu", "relu6"):
-            positive = tirx.max(splat(0, lanes_of(x), "float32" if is_float(x) else "int32"), x)
-            return positive if activation == "relu" else tirx.min(like(x, 6), positive)
+            positive = self.limit("maximum", splat(0, lanes_of(x), "float32" if is_float(x) else "int32"), x)
+            return positive if activation == "relu" else self.limit("minimum", like(x, 6), positive)
         if activation in ("gelu", "silu"):
             return self.gelu(x) if activation == "gelu" else self.silu(x)
         root, values = parse_function(activation)[0], dict[Node, Expr]()
@@ -118,7 +118,7 @@ class Arithmetic(ABC):
         lanes = max(map(lanes_of, args))
         args = [widened(self._numeric(arg), lanes) for arg in args]
         if node.op in COMPARISONS:
-            return _compare(node.op, *args)
+            return compare(node.op, *args)
         return self.keep(self._unary(node.op, *args) if len(args) == 1 else self._binary(node.op, *args))
 
     def combine(self, reduction: Node, *values: Expr) -> Expr:
@@ -144,7 +144,7 @@ class Arithmetic(ABC):
         return converted(value, "int64") if dtype_of(value).startswith("bool") else value
 
     def _truth(self, value: Expr) -> Expr:
-        return value if dtype_of(value).startswith("bool") else _compare("ne", value, like(value, 0))
+        return value if dtype_of(value).startswith("bool") else compare("ne", value, like(value, 0))
 
     def _binary(self, op: str, a: Expr, b: Expr) -> Expr:
         if op in ("maximum", "minimum"):
@@ -161,7 +161,11 @@ class Arithmetic(ABC):
     def extreme(self, op: str, a: Expr, b: Expr) -> Expr:
         """`maximum` or `minimum`, which gives NaN if either is."""
         wins = tirx.GT(a, b) if op == "maximum" else tirx.LT(a, b)
-        return choose(tirx.Or(wins, _compare("ne", a, a)) if is_float(a) else wins, a, b)
+        return choose(tirx.Or(wins, compare("ne", a, a)) if is_float(a) else wins, a, b)
+
+    def limit(self, op: str, bound: Expr, x: Expr) -> Expr:
+        """`extreme`, where the bound is known not to be NaN."""
+        return self.extreme(op, bound, x)
 
     def _unary(self, op: str, x: Expr) -> Expr:
         if op == "float":
@@ -201,6 +205,6 @@ class Arithmetic(ABC):
         return choose(tirx.abs(x) < like(x, _NEAR_ZERO), x * polynomial(self._p.let(x * x), series), far)
 
 
-def _compare(op: str, a: Expr, b: Expr) -> Expr:
+def compare(op: str, a: Expr, b: Expr) -> Expr:
     """LLVM's `!=` is false for a NaN, where Python's is true."""
     return tirx.Not(tirx.EQ(a, b)) if op == "ne" else getattr(tirx, op.upper())(a, b)
