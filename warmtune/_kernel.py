@@ -16,6 +16,7 @@ from warmtune._records import Schedule
 
 if TYPE_CHECKING:
     from warmtune._calls import Caller
+    from warmtune._torch_calls import RepeatedCalls
 
 
 class Kernel:
@@ -24,6 +25,7 @@ class Kernel:
     def __init__(self, caller: "Caller", packed: Any = None) -> None:
         self._caller = caller
         self._packed = packed if _torch_ops is None else _torch_ops.traceable(packed)
+        self._repeats: RepeatedCalls | None = None
 
     @property
     def schedule(self) -> Schedule:
@@ -43,9 +45,22 @@ class Kernel:
         """
         if _torch_ops is not None and _torch_ops.is_traced(inputs):
             outputs = _torch_ops.run(self._caller, inputs, out, self._packed)
+        elif _torch_ops is not None and out is None:
+            outputs = self._run_as_before(inputs)
         else:
             outputs = self._caller.run(inputs, out, self._packed)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _run_as_before(self, inputs: tuple[Any, ...]) -> list[Any]:
+        """Check only the first call with each kind of PyTorch tensors, since checking takes longer than launching."""
+        if self._repeats is None:
+            from warmtune._torch_calls import RepeatedCalls
+
+            self._repeats = RepeatedCalls(self._caller, self._packed)
+        if (outputs := self._repeats.run(inputs)) is None:
+            outputs = self._caller.run(inputs, None, self._packed)
+            self._repeats.remember(inputs, outputs)
+        return outputs
 
     def bind(self, weights: object, *more_weights: object) -> "Kernel":
         """Pack the constant inputs once, and give a kernel that holds them and is called without them."""

@@ -12,10 +12,10 @@ import torch
 
 from warmtune._calls import Caller
 from warmtune._errors import WarmtuneError
+from warmtune._torch_calls import PLAIN_TYPES
 
 _CALLERS: dict[str, Caller] = {}
 """A traced graph may outlive its `Kernel`, so each distinct library stays loaded."""
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 _OPERATORS = torch.library.Library("warmtune", "FRAGMENT")
 _OPERATORS.define("call_kernel(str digest, Tensor[] inputs, Tensor? packed) -> Tensor[]")
@@ -36,7 +36,7 @@ def is_traced(arrays: Sequence[Any]) -> bool:
         or torch.jit.is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch.overrides.has_torch_function(arrays)
-        or type(arrays[0]) not in _PLAIN_TYPES
+        or type(arrays[0]) not in PLAIN_TYPES
     )
     return is_recording and all(isinstance(array, torch.Tensor) for array in arrays)
 

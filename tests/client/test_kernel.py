@@ -114,10 +114,27 @@ def test_pytorch_tensors_give_what_numpy_arrays_do(kernels, name):
     assert kernel(*shifted, out=out) is out and torch.equal(out, answer)
 
 
+def test_pytorch_calls_like_an_earlier_one_skip_the_checks_and_give_the_same(kernels, monkeypatch):
+    torch = pytest.importorskip("torch")
+    a, b, bias, residual = map(torch.tensor, random_inputs(kernels["plain"][0], 0))
+    image, weights, offsets = map(torch.tensor, random_inputs(kernels["constant"][0], 0))
+    plain, bound = kernels["plain"][1], kernels["constant"][1].bind(weights)
+    calls = [(plain, a, b, bias, residual), (plain, a.view(2, 12, 32), b, bias, residual.view(2, 12, 40))]
+    calls.append((bound, image, offsets))
+    answers = [kernel(*inputs) for kernel, *inputs in calls]
+    assert torch.equal(plain(torch._neg_view(-a), b, bias, residual), answers[0])
+    monkeypatch.setattr("warmtune._calls.Caller.run", None)
+    for (kernel, *inputs), answer in zip(calls, answers, strict=True):
+        shifted = [torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape) for x in inputs]
+        spaced = [torch.stack([x, x], -1)[..., 0] for x in inputs]
+        assert all(torch.equal(kernel(*each), answer) for each in (inputs, shifted, spaced))
+
+
 def test_pytorch_tensors_that_cannot_be_served_are_refused(kernels):
     torch = pytest.importorskip("torch")
     workload, kernel = kernels["plain"]
     a, b, *rest = map(torch.tensor, random_inputs(workload, 0))
+    kernel(a, b, *rest)
     with pytest.raises(TypeError, match="b is from NumPy, but a is from PyTorch"):
         kernel(a, b.numpy(), *rest)
     with pytest.raises(ValueError, match="b is on meta:0, but the kernel runs on the CPU"):
