@@ -10,6 +10,7 @@ The names in `__all__` are public. Modules and names that begin with an undersco
 
 from warmtune._client import Client
 from warmtune._errors import JobError, NotTunedError, RefusedError, UnavailableError, WarmtuneError
+from warmtune._inductor import CompileReport, ReportRow, compile_report, torch_backend
 from warmtune._kernel import Kernel, load
 from warmtune._models import Model
 from warmtune._records import Job, Match, Schedule, Stale, Wanted
@@ -20,6 +21,7 @@ from warmtune._triton import autotune
 __all__ = [
     "Best",
     "Client",
+    "CompileReport",
     "Job",
     "JobError",
     "Kernel",
@@ -27,15 +29,18 @@ __all__ = [
     "Model",
     "NotTunedError",
     "RefusedError",
+    "ReportRow",
     "Schedule",
     "Stale",
     "UnavailableError",
     "Wanted",
     "WarmtuneError",
     "autotune",
+    "compile_report",
     "load",
     "register_library",
     "relax_pass",
     "relax_workloads",
+    "torch_backend",
     "tune",
 ]

@@ -30,7 +30,8 @@ class LocalClient(Client):
     """A client of the store in WARMTUNE_HOME. With `devices`, such as `["auto"]`, its service also runs jobs."""
 
     def __init__(self, devices: Sequence[str] = (), *, patience_s: float = 0.0) -> None:
-        self._transport = Transport(_ADDRESS, None, patience_s, ChildService(devices))
+        self.service = ChildService(devices)
+        self._transport = Transport(_ADDRESS, None, patience_s, self.service)
         self._cache = Cache(default_folder(), _ADDRESS)
 
 
