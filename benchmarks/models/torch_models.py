@@ -59,7 +59,7 @@ class TorchModel:
         if self._on_gpu:
             self._model = self._model.half().cuda()
             self._input = (self._input.half() if self._input.is_floating_point() else self._input).cuda()
-        _drop_masks(self._model)
+        drop_masks(self._model)
         self._forms = {"default": self._model}
         if not all(getattr(module, "fused_attn", True) for module in self._model.modules()):
             self._forms["fused attention"] = fused = copy.deepcopy(self._model)  # timm leaves it off for some models.
@@ -86,13 +86,13 @@ class TorchModel:
 
         compiled = torch.compile(model, backend=backend, dynamic=False, fullgraph=True)
         self._launches[form], self._may_run = lambda: compiled(self._input), False
-        with contextlib.suppress(_CompiledError), self._fastest_attention():
+        with contextlib.suppress(_CompiledError), fastest_attention(self._on_gpu):
             self._launches[form]()
 
     def ready(self, form: str) -> None:
         """Run a compiled form, which is when Inductor and cuDNN choose their kernels, and capture it."""
         torch, self._may_run = self._torch, True
-        with self._fastest_attention():
+        with fastest_attention(self._on_gpu):
             for _ in range(3):
                 self._launches[form]()
             if self._on_gpu:
@@ -107,15 +107,17 @@ class TorchModel:
     def version(self) -> str:
         return f"PyTorch {self._torch.__version__}, cuDNN {self._torch.backends.cudnn.version()}"
 
-    def _fastest_attention(self) -> Any:
-        from torch.nn.attention import SDPBackend, sdpa_kernel
 
-        order = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH")
-        backends = [getattr(SDPBackend, name) for name in order]
-        return sdpa_kernel(backends, set_priority=True) if self._on_gpu else contextlib.nullcontext()
+def fastest_attention(on_gpu: bool) -> Any:
+    """Return a context in which PyTorch prefers cuDNN's attention."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    order = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH")
+    backends = [getattr(SDPBackend, name) for name in order]
+    return sdpa_kernel(backends, set_priority=True) if on_gpu else contextlib.nullcontext()
 
 
-def _drop_masks(model: Any) -> None:
+def drop_masks(model: Any) -> None:
     """While it is traced, transformers builds a mask even for a model that has no padding."""
     for module in model.modules():
         if hasattr(getattr(module, "config", None), "_attn_implementation"):
