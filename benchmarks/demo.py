@@ -1,84 +1,127 @@
-"""Starts the service on an empty store, and tunes a few ResNet-50 layers over REST, with history and without."""
+"""Shows what history saves: it tunes three layers of one network, and then three of others with history and without."""
 
 import argparse
-import json
+import shlex
+import statistics
+import sys
 import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import httpx
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.harness.processes import ROOT, Command, finished
+import warmtune
+from benchmarks.harness.processes import Command, finished
 
-LAYERS = 4
-
-
-def layers(on_gpu: bool) -> list[dict[str, Any]]:
-    """The network's first 3×3 convolutions. A CPU has no half-precision arithmetic to speak of, so it gets float32."""
-    lines = (ROOT / "benchmarks/workloads/resnet50.jsonl").read_text().splitlines()
-    chosen = [layer for layer in map(json.loads, lines) if layer.get("kernel") == [3, 3]][:LAYERS]
-    return chosen if on_gpu else [layer | {"dtype": "float32"} for layer in chosen]
+Fields = dict[str, Any]
+_SETTLE_S = 0.5
+"""One side's threads get this long to stop spinning before the other side is timed."""
 
 
-def tune(client: httpx.Client, request: dict[str, Any]) -> dict[str, Any]:
-    job = finished(client, client.post("/v1/jobs", json=request).raise_for_status().json()["id"])
+def convolution(size: int, in_channels: int, out_channels: int, kernel: int) -> Fields:
+    sizes = {"height": size, "width": size, "in_channels": in_channels, "out_channels": out_channels, "kernel": kernel}
+    return {"op": "conv2d", **sizes, "padding": kernel // 2, "layout": "NHWC", "epilogue": ["bias", "relu"]}
+
+
+def linear(m: int, n: int, k: int) -> Fields:
+    return {"op": "matmul", "m": m, "n": n, "k": k, "transpose_b": True, "epilogue": ["bias"]}
+
+
+PAST = {
+    "ResNet-50 3×3 conv": convolution(28, 128, 128, 3),
+    "ResNet-50 1×1 conv": convolution(56, 256, 64, 1),
+    "BERT matmul": linear(128, 768, 768),
+}
+NEW = {
+    "GoogLeNet 3×3 conv": convolution(14, 144, 288, 3),
+    "GoogLeNet 1×1 conv": convolution(28, 256, 128, 1),
+    "GPT-2 matmul": linear(96, 1024, 1024),
+}
+
+
+def ended(http: httpx.Client, job_id: str) -> Fields:
+    job = finished(http, job_id, every_s=0.25)
     if job["status"] != "succeeded":
         raise SystemExit(f"{job['label']} {job['status']}: {job['error']}")
     return job
 
 
-def name(layer: dict[str, Any]) -> str:
-    stride = f" /{layer['stride'][0]}" if layer["stride"][0] > 1 else ""
-    return f"{layer['height']}×{layer['width']} {layer['in_channels']}→{layer['out_channels']}{stride}"
+def tune(http: httpx.Client, **request: Any) -> Fields:
+    return ended(http, http.post("/v1/jobs", json=request).raise_for_status().json()["id"])
 
 
-def cells(job: dict[str, Any]) -> tuple[str, str]:
-    return f"{job['best']['latency_us']:,.1f} µs", f"{job['seconds']:.1f} s"
+def compare(http: httpx.Client, table: Table, name: str, **request: Any) -> None:
+    """Tune a layer with history and without, and add a row for each."""
+    job = tune(http, compare=True, **request)
+    control = ended(http, job["control_id"])
+    job = ended(http, job["id"])
+    with_s, without_s, saved_s = (
+        f"{job['saving'][field]:.2f} s" if job["saving"]["kind"] == "measured" else "busy host"
+        for field in ("with_history_s", "without_history_s", "saved_s")
+    )
+    for side, cells in ((job, (name, "with", with_s, saved_s)), (control, ("", "without", without_s, ""))):
+        table.add_row(*cells, f"{side['seconds']:.1f} s", f"{side['best']['latency_us']:,.1f} µs")
 
 
-def demonstrate(client: httpx.Client, console: Console, max_seconds: float) -> None:
-    devices = client.get("/v1/devices").raise_for_status().json()["items"]
+def show_savings(http: httpx.Client, console: Console, max_seconds: float) -> None:
+    devices = http.get("/v1/devices").raise_for_status().json()["items"]
     device = max(devices, key=lambda device: device["kind"] == "cuda")
+    dtype = {"dtype": "float16" if device["kind"] == "cuda" else "float32"}
     options = {"device": device["id"], "budget": {"max_seconds": max_seconds}}
-    first, *rest = layers(device["kind"] == "cuda")
-    console.print(f"Tuning on {device['model']}, for at most {max_seconds:.0f} s a search. Watch: {client.base_url}")
-
-    table = Table(f"3×3 convolution\n{first['dtype']}", box=box.SIMPLE_HEAD)
-    for heading in ("with history\nlatency", "search", "without\nlatency", "search", "saved*"):
+    console.print(f"Tuning {dtype['dtype']} layers on {device['model']}. Watch: {http.base_url}\n")
+    for name, layer in PAST.items():
+        job = tune(http, workload=layer | dtype, **options)
+        console.print(f"  {name}: {job['best']['latency_us']:,.1f} µs, after {job['seconds']:.1f} s")
+    console.print("\nThose are now history. Each new layer is tuned with it, and again without:")
+    table = Table("layer", "history", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("to 5%*", "saved", "whole search", "winner"):
         table.add_column(heading, justify="right")
-    with console.status("The first layer starts the history"):
-        job = tune(client, {"workload": first, "history": False, **options})
-    table.add_row(name(first), "", "", *cells(job), "")
-    for number, layer in enumerate(rest, 2):
-        with console.status(f"Layer {number} of {LAYERS}, with history and then without"):
-            job = tune(client, {"workload": layer, "compare": True, **options})
-            control = finished(client, job["control_id"])
-        if control["status"] != "succeeded":
-            raise SystemExit(f"{control['label']} {control['status']}: {control['error']}")
-        saving = finished(client, job["id"])["saving"]
-        table.add_row(name(layer), *cells(job), *cells(control), f"{saving['saved_s']:.1f} s")
+    for name, layer in NEW.items():
+        compare(http, table, name, workload=layer | dtype, **options)
     console.print(table)
-    console.print("* The difference in seconds until each came within 5% of the fastest trial.")
-    if device["kind"] == "cpu":
-        console.print("  It is small on a CPU, where each shape is compiled anew. See docs/search.md for a GPU's.")
+    console.print("* The time until a search came within 5% of the better winner.\n")
 
-    again = tune(client, {"workload": rest[-1], **options})
-    console.print(f"Asked again, the last layer came from the store, with {again['trials']} trials.")
+
+def median_us(call: Callable[[], object]) -> float:
+    time.sleep(_SETTLE_S)
+    return 1e6 * statistics.median(timeit.repeat(call, number=1, repeat=200))
+
+
+def call_a_winner(client: warmtune.Client, console: Console, max_seconds: float) -> None:
+    """It runs on the CPU even beside a GPU, since NumPy's arrays are there."""
+    name, layer = list(NEW.items())[-1]
+    job = client.wait(client.submit(layer, device="cpu", max_seconds=max_seconds))
+    kernel, rng = client.kernel(layer, device="cpu"), np.random.default_rng(0)
+    a, b, bias = (rng.standard_normal([layer[size] for size in sizes], np.float32) for sizes in ("mk", "nk", "n"))
+    out, expected = kernel(a, b, bias), a @ b.T + bias
+    error = np.abs(out - expected).max() / np.abs(expected).max()
+    ours_us, numpy_us = median_us(lambda: kernel(a, b, bias, out=out)), median_us(lambda: a @ b.T + bias)
+    console.print(f"Asked for the {name} on the CPU, the service ran {job.trials} more trials.")
+    console.print(f"Its kernel takes {ours_us:,.0f} µs and NumPy {numpy_us:,.0f} µs. They differ by {error:.0e}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--max-seconds", type=float, default=15.0, help="the budget of each search")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="warmtune-demo-") as home:
-        settings = {"home": home, "log_level": "warning"}
-        with (
-            Command("serve", "--port", "0", "--device", "auto", settings=settings) as server,
-            server.client() as client,
-        ):
-            demonstrate(client, Console(highlight=False, markup=False), arguments.max_seconds)
+    max_seconds = parser.parse_args().max_seconds
+    home, console = tempfile.mkdtemp(prefix="warmtune-demo-"), Console(highlight=False, markup=False)
+    with (
+        Command("serve", "--port", "0", settings={"home": home, "log_level": "warning"}) as server,
+        server.client() as http,
+    ):
+        show_savings(http, console, max_seconds)
+        with warmtune.Client(server.url, cache=Path(home) / "client") as client:
+            call_a_winner(client, console, max_seconds)
+    command = shlex.quote(str(Path(sys.executable).with_name("warmtune")))
+    console.print("\nThe store is kept. To see it at http://localhost:8000:")
+    console.print(f"  WARMTUNE_HOME={shlex.quote(home)} {command} serve", soft_wrap=True)
 
 
 if __name__ == "__main__":

@@ -17,15 +17,14 @@ from service.http.app import create_app
 from service.logs import configure_logs
 from service.problems import ProblemError
 from service.settings import load_settings
-from service.worker.supervisor import Supervisor, choose_devices
+from service.worker.launch import choose_devices
+from service.worker.supervisor import Supervisor
 from tuner.execution.child import skip_idle_imports
 
 
 def serve_parent(listener: socket.socket, devices: Sequence[str]) -> None:
     """Serve until standard input closes."""
-    settings = load_settings()
-    if "log_level" not in settings.model_fields_set:
-        settings = settings.model_copy(update={"log_level": "warning"})
+    settings = load_settings().unobtrusive()
     configure_logs(settings)
     service = open_service(settings)
     config = uvicorn.Config(create_app(service, guarded=False), log_config=None, access_log=False)

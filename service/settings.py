@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -24,6 +24,7 @@ class Settings(BaseSettings):
     home: Path = Field(default_factory=_user_data_folder)
     database_url: str | None = Field(default=None, repr=False)
     starter_history: bool = True
+    precompile: bool = True
     jobs_per_gpu: int = Field(default=4, ge=1, le=64)
     jobs_per_cpu: int = Field(default=1, ge=1, le=64)
     compilers: int | None = Field(default=None, ge=1, le=256)
@@ -43,6 +44,12 @@ class Settings(BaseSettings):
     def slots(self, kind: str) -> int:
         """Return how many jobs one device of this kind runs at once."""
         return self.jobs_per_gpu if kind == "cuda" else self.jobs_per_cpu
+
+    def unobtrusive(self) -> Self:
+        """Return the settings for a service inside a program. By default it logs little and idles quietly."""
+        return self.model_copy(
+            update={"log_level": "warning", "precompile": False} | self.model_dump(exclude_unset=True)
+        )
 
     def environment(self) -> dict[str, str]:
         """Return the variables that give a child process these same settings."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 from tuner.devices.limits import refusal
 from tuner.execution.executor import LiveExecutor
 from tuner.execution.pools import DevicePools
+from tuner.execution.precompiling import precompile
 from tuner.kernels import families
 from tuner.kernels.space import KernelSpace
 from tuner.learning.starter import Starter
@@ -130,6 +131,13 @@ class Tuner:
         from tuner.ranges.assembly import Assembly
 
         return Assembly(ranged, self.local.device, self.pools, cancelled)
+
+    def precompile(self, idle: Callable[[], bool] = lambda: True) -> bool:
+        """Compile the starter history's best binaries for as long as `idle()` holds, and say whether it finished."""
+        self.wait_ready()
+        device, records = self.local.device, self._starter.records
+        alike = [record for record in records if record.device.arch == device.arch]
+        return precompile(self.pools, device, alike or records, idle)
 
     def _warm_up(self) -> "CostModel[Neighbour]":
         with self._warming:

@@ -17,7 +17,11 @@ Found = TypeVar("Found")
 
 
 def environment(settings: Mapping[str, object]) -> dict[str, str]:
-    """This process's environment with only the given `WARMTUNE_*` settings, so that no real store is touched."""
+    """This process's environment with only the given `WARMTUNE_*` settings, so that no real store is touched.
+
+    Unless they say otherwise, idle workers compile nothing ahead, since that would disturb what is being measured.
+    """
+    settings = {"precompile": False, **settings}
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("WARMTUNE_")}
     return inherited | {f"WARMTUNE_{name.upper()}": str(value) for name, value in settings.items()}
 
@@ -71,11 +75,11 @@ class Command:
         return httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
 
 
-def finished(client: httpx.Client, job_id: str, timeout_s: float = 600.0) -> dict[str, Any]:
+def finished(client: httpx.Client, job_id: str, timeout_s: float = 600.0, every_s: float = 0.1) -> dict[str, Any]:
     """The job, once it has ended."""
 
     def look() -> dict[str, Any] | None:
         job: dict[str, Any] = client.get(f"/v1/jobs/{job_id}").raise_for_status().json()
         return job if job["status"] not in ("queued", "running") else None
 
-    return wait_for(look, timeout_s, every_s=0.1)
+    return wait_for(look, timeout_s, every_s)

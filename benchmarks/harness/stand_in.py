@@ -80,6 +80,9 @@ class StandIn:
     def rebuild(self, workload: Workload, config: Config, cancelled: Callable[[], bool]) -> Winner:
         return _winner(config, 10.0)
 
+    def precompile(self, idle: Callable[[], bool]) -> bool:
+        return True
+
     def _wait_while_held(self) -> None:
         while self._hold.exists():
             time.sleep(TRIAL_S)
@@ -110,11 +113,11 @@ def _winner(config: Config, latency_us: float) -> Winner:
 if __name__ == "__main__":
     if len(sys.argv) > 1:
         from service import cli
-        from service.worker.supervisor import Supervisor
+        from service.worker import launch
 
-        Supervisor.module = "benchmarks.harness.stand_in"
+        launch.MODULE = "benchmarks.harness.stand_in"
         cli.main()
     else:
-        from service.worker import process
+        from service.worker import start
 
-        process.main(lambda local, settings: StandIn(settings.home))
+        start.main(lambda local, settings: StandIn(settings.home))

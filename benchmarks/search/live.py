@@ -39,8 +39,20 @@ def gather(tuner: Tuner, workloads: Sequence[Workload], budget: Budget) -> Histo
 
     with ThreadPoolExecutor(2 if device.kind == "cuda" else 1) as threads:
         list(threads.map(tune, workloads))
-    binaries = frozenset(path.name for path in tuner.pools.binaries.glob("*.so"))
-    return History.of(records, binaries, time.monotonic() - start)
+    return History.of(records, _cached(tuner), time.monotonic() - start)
+
+
+def new_install(tuner: Tuner, idle_s: float, binaries: Path | None) -> History:
+    """The starter history, with what the tuner compiles in so many idle seconds, and a copy of any other binaries."""
+    start = time.monotonic()
+    if binaries:
+        shutil.copytree(binaries, tuner.pools.binaries, dirs_exist_ok=True)
+    tuner.precompile(lambda: time.monotonic() - start < idle_s)
+    return History.of(Starter.packaged(tuner.local.device.kind).records, _cached(tuner), time.monotonic() - start)
+
+
+def _cached(tuner: Tuner) -> frozenset[str]:
+    return frozenset(path.name for path in tuner.pools.binaries.glob("*.so"))
 
 
 class Subject:
@@ -98,6 +110,9 @@ class Subject:
             result = self._tuner.run(self._task(history, "xgboost", 0), trials.extend)
             self._pools.binaries = shared
             assert result.winner is not None
+            phases = ", ".join(f"{name} {seconds:.2f}" for name, seconds in result.phases_s.items())
+            disturbed = sum(trial.disturbed for trial in trials)
+            print(f"{self.space.workload.label}: {len(trials)} trials, {disturbed} disturbed; {phases}", flush=True)
             with LiveExecutor(self._pools, self.space, folder) as executor:
                 steps = [(result.seconds, self._retime(executor, result.winner.config))]
         return Run(steps, result.seconds, len(trials), sum(trial.compile_s > 0 for trial in trials))

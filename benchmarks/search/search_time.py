@@ -1,6 +1,6 @@
 """Search time with history against without, live: the seconds until a job's best is within 5% of the best known.
 
-    python -m benchmarks.search.search_time [--device cpu | --starter] [--max-seconds 120] [--output FILE.json]
+    python -m benchmarks.search.search_time [--device cpu] [--starter [--idle 60]] [--output FILE.json]
 
 The history is gathered first, by ordinary jobs on the past workloads. The best known starts from the recorded tables on
 a GPU, where there are any, and from a survey of every config on a CPU. Runs go in order of importance, and those that
@@ -17,7 +17,6 @@ from pathlib import Path
 
 from benchmarks.harness.suites import suite
 from benchmarks.search import inputs
-from tuner.learning.starter import Starter
 from tuner.learning.tables import read_tables
 from tuner.records import Budget, StrategyName
 from tuner.tune import Tuner
@@ -32,9 +31,12 @@ def main() -> None:
     parser.add_argument("--workloads", type=int, default=8, help="how many of the held-out ones")
     parser.add_argument("--suite", help="another list of held-out workloads, such as held-out-formulas")
     parser.add_argument("--past", type=int, help="how many of the past ones")
-    parser.add_argument(
-        "--starter", action="store_true", help="gather nothing: the history is a new install's, with no cached binary"
-    )
+    parser.add_argument("--past-suite", help="another list of past workloads, such as formulas")
+    parser.add_argument("--starter", action="store_true", help="gather nothing: the history is a new install's")
+    parser.add_argument("--idle", type=float, default=0.0, help="seconds for which that install first compiles ahead")
+    parser.add_argument("--binaries", type=Path, help="a binary cache that an idle worker has filled, in place of that")
+    parser.add_argument("--strategies", nargs="+", choices=_STRATEGIES, default=_STRATEGIES)
+    parser.add_argument("--main-only", action="store_true", help="only whole jobs, and history against its control")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--job-seconds", type=float, default=20.0, help="each job's budget")
     parser.add_argument("--max-seconds", type=float, default=float("inf"), help="start no run after this")
@@ -42,9 +44,7 @@ def main() -> None:
     options = parser.parse_args()
     start, local = time.monotonic(), inputs.find_device(options.device)
     kind, budget = local.device.kind, Budget(max_seconds=options.job_seconds)
-    if options.starter and kind != "cuda":
-        parser.error("the starter history seeds only a GPU")
-    with tempfile.TemporaryDirectory() as home, Tuner(local, Path(home), starter=False) as tuner:
+    with tempfile.TemporaryDirectory() as home, Tuner(local, Path(home), starter=options.starter) as tuner:
         tuner.wait_ready()
         from benchmarks.search import live, replayed, scoring  # TVM loads while the tuner's processes start
         from tuner.search.loop import Search
@@ -54,12 +54,16 @@ def main() -> None:
         subjects = {workload.label: live.Subject(tuner, workload, budget) for workload in spread}
         nothing = replayed.History.of([])
         if options.starter:
-            history = replayed.History.of(Starter.packaged(kind).records)
+            history = live.new_install(tuner, options.idle, options.binaries)
         else:
-            history = live.gather(tuner, inputs.past(kind)[: options.past], budget)
+            past = suite(options.past_suite) if options.past_suite else inputs.past(kind)
+            history = live.gather(tuner, past[: options.past], budget)
         trials = sum(len(record.trials) for record in history.records.records)
         cost = f"{len(history.records.records)} jobs, {trials} trials, {len(history.binaries)} binaries"
-        print(f"{local.device.model}. The history took {history.seconds:.1f} s: {cost}.", flush=True)
+        print(
+            f"{local.device.id}, {tuner.pools.cores} compilers. The history took {history.seconds:.1f} s: {cost}.",
+            flush=True,
+        )
         if kind == "cuda":
             tables = {table.workload.label: table for table in read_tables(inputs.TABLES)}
             for label in subjects.keys() & tables.keys():
@@ -72,15 +76,19 @@ def main() -> None:
             sides: Sequence[tuple[str, replayed.History]], seed: int
         ) -> Iterator[tuple[str, str, scoring.Run]]:
             for label, subject in subjects.items():
-                for strategy in _STRATEGIES:
+                for strategy in options.strategies:
                     for name, side in sides:
                         yield f"{strategy}, {name}", label, subject.search(side, strategy, seed)
 
         def runs() -> Iterator[tuple[str, str, scoring.Run]]:
             for label, subject in subjects.items():
-                yield "whole job, history", label, subject.whole_job(history)
+                # With the starter history on, the tuner adds those records itself.
+                own = history._replace(records=nothing.records) if options.starter else history
+                yield "whole job, history", label, subject.whole_job(own)
             for seed in range(options.seeds):
                 yield from arrivals([("control", nothing), ("history", history)], seed)
+            if options.main_only:
+                return
             for label, subject in subjects.items():
                 best = min(subject.retimed_us, key=subject.retimed_us.__getitem__)
                 wrong = replayed.misleading(history, subject.space, best)

@@ -7,6 +7,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from pydantic import ValidationError
@@ -27,7 +28,11 @@ Job = dict[str, Any]
 
 
 class Batch:
-    def __init__(self, connection: Connection, options: dict[str, Any], *, as_json: bool) -> None:
+    def __init__(
+        self, connection: Connection, options: dict[str, Any], *, as_json: bool, began: float | None = None
+    ) -> None:
+        """With the Unix time at which the command `began`, the first search also reports the start-up before it."""
+        self._began = began
         self._connection = connection
         self._options = options
         self._as_json = as_json
@@ -137,7 +142,11 @@ class Batch:
                 self._print(job)
 
     def _print(self, job: Job) -> None:
-        print(json.dumps(job) if self._as_json else _outcome(job), flush=True)
+        start_up_s = None
+        if self._began and job.get("started_at") and job.get("trials"):
+            start_up_s = datetime.fromisoformat(job["finished_at"]).timestamp() - job["seconds"] - self._began
+            self._began = None
+        print(json.dumps(job) if self._as_json else _outcome(job, start_up_s), flush=True)
 
 
 def _is_open(job: Job) -> bool:
@@ -150,10 +159,11 @@ def _so_far(job: Job) -> str:
     return f"{state}: {job['label']}" + ("" if job["history"] else " (no history)")
 
 
-def _outcome(job: Job) -> str:
+def _outcome(job: Job, start_up_s: float | None) -> str:
     if job["best"] is None:
         return f"{job['label']}: {job['status']}" + (f": {job['error']}" if job["error"] else "")
-    how = f"{job['trials']} trials in {job['seconds']:.1f} s, {job['stop_reason']}"
+    after = "" if start_up_s is None else f" after {start_up_s:.1f} s of start-up"
+    how = f"{job['trials']} trials in {job['seconds']:.1f} s{after}, {job['stop_reason']}"
     if job["repeat_of"]:
         how = "from the store"
     elif (saving := job["saving"]) and saving["kind"] == "measured":

@@ -15,6 +15,7 @@ from warmtune._http import BadAddressError, BadTokenError, Endpoint, Policy, Req
 
 if TYPE_CHECKING:
     from service.context import Service
+    from service.worker.launch import Process
     from service.worker.supervisor import Supervisor
     from warmtune._runtime.detect import LocalDevice
 
@@ -95,23 +96,21 @@ class LocalConnection(Connection):
 
     patience_s = 0.0
 
-    def __init__(self, service: "Service", stack: ExitStack) -> None:
+    def __init__(self, service: "Service", stack: ExitStack, waiting: "dict[LocalDevice, Process]") -> None:
         from service.http.app import create_app
 
         transport = _InProcess(httpx.ASGITransport(create_app(service, guarded=False)))
         super().__init__(Endpoint("http://localhost", None, _POLICY, transport))
         self.service = service
-        self._stack = stack
+        self._stack, self._waiting = stack, waiting
         stack.callback(service.misses.flush)
         self._devices: list[LocalDevice] = []
         self._supervisor: Supervisor | None = None
 
     def offer(self, device: str) -> str:
         from history_db import devices
-        from service.worker.supervisor import choose_devices
 
-        chosen = choose_devices([device])
-        self._devices = [local for local in chosen if local.device == chosen[0].device]
+        self._devices = chosen = _devices_like(device)
         with self.service.database.write() as connection:
             devices.offer(connection, chosen[0].device)
         return chosen[0].device.id
@@ -120,9 +119,17 @@ class LocalConnection(Connection):
         from service.worker.supervisor import Supervisor
 
         if self._supervisor is None:
-            self._supervisor = self._stack.enter_context(Supervisor(self.service, self._devices))
+            self._supervisor = self._stack.enter_context(Supervisor(self.service, self._devices, self._waiting))
         elif self._supervisor.failed_starts >= MAX_FAILED_STARTS:
             raise ProblemError(500, "the worker keeps dying; its messages are above")
+
+
+def _devices_like(choice: str) -> "list[LocalDevice]":
+    """The first local device that was chosen, and the others of its model."""
+    from service.worker.launch import choose_devices
+
+    chosen = choose_devices([choice])
+    return [local for local in chosen if local.device == chosen[0].device]
 
 
 class _InProcess(httpx.BaseTransport):
@@ -143,19 +150,23 @@ class _InProcess(httpx.BaseTransport):
 
 
 @contextmanager
-def connect(server: str | None, token: str | None) -> Iterator[Connection]:
-    """Connect to the service at `server`, or to the local store if there is no address."""
+def connect(server: str | None, token: str | None, *, tuning_on: str | None = None) -> Iterator[Connection]:
+    """Connect to the service at `server`, or to the local store if there is no address.
+
+    A command that expects to tune names its device in `tuning_on`, so that a local worker can start at once.
+    """
     if server is None:
-        from service.context import open_service
         from service.logs import configure_logs
         from service.settings import load_settings
+        from service.worker.launch import head_start
 
-        settings = load_settings()
-        if "log_level" not in settings.model_fields_set:
-            settings = settings.model_copy(update={"log_level": "warning"})
+        settings = load_settings().unobtrusive()
         configure_logs(settings)
         with ExitStack() as stack:
-            yield LocalConnection(open_service(settings), stack)
+            waiting = stack.enter_context(head_start(settings, _devices_like(tuning_on) if tuning_on else []))
+            from service.context import open_service
+
+            yield LocalConnection(open_service(settings), stack, waiting)
         return
     try:
         endpoint = Endpoint(server, token, _POLICY)

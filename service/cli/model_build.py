@@ -19,7 +19,7 @@ from pydantic_core import to_json
 from service.cli.connection import connect
 from service.jobs.requests import ModelBudget
 from service.problems import ProblemError, invalid
-from service.worker.supervisor import choose_devices
+from service.worker.launch import choose_devices
 from tuner.models import ModelError
 from warmtune._runtime.bundle import check_destination
 from warmtune._runtime.detect import LocalDevice

@@ -1,6 +1,7 @@
 """`warmtune tune`."""
 
 import json
+import time
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -33,6 +34,7 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Tune each workload in FILE, and store the winners."""
+    began = time.time()
     from service.reader import read_workloads
 
     workloads = read_workloads(file)
@@ -41,7 +43,6 @@ def tune(
             print(json.dumps({"op": workload.op} | workload.model_dump(mode="json")))
         return
 
-    from service.cli.batch import Batch
     from service.cli.connection import connect
 
     options: dict[str, Any] = {
@@ -53,7 +54,11 @@ def tune(
         "seed": seed,
         "priority": priority,
     }
-    with connect(server, token) as connection:
-        batch = Batch(connection, options | {"device": connection.offer(device)}, as_json=as_json)
+    with connect(server, token, tuning_on=device if workloads else None) as connection:
+        from service.cli.batch import Batch
+
+        batch = Batch(
+            connection, options | {"device": connection.offer(device)}, as_json=as_json, began=None if server else began
+        )
         status = batch.run(workloads)
     raise typer.Exit(status)

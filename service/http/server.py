@@ -5,7 +5,7 @@ import errno
 import gc
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import uvicorn
 
@@ -17,11 +17,10 @@ from service.http.auth import is_loopback
 from service.problems import ProblemError, bad_field
 from service.signals import run_until_signalled
 from service.worker.supervisor import Supervisor
-from warmtune._runtime.detect import LocalDevice
 
 
-def serve(service: Service, host: str, port: int, devices: Sequence[LocalDevice], ready: Callable[[str], None]) -> None:
-    """Serve until a signal comes. `ready` is called with the address once jobs for the devices will be accepted."""
+def serve(service: Service, host: str, port: int, supervisor: Supervisor, ready: Callable[[str], None]) -> None:
+    """Serve until a signal comes. `ready` is called with the address once the supervisor's jobs will be accepted."""
     with service.database.read() as connection:
         if not is_loopback(host) and not tokens.required(connection):
             message = (
@@ -33,7 +32,7 @@ def serve(service: Service, host: str, port: int, devices: Sequence[LocalDevice]
     )
     server = uvicorn.Server(config)
     gc.freeze()  # Otherwise each full collection walks every imported module, and delays a request.
-    with _listen(host, port) as listener, Supervisor(service, devices) as supervisor:
+    with _listen(host, port) as listener, supervisor:
         # On a thread, uvicorn leaves the signals to us, and goes on answering while the workers drain.
         thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
         thread.start()

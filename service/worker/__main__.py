@@ -1,13 +1,17 @@
 """The process that a supervisor starts for one device."""
 
+from typing import TYPE_CHECKING
+
 from service.settings import Settings
-from service.worker.job import Tuning
-from service.worker.process import main
+from service.worker.start import main
 from tuner.execution.child import skip_idle_imports
 from warmtune._runtime.detect import LocalDevice
 
+if TYPE_CHECKING:
+    from service.worker.job import Tuning
 
-def open_tuner(local: LocalDevice, settings: Settings) -> Tuning:
+
+def open_tuner(local: LocalDevice, settings: Settings) -> "Tuning":
     from tuner.tune import Tuner
 
     return Tuner(local, settings.home, starter=settings.starter_history, compilers=settings.compilers)

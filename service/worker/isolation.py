@@ -1,6 +1,7 @@
 """Lets a job run alone on its worker, so that one which keeps killing workers takes no other job down with it."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,8 @@ class IsolationGate:
     def __init__(self) -> None:
         self.taken = 0
         """The number of jobs that are running or waiting to enter."""
+        self.left_s = time.monotonic()
+        """When the last job left, on the monotonic clock."""
         self._running: list[bool] = []
         self._changed = threading.Condition()
         self._entry_lock = threading.Lock()
@@ -32,6 +35,7 @@ class IsolationGate:
             yield
         finally:
             with self._changed:
+                self.left_s = time.monotonic()
                 self.taken -= 1
                 self._running.remove(alone)
                 self._changed.notify_all()

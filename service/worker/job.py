@@ -47,6 +47,8 @@ class Tuning(Protocol):
 
     def rebuild(self, workload: Workload, config: Config, cancelled: Callable[[], bool]) -> Winner: ...
 
+    def precompile(self, idle: Callable[[], bool]) -> bool: ...
+
 
 @dataclass(frozen=True)
 class WorkerContext:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import json
 import os
 import signal
 import sys
@@ -14,12 +13,10 @@ from typing import NoReturn
 from history_db import devices
 from history_db.database import UNAVAILABLE
 from history_db.jobs import jobs, lifecycle
-from service.context import Service, open_service
+from service.context import Service
 from service.jobs import transitions
 from service.jobs.requests import MAX_SECONDS
-from service.logs import configure_logs, log
-from service.problems import ProblemError
-from service.settings import Settings, load_settings
+from service.logs import log
 from service.worker.arrivals import JobArrivals
 from service.worker.heartbeat import Heartbeat
 from service.worker.isolation import IsolationGate
@@ -27,23 +24,28 @@ from service.worker.job import Tuning, WorkerContext, run_job
 from service.worker.rebuild import keep_rebuilding, keep_restoring
 from service.worker.retries import retry_transaction
 from warmtune._runtime.detect import LocalDevice
-from warmtune._runtime.device import Device
 
 POLL_S = 0.04
 """How often a worker with room may look for a job. That is one small read, which costs far less than DBOS's poll."""
 EXIT_TIMEOUT_S = 5.0
-
-OpenTuner = Callable[[LocalDevice, Settings], Tuning]
+QUIET_S = 2.0
+"""How long a worker must have had no job before it compiles ahead."""
 
 
 class Worker:
     """Takes the jobs for one device from the queue, and runs them on one shared tuner."""
 
-    def __init__(self, service: Service, worker_id: str, local: LocalDevice, open_tuner: OpenTuner) -> None:
+    def __init__(
+        self,
+        service: Service,
+        worker_id: str,
+        local: LocalDevice,
+        start_tuner: Callable[[], Tuning],
+        started: Tuning | None = None,
+    ) -> None:
         self.draining = False
-        self._local = local
-        self._open_tuner = open_tuner
-        self._tuner: Tuning | None = None
+        self._start_tuner = start_tuner
+        self._tuner = started
         self._tuner_lock = threading.Lock()
         self._gate = IsolationGate()
         self._leaving = threading.Lock()
@@ -56,10 +58,21 @@ class Worker:
         """Return the tuner, which is started on first use."""
         with self._tuner_lock:
             if self._tuner is None:
-                tuner = self._open_tuner(self._local, self._context.service.settings)
-                tuner.__enter__()
-                self._tuner = tuner
+                self._tuner = self._start_tuner()
             return self._tuner
+
+    def run(self, *, warm: bool) -> NoReturn:
+        """Serve until SIGTERM has drained the worker, or its supervisor has gone."""
+
+        def leave_with_supervisor() -> None:
+            while os.read(sys.stdin.fileno(), 1):
+                pass
+            self.leave()
+
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "draining", True))
+        threading.Thread(target=leave_with_supervisor, name="supervisor-watch", daemon=True).start()
+        self.serve(warm=warm)
+        self.leave()
 
     def serve(self, *, warm: bool) -> None:
         """Take jobs until told to drain, and then finish the running ones."""
@@ -108,7 +121,24 @@ class Worker:
             heartbeat.state = "running"
         log.info("worker ready", extra={"worker": self._context.worker_id, "device": self._context.device.id})
         threading.Thread(target=keep_restoring, args=(self._context,), name="restore", daemon=True).start()
-        keep_rebuilding(self._context, lambda: not (self._gate.taken or self.draining or stopping.is_set()))
+        if self._context.service.settings.precompile:
+            threading.Thread(target=self._precompile, name="precompile", daemon=True).start()
+        keep_rebuilding(self._context, self._is_idle)
+
+    def _is_idle(self) -> bool:
+        return not (self._gate.taken or self.draining or self._context.service.stopping.is_set())
+
+    def _precompile(self) -> None:
+        """Compile ahead in the pauses between jobs, once the tuner has been started, until nothing is left."""
+
+        def is_quiet() -> bool:
+            return self._is_idle() and time.monotonic() - self._gate.left_s > QUIET_S
+
+        try:
+            while not (self._tuner and is_quiet() and self._tuner.precompile(is_quiet)):
+                time.sleep(QUIET_S / 8)
+        except Exception as error:  # Jobs compile what they need, and report what is wrong.
+            log.debug("cannot compile ahead: %s", error, extra={"worker": self._context.worker_id})
 
     def _job(self, job_id: str) -> None:
         """Handle a queue entry. If its job has gone, as after a cancel, the entry serves the next waiting job instead.
@@ -132,25 +162,3 @@ class Worker:
             return False
         with self._gate.enter(alone=job.losses >= transitions.MAX_LOSSES - 1):
             return run_job(self._context, job_id)
-
-
-def main(open_tuner: OpenTuner) -> NoReturn:
-    """Serve the device that the supervisor describes on the first line of standard input."""
-    assignment = json.loads(sys.stdin.readline() or sys.exit(0))
-    try:
-        settings = load_settings()
-        configure_logs(settings)
-        local = LocalDevice(Device(**assignment["device"]), assignment["ordinal"])
-        worker = Worker(open_service(settings), assignment["id"], local, open_tuner)
-    except ProblemError as problem:
-        sys.exit(f"warmtune: {problem.detail}")
-
-    def leave_with_supervisor() -> None:
-        while os.read(sys.stdin.fileno(), 1):
-            pass
-        worker.leave()
-
-    signal.signal(signal.SIGTERM, lambda *_: setattr(worker, "draining", True))
-    threading.Thread(target=leave_with_supervisor, name="supervisor-watch", daemon=True).start()
-    worker.serve(warm=assignment["warm"])
-    worker.leave()

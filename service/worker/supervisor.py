@@ -1,62 +1,37 @@
 """Keeps one worker process alive for each local device. The workers end when this process does, however it ends."""
 
-import contextlib
-import json
-import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
-from pathlib import Path
 from typing import Self
 
 from history_db import workers
 from history_db.database import UNAVAILABLE, cause
 from service.context import Service
 from service.logs import log
-from service.problems import bad_field
 from service.settings import prepare_home
-from warmtune._runtime.detect import LocalDevice, gpu_problem, local_devices
+from service.worker import launch
+from service.worker.launch import Process
+from warmtune._runtime.detect import LocalDevice
 
 START_S = 60.0
 """How long a new process has to send its first heartbeat."""
 MAX_PAUSE_S = 30.0
 STOP_S = 10.0
-NVIDIA_DRIVER = Path("/dev/nvidiactl")
-
-
-def choose_devices(choices: Sequence[str]) -> list[LocalDevice]:
-    """Return the local devices named by `auto`, `cuda`, `cuda:N`, `cpu` or an id, or all of them if none is named."""
-    present, problem, chosen = local_devices(), gpu_problem(), []
-    if problem and NVIDIA_DRIVER.exists() and set(choices) <= {"auto"}:
-        log.warning("a GPU is left unused: %s", problem)
-    for choice in map(str.lower, choices):
-        wanted = present[0].device.id if choice == "auto" else choice
-        fitting = [local for local in present if wanted in _names(local)]
-        if not fitting:
-            ids = ", ".join(dict.fromkeys(local.device.id for local in present))
-            hint = f" ({problem})" if problem and choice.startswith("cuda") else ""
-            raise bad_field("device", f"this host has no {choice!r}{hint}; it has: {ids}")
-        chosen += fitting
-    return [local for local in present if local in chosen or not choices]
-
-
-def _names(local: LocalDevice) -> tuple[str, ...]:
-    return local.device.id, local.device.kind, f"{local.device.kind}:{local.ordinal}"
 
 
 class Supervisor:
     """A context manager that runs the worker processes. Jobs for its devices are accepted once it is entered."""
 
-    module = "service.worker"
-
-    def __init__(self, service: Service, devices: Sequence[LocalDevice]) -> None:
+    def __init__(
+        self, service: Service, devices: Sequence[LocalDevice], waiting: dict[LocalDevice, Process] | None = None
+    ) -> None:
+        """`waiting` has the processes that `launch.head_start` started."""
+        self._waiting = {} if waiting is None else waiting
         self._service = service
         self._devices = devices
-        self._processes: dict[LocalDevice, subprocess.Popen[bytes]] = {}
+        self._processes: dict[LocalDevice, Process] = {}
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._ending = threading.Event()
@@ -130,30 +105,13 @@ class Supervisor:
         with self._service.database.write() as connection:
             workers.stop(connection, worker_id, how)
 
-    def _spawn(self, local: LocalDevice, worker_id: str) -> subprocess.Popen[bytes]:
-        environment = os.environ | self._service.settings.environment()
-        if not Path(__file__).is_relative_to(sys.prefix):  # run from a checkout, which may not be installed
-            root = str(Path(__file__).parents[2])
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
-        # -P ignores a package named `service` in the working folder. A new session keeps Ctrl-C from the worker.
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", self.module],
-            stdin=subprocess.PIPE,
-            stdout=sys.__stderr__,
-            env=environment,
-            bufsize=0,
-            start_new_session=True,
-        )
+    def _spawn(self, local: LocalDevice, worker_id: str) -> Process:
+        process = self._waiting.pop(local, None) or launch.spawn(self._service.settings, local, self._devices)
         self._processes[local] = process
-        # On a GPU host the CPU is seldom asked for, so its compilers start with its first job.
-        warm = local.device.kind == self._devices[0].device.kind
-        assignment = {"id": worker_id, "device": asdict(local.device), "ordinal": local.ordinal, "warm": warm}
-        assert process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(json.dumps(assignment).encode() + b"\n")
+        launch.tell(process, id=worker_id)
         return process
 
 
-def _close_input(process: subprocess.Popen[bytes]) -> None:
+def _close_input(process: Process) -> None:
     assert process.stdin is not None
     process.stdin.close()

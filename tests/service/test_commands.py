@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from benchmarks.harness.processes import ROOT, Command, environment, wait_for
 from service import cli
 from service.problems import ProblemError
-from service.worker import supervisor
+from service.worker import launch
 from tests.client.served import held_port
 from tests.fixtures import Store, matmul
 from warmtune._runtime.detect import local_devices
@@ -30,7 +30,7 @@ def warmtune(tmp_path, monkeypatch, capsys):
             patch.setattr(os, "environ", environment({"home": tmp_path / "home"} | settings))
             patch.setattr(sys, "argv", ["warmtune", *map(str, arguments)])
             patch.setattr("service.logs.configure_logs", lambda settings: None)  # pytest owns the handlers
-            patch.setattr("service.worker.supervisor.Supervisor.module", "benchmarks.harness.stand_in")
+            patch.setattr("service.worker.launch.MODULE", "benchmarks.harness.stand_in")
             cli.main()
         return ended.value.code, *capsys.readouterr()
 
@@ -69,6 +69,7 @@ def test_tune_and_lookup_work_on_the_local_store(warmtune, file):
     status, output, _ = warmtune("lookup", file, "--json")
     assert (status, [found["match"] for found in lines(output)]) == (0, ["exact"] * 2)
     assert warmtune("tune", file, "--device", "cpu", "--max-trials", 5)[1].count("from the store") == 2
+    assert warmtune("tune", file, "--device", "cpu", "--max-trials", 5, "--force")[1].count("s of start-up") == 1
 
 
 def test_a_dry_run_prints_canonical_workloads_and_touches_nothing(warmtune, file, tmp_path):
@@ -133,13 +134,13 @@ def test_an_unreachable_database_or_server_gets_one_line_without_the_password(wa
 
 def test_a_gpu_without_nvrtc_gets_one_line_rather_than_a_silent_cpu(monkeypatch, caplog, tmp_path):
     cpu = local_devices()[-1]
-    monkeypatch.setattr(supervisor, "local_devices", lambda: [cpu])
-    monkeypatch.setattr(supervisor, "NVIDIA_DRIVER", tmp_path)
-    monkeypatch.setattr(supervisor, "gpu_problem", lambda: "NVRTC 13 is not installed")
-    assert supervisor.choose_devices(["auto"]) == supervisor.choose_devices(["cpu"]) == [cpu]
+    monkeypatch.setattr(launch, "local_devices", lambda: [cpu])
+    monkeypatch.setattr(launch, "NVIDIA_DRIVER", tmp_path)
+    monkeypatch.setattr(launch, "gpu_problem", lambda: "NVRTC 13 is not installed")
+    assert launch.choose_devices(["auto"]) == launch.choose_devices(["cpu"]) == [cpu]
     assert ["NVRTC" in message for message in caplog.messages] == [True]
     with pytest.raises(ProblemError, match="NVRTC 13 is not installed"):
-        supervisor.choose_devices(["cuda"])
+        launch.choose_devices(["cuda"])
 
 
 def test_a_port_in_use_gets_one_line(warmtune):

@@ -84,7 +84,7 @@ def test_a_worker_that_leaves_closes_its_tuner_only_once_no_job_can_be_harmed(sq
 
 def test_stopping_during_an_outage_does_not_speak_of_a_restart(postgresql_store, monkeypatch, caplog):
     store = postgresql_store
-    monkeypatch.setattr(Supervisor, "module", "benchmarks.harness.stand_in")
+    monkeypatch.setattr("service.worker.launch.MODULE", "benchmarks.harness.stand_in")
     supervisor = Supervisor(store.service, [LocalDevice(CPU, 0)]).__enter__()
     wait_for(lambda: store.get("/v1/workers", status="running")["items"])
     with down(store):

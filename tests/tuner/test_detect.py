@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from service.worker import supervisor
+from service.worker import launch
 from tuner.execution.measuring import nvml
 from warmtune._runtime import detect
 
@@ -77,9 +77,9 @@ def test_gpus_come_before_the_cpu_and_one_too_old_leaves_the_others_their_number
 def test_a_gpu_that_cannot_be_used_leaves_the_cpu_and_one_line(monkeypatch, caplog, tmp_path, host, cause):
     install(monkeypatch, **host)
     caplog.set_level("WARNING", "warmtune")
-    monkeypatch.setattr(supervisor, "NVIDIA_DRIVER", tmp_path)
+    monkeypatch.setattr(launch, "NVIDIA_DRIVER", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert [local.device.kind for local in supervisor.choose_devices([])] == ["cpu"]
+    assert [local.device.kind for local in launch.choose_devices([])] == ["cpu"]
     (warning,) = caplog.records
     assert warning.exc_info is None and "\n" not in warning.getMessage()
     assert cause in detect.gpu_problem() and "\n" not in detect.gpu_problem()

@@ -15,6 +15,7 @@ import pytest
 from tests.tuner.faults import CPU, SMALL, alive, descendants, eventually, faulty_library
 from tuner.execution.compiling import cache
 from tuner.kernels.space import KernelSpace
+from tuner.learning.starter import Starter
 from tuner.ops import parse_workload
 from tuner.ops.lib import reference
 from tuner.records import Budget, Config, Trial
@@ -98,6 +99,22 @@ def test_a_damaged_binary_is_rebuilt(tuner):
     library = tuner.rebuild(SMALL, config).library
     entry(tuner, SMALL, config).write_bytes(library[:1000])
     assert len(tuner.rebuild(SMALL, config).library) == len(library)
+
+
+def test_an_idle_tuner_compiles_the_starters_best_binaries_and_gives_way_at_once(tuner, monkeypatch):
+    past = SMALL.model_copy(update={"epilogue": ("relu", "bias")})
+    space = KernelSpace(past, CPU.device)
+    configs = list({space.build(config): config for config in space.sample()}.values())[:3]
+    tuner.wait_ready()
+    monkeypatch.setattr(tuner, "_starter", Starter(remembering(past, *configs)))
+    monkeypatch.setattr("tuner.execution.precompiling.BINARIES_A_RECORD", {"cpu": 2})
+
+    assert not tuner.precompile(lambda: False)
+    assert tuner.precompile()
+
+    assert [entry(tuner, past, config, generic=True).exists() for config in configs] == [True, True, False]
+    _, trials, _ = run(tuner, past.model_copy(update={"m": 48}), trials=2)
+    assert [(trial.origin, trial.compile_s) for trial in trials] == [("seed", 0)] * 2
 
 
 def test_the_caches_may_be_cleared_between_jobs(tuner):

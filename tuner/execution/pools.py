@@ -38,6 +38,7 @@ class DevicePools:
             folder.mkdir(parents=True, exist_ok=True)
         self.scratch = Path(tempfile.mkdtemp(dir=scratches))
         cores, on_gpu = compilers or compile_cores(local.device.kind), local.device.kind == "cuda"
+        self.cores = cores
         self.shares = Shares(cores, adaptive=on_gpu and not compilers)
         self.measurer = Measurer(local, locks)
         # The extra compilers are for finalists, which should not queue behind candidates.
