@@ -17,6 +17,7 @@ from tuner.models import ModelError
 from tuner.models.compile.compiler import compile_network
 from tuner.models.compile.linking import Kernel
 from tuner.models.network import Network, prepare_network
+from tuner.models.onnx.quantised import quantises_activations
 from tuner.models.onnx.reference import Reference
 from tuner.models.onnx.samples import Arrays, random_sample
 from tuner.models.onnx.simplify import describe, fixed_shape
@@ -31,6 +32,7 @@ _LARGE_SCALES = (256, 16, 4)
 """A float16 model that overflows at one scale is tried at the next."""
 _NUDGES = {"float32": 2**-20, "float16": 2**-9, "bfloat16": 2**-6}
 """A few roundings in each dtype. Changing the inputs by this much shows how sensitive the answer is."""
+_ROUNDING_NUDGE = 2**-16
 
 
 class Example(NamedTuple):
@@ -67,6 +69,8 @@ class Check:
             self.examples = [self._example(f"sample {place + 1}", sample) for place, sample in enumerate(samples)]
         else:
             self.examples = [self._example("random inputs", random_sample(network.simplified))]
+        if quantises_activations(network.simplified):
+            self.tolerance = max(self.tolerance, float(f"{2 * self._rounding_noise():.2g}"))
 
     def prepare(self) -> None:
         """Work out the answers for small and large inputs ahead of `judge`."""
@@ -101,7 +105,7 @@ class Check:
                 verdict.warnings = [f"float16 overflows on {example.label}; bfloat16 has float32's range"]
                 continue
             if max(errors.values()) > self.tolerance:
-                moved = example.errors(self._reference(self._nudged(example.inputs)))
+                moved = example.errors(self._reference(self._nudged(example.inputs, _NUDGES[self._dtype])))
                 errors = {name: x for name, x in errors.items() if x == math.inf or x > 4 * moved[name]}
             self._record(verdict, example, errors)
             return
@@ -112,8 +116,24 @@ class Check:
             self._scaled[scale] = self._example(label, random_sample(self._network.simplified, 1 + (scale > 1), scale))
         return self._scaled[scale]
 
-    def _nudged(self, inputs: Arrays) -> Arrays:
-        rng, size = np.random.default_rng(0), _NUDGES[self._dtype]
+    def _rounding_noise(self) -> float:
+        """Return how far ONNX Runtime's own answer moves when the weights and inputs change very slightly.
+
+        A tiny difference rounds a few activations the other way, those round more of the next layer's, and so on.
+        """
+        model, example = ir.from_proto(self._network.file.proto), self.examples[0]
+        size, initializers = max(_NUDGES[self._dtype], _ROUNDING_NUDGE), model.graph.initializers
+        weights = {name: x.const_value.numpy() for name, x in initializers.items() if x.const_value is not None}
+        for name, values in self._nudged({name: x for name, x in weights.items() if x.size > 8}, size).items():
+            initializers[name].const_value = ir.tensor(values, name=name)
+        try:
+            moved = example.errors(Reference(self._network.file.path, model)(self._nudged(example.inputs, size)))
+        except ModelError:
+            return 0.0
+        return max(filter(math.isfinite, moved.values()), default=0.0)
+
+    def _nudged(self, inputs: Arrays, size: float) -> Arrays:
+        rng = np.random.default_rng(0)
         return {
             name: np.asarray(x * (1 + size * rng.standard_normal(x.shape))).astype(x.dtype) if _is_float(x) else x
             for name, x in inputs.items()

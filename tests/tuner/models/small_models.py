@@ -37,9 +37,9 @@ class Builder:
     def save(self, path, *outputs, opset=13, **options):
         described = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, described, self.weights)
-        onnx.save(
-            helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), path, **options
-        )
+        others = [helper.make_opsetid(domain, 1) for domain in {node.domain for node in self.nodes} - {""}]
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset), *others], ir_version=10)
+        onnx.save(model, path, **options)
         return path
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from tvm import relax
 
-from tuner.models.layers import attention, formulas, norms, products
+from tuner.models.layers import attention, formulas, norms, products, quantised
 from tuner.models.layers.candidate import Candidate, Operand
 from tuner.models.layers.translation import Translator
 from tuner.models.passes.graph import Emit, Expr, Graph, dtype_of, is_constant, is_open, reshaped, rewrite, shape_of
@@ -31,6 +31,7 @@ def find_layers(module: Any, accept: Accept = lambda _: True) -> list[Layer]:
     """Find the operators that can be tuned, and give each the most fused workload that `accept` allows."""
 
     def candidates(graph: Graph, var: Expr, taken: set[Expr]) -> Iterator[Candidate]:
+        yield from quantised.candidates(graph, var, taken)
         yield from products.candidates(graph, var, taken)
         yield from attention.candidates(graph, var)
         yield from norms.candidates(graph, var)

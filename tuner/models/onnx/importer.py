@@ -30,13 +30,15 @@ _CONVERTERS = _get_convert_map()
 _LEFT_TO_TVM = frozenset(
     """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Cos Cosh
     CumSum DepthToSpace Einsum Equal Erf Exp Floor Gelu Gemm GlobalLpPool Greater GreaterOrEqual GridSample
-    Hardmax IsNaN Less LessOrEqual Log LogSoftmax LRN MatMul MatMulInteger MaxRoiPool MaxUnpool Mish Mul Neg Not
+    Hardmax IsNaN Less LessOrEqual Log LogSoftmax LRN MatMul MaxRoiPool MaxUnpool Mish Mul Neg Not
     Or Reciprocal Relu RoiAlign Round Sigmoid Sign Sin Sinh Softmax Softplus Sqrt Sub Tan Tanh
     TopK Transpose Trilu Where Xor""".split()  # noqa: SIM905
 )
 """The standard operators whose TVM converters pass the standard's own test cases."""
 _CONTRIB = ("Attention", "BiasGelu", "EmbedLayerNormalization", "FastGelu", "Gelu", "SkipLayerNormalization")
 """ONNX Runtime's own operators that TVM converts."""
+_OWN_CONTRIB = ("MatMulNBits",)
+"""Those that `operators/` translates."""
 _SUM_INTERNALLY = ("Einsum", "GridSample", "LRN", "RoiAlign")
 """The operators that TVM lowers at once, so that a later pass could not make them compute in float32."""
 _DATA_DEPENDENT = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
@@ -46,7 +48,7 @@ _SIZE_UNKNOWN = "its size depends on the data"
 def translates(node: ir.Node) -> bool:
     """Return whether the node's operator has a translation, so that it should be kept whole."""
     if node.domain == "com.microsoft":
-        return node.op_type in _CONTRIB
+        return node.op_type in (*_CONTRIB, *_OWN_CONTRIB)
     return not node.domain and (node.op_type in TRANSLATIONS or node.op_type in _LEFT_TO_TVM)
 
 
@@ -128,7 +130,7 @@ def _translate(builder: Any, node: ir.Node, read: Any, opset: int) -> dict[ir.Va
     if all(0 in (fixed_shape(value) or ()) for value in used):
         return {value: constant(np.zeros(fixed_shape(value) or (), numpy_dtype(_dtype(value)))) for value in used}
     try:
-        if not node.domain and node.op_type in TRANSLATIONS:
+        if node.op_type in (_OWN_CONTRIB if node.domain else TRANSLATIONS):
             result = TRANSLATIONS[node.op_type](Node(builder, node, inputs))
         else:
             if node.op_type in GUARDS:

@@ -13,6 +13,7 @@ import onnxruntime
 
 from tuner.models import ModelError
 from tuner.models.onnx.onnx_file import OnnxFile
+from tuner.models.onnx.quantised import make_weights_unsigned
 from tuner.models.onnx.samples import Arrays
 from warmtune._runtime.detect import LocalDevice
 
@@ -53,7 +54,7 @@ class Reference:
 
 
 def _make_exact(model: ir.Model) -> None:
-    """Replace bfloat16, which ONNX Runtime lacks on a CPU, with float32, and take group norms in float64."""
+    """Replace bfloat16, which ONNX Runtime lacks on a CPU, with float32, and avoid its least exact kernels."""
 
     def widened(tensor: Any) -> Any:
         is_narrow = tensor is not None and tensor.dtype == ir.DataType.BFLOAT16
@@ -70,6 +71,10 @@ def _make_exact(model: ir.Model) -> None:
                 node.attributes[name] = ir.AttrTensor(name, widened(attribute.value))
             elif name in ("to", "dtype", "softmax_precision") and attribute.value == ir.DataType.BFLOAT16:
                 node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
+        if node.op_type == "MatMulInteger":
+            make_weights_unsigned(node)
+        if node.op_type == "MatMulNBits":  # This would let it round the activations to int8.
+            node.attributes.pop("accuracy_level", None)
         if node.op_type == "GroupNormalization" and model.opset_imports[""] >= 21:
             node.attributes["stash_type"] = ir.AttrInt64("stash_type", ir.DataType.DOUBLE)
 

@@ -17,6 +17,7 @@ from onnxscript import optimizer, version_converter
 
 from tuner.models import ModelError, first_line
 from tuner.models.onnx.onnx_file import OnnxFile
+from tuner.models.onnx.quantised import summed_axis, widen_nibbles
 from tuner.models.onnx.sequences import spell_out_sequence
 
 OPSET = 22
@@ -37,12 +38,13 @@ def simplify(file: OnnxFile, translates: Callable[[ir.Node], bool]) -> ir.Model:
         common.InlinePass()(model)
         common.TopologicalSortPass()(model)
         _convert_opset(model)
+        widen_nibbles(model)
         while True:
             optimizer.fold_constants(
                 model,
                 onnx_shape_inference=True,
                 output_size_limit=sys.maxsize,
-                should_fold=lambda node: not node.op_type.startswith(_RANDOM),
+                should_fold=lambda node: not node.op_type.startswith(_RANDOM) and summed_axis(node) is None,
             )
             common.RemoveUnusedNodesPass()(model)
             changes = [
@@ -166,6 +168,8 @@ def _infer_contrib_shape(node: ir.Node) -> bool:
     elif (node.domain, node.op_type) == ("com.microsoft", "Attention"):
         sizes = node.attributes.get_ints("qkv_hidden_sizes", [known[1][1][1] // 3])
         dtype, shape = known[0][0], (*known[0][1][:2], sizes[-1])
+    elif node.op_type == "MatMulNBits":
+        dtype, shape = known[0][0], (*known[0][1][:-1], node.attributes["N"].as_int())
     else:
         return False
     assert dtype is not None

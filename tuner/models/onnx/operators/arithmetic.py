@@ -7,7 +7,7 @@ import numpy as np
 from tvm import te, tirx
 from tvm.relax import op
 
-from tuner.models.onnx.operators.node import Node, UnsupportedError, like, power, take, translation
+from tuner.models.onnx.operators.node import Node, UnsupportedError, like, power, translation
 from tuner.models.passes.graph import Expr, array_of, cast, constant, dtype_of, is_constant, scalar_of, shape_of
 
 
@@ -129,26 +129,3 @@ def _hard_sigmoid(node: Node) -> Expr:
     slope, shift = node.attribute("alpha", 1 / 6 if is_swish else 0.2), node.attribute("beta", 0.5)
     gate = op.clip(op.add(op.multiply(x, like(slope, x)), like(shift, x)), 0.0, 1.0)
     return op.multiply(x, gate) if is_swish else gate
-
-
-@translation("QuantizeLinear", "DequantizeLinear")
-def _quantize(node: Node) -> Expr:
-    x, shape = node.inputs[0], node.shape
-    if node.attribute("precision", 1) not in (0, 1):
-        raise node.refuse("precision")
-
-    def spread(parameter: Expr) -> Expr:
-        """Broadcast a scale or a zero point, which is given for the tensor, for each slice or for each block."""
-        parameter, axis = node.emit(cast(parameter, "float32")), node.attribute("axis", 1) % max(len(shape), 1)
-        if block := node.attribute("block_size"):
-            return take(parameter, constant(np.arange(shape[axis]) // block), axis)
-        return op.reshape(parameter, [-1] + [1] * (len(shape) - axis - 1) if shape else [])
-
-    scale, zero = spread(node.inputs[1]), spread(constant(np.zeros(shape_of(node.inputs[1]))))
-    if node.input(2) is not None:
-        zero = spread(node.inputs[2])
-    if node.operator == "DequantizeLinear":
-        return op.astype(op.multiply(op.subtract(cast(x, "float32"), zero), scale), node.dtype)
-    limits = np.iinfo(node.dtype)
-    steps = op.add(op.round(op.divide(cast(x, "float32"), scale)), zero)
-    return op.astype(op.clip(steps, float(limits.min), float(limits.max)), node.dtype)

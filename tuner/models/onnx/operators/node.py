@@ -21,7 +21,7 @@ class Node:
     """An ONNX node whose inputs are already Relax expressions."""
 
     def __init__(self, builder: Any, node: ir.Node, inputs: list[Expr]) -> None:
-        self.builder, self._node, self.inputs = builder, node, inputs
+        self.builder, self.source, self.inputs = builder, node, inputs
         self.operator = node.op_type
         self.output_shapes = [fixed_shape(value) or () for value in node.outputs]
         self.shape = self.output_shapes[0]
@@ -32,7 +32,7 @@ class Node:
         return self.inputs[position] if position < len(self.inputs) else None
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        return self._node.attributes[name].value if name in self._node.attributes else default
+        return self.source.attributes[name].value if name in self.source.attributes else default
 
     def known(self, position: int, name: str) -> Array | None:
         """Return the value of an optional input that has to be a constant."""
@@ -42,7 +42,7 @@ class Node:
         return None if value is None else array_of(value)
 
     def uses_output(self, position: int) -> bool:
-        return any(value.uses() or value.is_graph_output() for value in self._node.outputs[position : position + 1])
+        return any(value.uses() or value.is_graph_output() for value in self.source.outputs[position : position + 1])
 
     def refuse(self, attribute: str) -> UnsupportedError:
         return UnsupportedError(f"{attribute}={self.attribute(attribute)} is not supported")
