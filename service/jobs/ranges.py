@@ -9,11 +9,13 @@ from history_db.jobs.lifecycle import JobRow
 from service.context import Service
 from service.jobs import model_scheduler
 from service.jobs.requests import JobRequest
+from tuner.models.budget import Standing, stake_us
 from tuner.ops import Ranged
 from tuner.ranges import sizes
 
 POINTS_SHARE = 0.6
 """The share of a range's seconds that its points get. They get all its trials."""
+_MOST_WEIGHT = 1_000_000
 
 
 def start(
@@ -22,7 +24,12 @@ def start(
     """Add the points of a new, held job, and return the job. If all of them are tuned already, it is queued at once."""
     ranged = request.workload
     assert isinstance(ranged, Ranged)
-    counts = dict.fromkeys(map(ranged.at, sizes.points(ranged, job.max_trials)), 1)
+    stakes = {
+        point: stake_us(Standing(point, 1), target.device)
+        for point in map(ranged.at, sizes.points(ranged, job.max_trials))
+    }
+    # A model spends its budget where its time goes. Here a gain of 1% is worth the same at every size.
+    counts = {point: min(round(max(stakes.values()) / stake), _MOST_WEIGHT) for point, stake in stakes.items()}
     shared = {name: getattr(job, name) for name in ("id", "device_pk", "token_pk", "max_trials")}
     model = models.add(
         connection, counts, **shared, name=ranged.label[:200], max_seconds=POINTS_SHARE * job.max_seconds

@@ -9,7 +9,7 @@ from tuner.ops.lib.ranged import Ranged, Sizes, Span
 
 _MOST_POINTS = {1: 7, 2: 3}
 """The most points along each range, by the number of ranges."""
-_POINT_RATIO = 4
+_DOUBLINGS_BETWEEN_POINTS = 2
 _MOST_IN_A_GRID = 150
 
 
@@ -22,10 +22,14 @@ def points(ranged: Ranged, most: int = 9) -> list[Sizes]:
 
 
 def _ladder(span: Span, most: int) -> list[int]:
-    """Both ends of a range, and powers of two that are evenly spaced between them."""
-    steps = min(math.ceil(math.log(span.max / span.min, _POINT_RATIO) - 1e-9), most - 1)
-    exponents = (math.log2(span.min) + math.log2(span.max / span.min) * step / steps for step in range(1, steps))
-    return _inside(span, (2 ** round(exponent) for exponent in exponents))
+    """Both ends of a range, and powers of two between them.
+
+    They step down from the top, so any larger gap is among the smallest sizes, which all fit one tile.
+    """
+    top, doublings = math.log2(span.max), math.log2(span.max / span.min)
+    step = max(_DOUBLINGS_BETWEEN_POINTS, (doublings - 1) / (most - 1))
+    between = (2 ** round(top - step * count) for count in range(1, most - 1))
+    return _inside(span, (size for size in between if size > 2 * span.min))
 
 
 def grid(ranged: Ranged, level: int) -> list[Sizes]:

@@ -112,7 +112,7 @@ def _load(path: Path) -> Any:
         copy.unlink(missing_ok=True)
 
 
-def _open(local: LocalDevice) -> "Hardware":
+def open_hardware(local: LocalDevice) -> "Hardware":
     load_tvm_runtime(local.device.kind)
     if local.device.kind == "cpu":
         from tuner.execution.measuring.cpu import Cpu
@@ -126,7 +126,7 @@ def _open(local: LocalDevice) -> "Hardware":
 def serve(parent: Connection) -> None:
     local, lock_folder = parent.recv()
     try:
-        hardware = _open(local)
+        hardware = open_hardware(local)
         with locks.holding(lock_folder, hardware.lock_name, shared=local.device.kind == "cpu"):
             hardware.warm_up()
         server = MeasureServer(hardware)
