@@ -91,7 +91,7 @@ class _EmulatedRange(Emulated):
     def __init__(self, path, covering):
         require("g++")
         orders = linking.binary_orders(covering, path.parent).values()
-        parts = [Emulated(order.program(covering.device)[0], covering.device) for order in orders]
+        parts = [Emulated(order.program(covering.device), covering.device) for order in orders]
         self._kernels = {name: part for part in parts for name in part._kernels}
         embedded = []
 

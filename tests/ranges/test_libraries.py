@@ -12,8 +12,7 @@ from tuner.ops import OPERATORS, Ranged, parse_workload
 from tuner.ops.lib import symbolic
 from tuner.ops.lib.fields import RANGED_FIELDS
 from tuner.ranges import sizes as spacing
-from tuner.ranges.assembly import RangeError, cover
-from tuner.ranges.covering import EXHAUSTIVE, Covering
+from tuner.ranges.covering import EXHAUSTIVE, Covering, RangeError, cover
 from tuner.ranges.paths import _evaluate
 from tuner.ranges.records import Piece
 from tuner.records import Config

@@ -72,6 +72,8 @@ class Family:
     """Writes the TIR, given the static parameters and the runtime ones as attributes. It never sees the workload."""
     generic: bool = True
     """Whether candidates are timed with their sizes as arguments, so that one binary serves many shapes."""
+    packing_knobs: tuple[str, ...] | None = None
+    """The knobs that its own `prepare` depends on, or None for all. In a range, configs that agree on them share it."""
 
     def served(self, workload: Workload) -> Workload | None:
         """The workload itself or what it lowers to, whichever is of an operator that this family serves."""

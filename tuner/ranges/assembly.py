@@ -1,6 +1,7 @@
 """The last part of a range's job: it surveys the range, builds its library, and checks that at every boundary."""
 
 import concurrent.futures
+import itertools
 import logging
 import math
 import random
@@ -8,7 +9,7 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Self, TypeVar
@@ -24,10 +25,11 @@ from tuner.kernels.space import KernelSpace
 from tuner.ops.lib.ranged import Ranged, Sizes
 from tuner.ranges import dispatcher, linking
 from tuner.ranges import sizes as spacing
-from tuner.ranges.covering import Covering
+from tuner.ranges.covering import Covering, RangeError, cover
 from tuner.ranges.records import FAMILY, Piece, RangeConfig, Timing
+from tuner.ranges.selection import choose_pieces
 from tuner.ranges.survey import Survey
-from tuner.records import Config
+from tuner.records import Config, StopReason
 from tuner.search.final_selection import AbandonedError
 from tuner.task import Result, Task, Winner
 from warmtune._runtime.device import Device
@@ -38,20 +40,10 @@ SURVEY_SHARE = 0.25
 """The share of a range's seconds that its survey may take."""
 RAGGED_CHECKS = 8
 _ATTEMPTS = 4
-_RUNNERS_UP = 3
-_MOST_GUESSES = 24
 _LEAST_GAIN = 0.02
 _POLL_S = 0.05
 
 Outcome = TypeVar("Outcome")
-
-
-class RangeError(Exception):
-    """No working library could be made. It names the configs at fault, if leaving those out may help."""
-
-    def __init__(self, message: str, culprits: Iterable[Config] = ()) -> None:
-        super().__init__(message)
-        self.culprits = set(culprits)
 
 
 class Assembly:
@@ -82,16 +74,14 @@ class Assembly:
             winner, improved = self._first_working(survey, task.incumbent)
         except AbandonedError:
             return Result(None, False, "cancelled", time.monotonic() - start, self.phases_s)
-        finished = start + self.phases_s["surveying"] < deadline
-        return Result(
-            winner, improved, "converged" if finished else "max_seconds", time.monotonic() - start, self.phases_s
-        )
+        reason: StopReason = "converged" if start + self.phases_s["surveying"] < deadline else "max_seconds"
+        return Result(winner, improved, reason, time.monotonic() - start, self.phases_s)
 
     def build(self, pieces: Sequence[Piece], incumbent: Winner | None = None) -> tuple[Winner, bool]:
         """Give the checked library that has these pieces, and whether it should replace the incumbent."""
         start = time.monotonic()
         covering = cover(self._ranged, self._device, pieces)
-        library, source = self.compile(covering)
+        library, entry = self.compile(covering)
         compiled = time.monotonic()
         self.phases_s["compiling"] += compiled - start
         latencies, gain = self._check(covering, library, incumbent)
@@ -99,20 +89,22 @@ class Assembly:
         timings = (Timing(tuple(self._ranged.named(sizes).items()), round(us, 3)) for sizes, us in latencies.items())
         config = RangeConfig(FAMILY, (), tuple(pieces), tuple(timings))
         typical_us = statistics.geometric_mean(latencies[sizes] for sizes in spacing.points(self._ranged))
-        code = source.source, source.library
+        code = entry.source, entry.library
         return Winner(config, 1, typical_us, library.workspace_bytes, library.packed_bytes, *code), gain > _LEAST_GAIN
 
     def _first_working(self, survey: Survey, incumbent: Winner | None) -> tuple[Winner, bool]:
-        rankings, excluded = survey.rankings(), set[Config]()
-        for attempts_left in reversed(range(_ATTEMPTS)):
+        """Build a library. If one of its kernels fails, build another without that kernel's config."""
+        excluded: set[Config] = set()
+        for attempt in itertools.count(1):
             try:
-                return self.build(choose_pieces(self._ranged, self._device, rankings, survey, excluded), incumbent)
+                pieces = choose_pieces(self._ranged, self._device, survey.latencies, survey.best_guesses, excluded)
+                return self.build(pieces, incumbent)
             except RangeError as error:
-                if not (attempts_left and error.culprits):
+                if attempt == _ATTEMPTS or not error.culprits:
                     raise
                 logger.warning("a library for %s failed: %s", self._ranged.label, error)
                 excluded |= error.culprits
-        raise AssertionError
+        raise AssertionError("the loop ends by returning or raising")
 
     def compile(self, covering: Covering) -> tuple[Kernel, cache.Entry]:
         """Give the library, not yet checked, and its bytes and source."""
@@ -166,34 +158,3 @@ class Assembly:
             if concurrent.futures.wait([future], _POLL_S).done:
                 return future.result()
         raise AbandonedError("the range was no longer wanted")
-
-
-def cover(ranged: Ranged, device: Device, pieces: Sequence[Piece]) -> Covering:
-    """Work out the paths of stored pieces."""
-    covering = Covering(ranged, device)
-    for piece in pieces:
-        bounds = dict(piece.up_to)
-        covering.add(tuple(bounds.get(name, 0) for name in ranged.range_names), piece.config)
-    if (sizes := covering.first_open(ranged.most)) is not None:
-        raise RangeError(f"none of its configs fits {ranged.at(sizes).label} on {device.id}")
-    return covering
-
-
-def choose_pieces(
-    ranged: Ranged, device: Device, rankings: Mapping[Sizes, Sequence[Config]], survey: Survey, excluded: set[Config]
-) -> tuple[Piece, ...]:
-    """Give each size the best config that fits it, of those of the next larger size that was timed.
-
-    A config is no slower at a smaller size, so that timing bounds its latency there.
-    """
-    covering = Covering(ranged, device)
-
-    for up_to, ranked in {**rankings, ranged.most: rankings.get(ranged.most, ())}.items():
-        for config in dict.fromkeys(ranked[:_RUNNERS_UP]):
-            if config not in excluded and covering.first_open(up_to):
-                covering.add(up_to, config)
-        while (sizes := covering.first_open(up_to)) is not None:
-            guesses = [config for config in survey.best_guesses(sizes) if config not in excluded][:_MOST_GUESSES]
-            if not any(covering.add(up_to, config) for config in guesses):
-                raise RangeError(f"no kernel serves {ranged.at(sizes).label} with the sizes around it on {device.id}")
-    return covering.stored_pieces()

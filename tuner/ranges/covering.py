@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -21,6 +21,14 @@ EXHAUSTIVE = 2**18
 _MOST_BINARIES_OF_A_PIECE = 12
 _SAMPLED_HEADROOM = 1.25
 """The workspace bound over the largest need that a sample of the sizes showed."""
+
+
+class RangeError(Exception):
+    """No working library could be made. It names the configs at fault, if leaving those out may help."""
+
+    def __init__(self, message: str, culprits: Iterable[Config] = ()) -> None:
+        super().__init__(message)
+        self.culprits = set(culprits)
 
 
 class Covering:
@@ -93,6 +101,17 @@ class Covering:
 
     def _within(self, up_to: Sizes) -> Array:
         return np.flatnonzero((self._open <= np.array(up_to)[:, None]).all(axis=0))
+
+
+def cover(ranged: Ranged, device: Device, pieces: Sequence[Piece]) -> Covering:
+    """Work out the paths of stored pieces."""
+    covering = Covering(ranged, device)
+    for piece in pieces:
+        bounds = dict(piece.up_to)
+        covering.add(tuple(bounds.get(name, 0) for name in ranged.range_names), piece.config)
+    if (sizes := covering.first_open(ranged.most)) is not None:
+        raise RangeError(f"none of its configs fits {ranged.at(sizes).label} on {device.id}")
+    return covering
 
 
 def _is_setting(config: Config, grid: Iterable[tuple[str, tuple[int, ...]]]) -> bool:

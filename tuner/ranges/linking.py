@@ -13,17 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import tvm_ffi
 from tvm_ffi import libinfo
 
 from tuner.execution.compiling import cache
 from tuner.kernels import compiler
 from tuner.kernels.family import round_up
 from tuner.kernels.space import KernelSpace
-from tuner.kernels.tir import tirx, tvm
+from tuner.kernels.tir import tvm
 from tuner.ops import Workload
 from tuner.ranges.covering import Covering
 from tuner.ranges.dispatcher import Linked
+from tuner.ranges.paths import packing
 from tuner.records import Config
 from warmtune._runtime.device import Device
 
@@ -41,8 +41,6 @@ class Compiled(NamedTuple):
     host_code: bytes
     device_module: bytes
     """Its entry in TVM's list of a library's modules. It is empty on a CPU."""
-    packing: int | None
-    """A value that is equal for the binaries whose `prepare` does the same."""
 
 
 @dataclass(frozen=True)
@@ -63,31 +61,25 @@ class BinaryOrder:
     def path(self) -> Path:
         return self.folder / self.name
 
-    def program(self, device: Device) -> tuple[Any, int | None]:
-        """Its TIR module, and the `packing` of its `prepare`."""
+    def program(self, device: Device) -> Any:
+        """Its TIR module. `prepare` takes no parameters, since the packed weights serve every size."""
         kernel = KernelSpace(self.workload, device).kernel(self.config)
-        written = compiler.write_program(kernel, generic=True, constants=self.constants)
-        functions, packing = {"main": written["main"].without_attr("tirx.is_entry_func")}, None
-        if arguments := kernel.signature.prepare:
-            prepare = written["prepare"]
-            used, sizes = tirx.analysis.undefined_vars(prepare.body), prepare.params[len(arguments) :]
-            if any(variable.same_as(size) for variable in used for size in sizes):
-                raise ValueError("it packs the weights differently at different sizes")
-            functions["prepare"] = tirx.PrimFunc(prepare.params[: len(arguments)], prepare.body, attrs=prepare.attrs)
-            own = kernel.plan.packed_bytes
-            packing = hash((own, tvm_ffi.structural_hash(functions["prepare"]))) if own else 0
-        named = {f"{self.name}_{role}": function for role, function in functions.items()}
-        return tvm.IRModule({name: each.with_attr("global_symbol", name) for name, each in named.items()}), packing
+        main = compiler.write_program(kernel, generic=True, constants=self.constants)["main"]
+        functions = {f"{self.name}_main": main.without_attr("tirx.is_entry_func")}
+        if kernel.signature.prepare:
+            exact = compiler.write_program(kernel, generic=True, constants=kernel.runtime_params)
+            functions[f"{self.name}_prepare"] = exact["prepare"]
+        return tvm.IRModule({name: each.with_attr("global_symbol", name) for name, each in functions.items()})
 
     def write(self, device: Device, draft: Path) -> str:
-        program, packing = self.program(device)
+        program = self.program(device)
         module = compiler.build_module(program, device)
         module.write_to_file(str(host := draft.with_suffix(".o")))
         device_module = b""
         if device.kind == "cuda":
             listed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
             device_module = listed.partition(_ROOT)[2]
-        draft.write_bytes(pickle.dumps(Compiled(host.read_bytes(), device_module, packing)))
+        draft.write_bytes(pickle.dumps(Compiled(host.read_bytes(), device_module)))
         return str(module.imports[0].inspect_source("cuda") if device_module else program.script())
 
     def result(self) -> tuple[Compiled, str]:
@@ -134,17 +126,18 @@ def binary_orders(covering: Covering, folder: Path) -> dict[Hashable, BinaryOrde
 
 
 def lay_out(covering: Covering, orders: Mapping[Hashable, BinaryOrder]) -> tuple[dict[Hashable, Linked], int]:
-    """Describe the compiled binaries for the dispatcher, and give the size of `packed`, which has each packing once."""
+    """Describe the binaries for the dispatcher, and give the size of `packed`, which has each packing once."""
     paths = {path.binary: path for path in covering.paths}
-    places: dict[int | None, int] = {None: 0}
+    places: dict[Hashable, int] = {}
     linked, packed_bytes = {}, 0
     for key, order in orders.items():
-        packing, size = order.result()[0].packing, paths[key].kernel.packed_bytes
-        if prepares := packing not in places:
-            places[packing] = round_up(packed_bytes, _PACKED_ALIGNMENT)
-            packed_bytes = places[packing] + size
+        kernel = paths[key].kernel
+        shared, size = packing(order.config, kernel), kernel.packed_bytes
+        if prepares := size > 0 and shared not in places:
+            places[shared] = round_up(packed_bytes, _PACKED_ALIGNMENT)
+            packed_bytes = places[shared] + size
         params = tuple(name for name in paths[key].params if name not in order.constants)
-        linked[key] = Linked(order.name, params, places[packing], size, prepares)
+        linked[key] = Linked(order.name, params, places.get(shared, 0), size, prepares)
     return linked, packed_bytes
 
 

@@ -132,6 +132,14 @@ class _Values:
         return self.by_name[name][self.takes] if isinstance(name, str) else np.array([name])
 
 
+def packing(config: Config, kernel: PlannedKernel) -> Hashable:
+    """A value that is equal for the kernels of one range that can share their packed weights."""
+    if not kernel.plan.packed_bytes:
+        return None
+    names = kernel.family.packing_knobs
+    return config.family, kernel.packed_bytes, *(v for name, v in config.settings if names is None or name in names)
+
+
 def _essence(plan: Plan | None) -> object:
     return plan and (plan.static_params, dict(plan.runtime_params), plan.workspace_bytes, plan.packed_bytes)
 

@@ -18,12 +18,11 @@ from tuner.kernels.space import KernelSpace
 from tuner.learning import cost_model
 from tuner.ops.lib.ranged import Ranged, Sizes
 from tuner.ranges import sizes as spacing
+from tuner.ranges.selection import Latencies, ranked
 from tuner.records import Config
 from tuner.search.space import ESTIMATE
 from tuner.task import Neighbour
 from warmtune._runtime.device import Device
-
-Latencies = dict[Config, float]
 
 
 class _Effort(NamedTuple):
@@ -32,13 +31,9 @@ class _Effort(NamedTuple):
     """How many configs are timed at one size."""
     new_binaries: int
     """How many of those may need compiling."""
-    most_configs: int
-    """How many configs a library should have. Each is compiled once more for it."""
-    tie: float
-    """The ratio of latencies below which two configs count as equally fast."""
 
 
-_EFFORTS = {"cuda": _Effort(4, 10, 3, 24, 1.01), "cpu": _Effort(2, 4, 0, 6, 1.04)}
+_EFFORTS = {"cuda": _Effort(4, 10, 3), "cpu": _Effort(2, 4, 0)}
 _BEST_OF_A_POINT = 32
 _PER_BINARY = 2
 _FLAT = 1.05
@@ -50,19 +45,19 @@ class Survey:
 
     def __init__(self, ranged: Ranged, device: Device, points: Sequence[Neighbour], prior: xgboost.Booster | None):
         self._ranged, self._device, self._prior, self._effort = ranged, device, prior, _EFFORTS[device.kind]
-        self._latencies: dict[Sizes, Latencies] = {}
+        self.latencies: dict[Sizes, Latencies] = {}
         for point in points:
             space = KernelSpace.of(point)
             timed = {t.config: t.latency_us for t in reversed(point.trials) if t.latency_us and not space.is_stale(t)}
-            best = [config for config in _ranked(timed) if config in space][:_BEST_OF_A_POINT]
+            best = [config for config in ranked(timed) if config in space][:_BEST_OF_A_POINT]
             sizes = tuple(getattr(point.workload, name) for name in ranged.range_names)
-            self._latencies |= {sizes: {config: timed[config] for config in best}} if best else {}
-        self._pool = list(dict.fromkeys(config for found in self._latencies.values() for config in found))
+            self.latencies |= {sizes: {config: timed[config] for config in best}} if best else {}
+        self._pool = list(dict.fromkeys(config for found in self.latencies.values() for config in found))
         self._surveyed: set[Sizes] = set()
 
     def run(self, pools: DevicePools, wait: Callable[[Future[Any]], Any], has_time: Callable[[], bool]) -> None:
-        for level in range(self._effort.levels if self._latencies else 0):
-            wanted = {*spacing.grid(self._ranged, level), *self._latencies} - self._surveyed
+        for level in range(self._effort.levels if self.latencies else 0):
+            wanted = {*spacing.grid(self._ranged, level), *self.latencies} - self._surveyed
             with ExitStack() as stack:
                 executors = {}
                 for sizes in filter(self._is_worth_timing, spacing.ascending(wanted)):
@@ -76,62 +71,32 @@ class Survey:
                         self._time(sizes, executor, builds, wait)
                         executor.end_search()
 
-    def rankings(self) -> dict[Sizes, list[Config]]:
-        """The configs for each size that was timed, in ascending order of sizes, and the one to use first.
-
-        Among configs that tie, those that also win elsewhere go first, so that the library needs few.
-        """
-        tie = self._effort.tie
-        while len(set((chosen := self._fewest_winners(tie)).values())) > self._effort.most_configs and tie < 2:
-            tie **= 1.5
-        winners = set(chosen.values())
-        return {
-            sizes: [chosen[sizes], *sorted(_ranked(self._latencies[sizes]), key=lambda each: each not in winners)]
-            for sizes in spacing.ascending(chosen)
-        }
-
     def best_guesses(self, sizes: Sizes) -> list[Config]:
         """The configs that fit these sizes, for one that no timed config fits: those near a winner, and then all."""
         space = KernelSpace(self._ranged.at(sizes), self._device)
         near = [config for config in self._near_winners(sizes, space) if config]
         return near + self._by_promise(space, [c for c in self._pool if c in space] if near else space.sample())
 
-    def _fewest_winners(self, tie: float) -> dict[Sizes, Config]:
-        """Choose greedily, each time the config that is within `tie` of the best at the most sizes that are left."""
-        close = {
-            sizes: {config: us / best for config, us in found.items() if us <= tie * best}
-            for sizes, found in self._latencies.items()
-            for best in [min(found.values())]
-        }
-        winners, left = set[Config](), list(close.values())
-        while left:
-            scores: Counter[Config] = Counter()
-            for ratios in left:
-                scores.update({config: 1 / ratio for config, ratio in ratios.items()})
-            winners.add(winner := max(scores, key=lambda config: scores[config]))
-            left = [ratios for ratios in left if winner not in ratios]
-        return {sizes: next(each for each in _ranked(ratios) if each in winners) for sizes, ratios in close.items()}
-
     def _nearest(self, sizes: Sizes) -> list[Latencies]:
-        return [self._latencies[other] for other in sorted(self._latencies, key=lambda s: spacing.distance(s, sizes))]
+        return [self.latencies[other] for other in sorted(self.latencies, key=lambda s: spacing.distance(s, sizes))]
 
     def _is_worth_timing(self, sizes: Sizes) -> bool:
         below = [other for other in self._surveyed if spacing.is_within(other, sizes)]
         above = [other for other in self._surveyed if spacing.is_within(sizes, other)]
         if not (below and above):
             return True
-        low, high = (self._latencies[min(side, key=lambda s: spacing.distance(s, sizes))] for side in (below, above))
-        winner = _ranked(high)[0]
+        low, high = (self.latencies[min(side, key=lambda s: spacing.distance(s, sizes))] for side in (below, above))
+        winner = ranked(high)[0]
         return high[winner] > _FLAT * min(low.values()) or winner not in low
 
     def _near_winners(self, sizes: Sizes, space: KernelSpace) -> list[Config | None]:
-        return [space.refit(_ranked(found)[0]) for found in self._nearest(sizes)[: 2 * len(sizes)]]
+        return [space.refit(ranked(found)[0]) for found in self._nearest(sizes)[: 2 * len(sizes)]]
 
     def _candidates(self, sizes: Sizes, executor: LiveExecutor) -> list[Config]:
         """The nearest sizes' winners, then the most promising of their adjacent configs and of the known ones."""
         space, effort = executor.space, self._effort
         chosen = list(dict.fromkeys(filter(None, self._near_winners(sizes, space))))
-        runners_up = [config for found in self._nearest(sizes)[:2] for config in _ranked(found)[1:2] if config in space]
+        runners_up = [config for found in self._nearest(sizes)[:2] for config in ranked(found)[1:2] if config in space]
         others = [config for config in self._pool if config in space]
         others += [step for config in chosen for step in space.adjacent(config)]
         builds, new_binaries = Counter(map(space.build, chosen)), effort.new_binaries
@@ -166,10 +131,6 @@ class Survey:
                 (measurement,) = wait(executor.measure(config, min(found.values(), default=None))).measurements
                 found |= {config: measurement.latency_us} if measurement.latency_us else {}
         if found:
-            self._latencies[sizes] = found
+            self.latencies[sizes] = found
             self._surveyed.add(sizes)
-            self._pool += [config for config in _ranked(found)[:2] if config not in self._pool]
-
-
-def _ranked(latencies: Latencies) -> list[Config]:
-    return sorted(latencies, key=lambda config: latencies[config])
+            self._pool += [config for config in ranked(found)[:2] if config not in self._pool]

@@ -194,4 +194,4 @@ def _filter_row(p: Program, f: Params, scratch: Array, inputs: Expr, sums: Expr,
             scratch[span(sums + strip * (f.pixels * f.width) + at * f.lanes, f.lanes)] = held[at]
 
 
-FAMILY = Family("cpu_depthwise", 1, (Conv1d, Conv2d), KNOBS, _planner, _emit)
+FAMILY = Family("cpu_depthwise", 1, (Conv1d, Conv2d), KNOBS, _planner, _emit, packing_knobs=("register_n",))

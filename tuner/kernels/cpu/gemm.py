@@ -201,4 +201,4 @@ def _finish(p: Program, f: Params, tile: _Tile, sums: Array, saved: Expr, epilog
             epilogue.store(values, corner + column * q.out.channel + at, channel + column, along_channels=False)
 
 
-FAMILY = Family("cpu_gemm", 2, PRODUCTS, KNOBS, planner, _emit)
+FAMILY = Family("cpu_gemm", 2, PRODUCTS, KNOBS, planner, _emit, packing_knobs=("register_n", "tile_k"))

@@ -10,4 +10,4 @@ from tuner.kernels.cpu.linear.plan import KNOBS, planner
 from tuner.kernels.family import Family
 from tuner.kernels.products import LINEARS
 
-FAMILY = Family("cpu_linear", 1, LINEARS, KNOBS, planner, emit)
+FAMILY = Family("cpu_linear", 1, LINEARS, KNOBS, planner, emit, packing_knobs=("register_n",))

@@ -19,4 +19,4 @@ from tuner.kernels.cuda.gemm.wgmma.plan import KNOBS, planner
 from tuner.kernels.family import Family
 from tuner.kernels.products import PRODUCTS
 
-FAMILY = Family("wgmma", 1, PRODUCTS, KNOBS, planner, emit)
+FAMILY = Family("wgmma", 1, PRODUCTS, KNOBS, planner, emit, packing_knobs=())

@@ -10,4 +10,6 @@ from tuner.kernels.cuda.gemm.wgmma.dequant.plan import KNOBS, planner
 from tuner.kernels.family import Family
 from tuner.ops.dequant_matmul import DequantMatmul
 
-FAMILY = Family("wgmma_dequant", 1, (DequantMatmul,), KNOBS, planner, emit)
+FAMILY = Family(
+    "wgmma_dequant", 1, (DequantMatmul,), KNOBS, planner, emit, packing_knobs=("tile_n", "warpgroups", "k_bytes")
+)
