@@ -56,7 +56,7 @@ class Contestant:
         os.environ["WARMTUNE_SERVER"] = settings.server
         self._settings = settings
         benchmarker.benchmark_gpu = self._alone("autotuning")(benchmarker.benchmark_gpu)
-        Compiler._swap_layers = self._alone("tuning")(Compiler._swap_layers)  # type: ignore[method-assign]
+        Compiler._choose_swaps = self._alone("tuning")(Compiler._choose_swaps)  # type: ignore[method-assign]
         self._torch.manual_seed(0)
         if self._task in NETWORKS:
             with fastest_attention(self._on_gpu):

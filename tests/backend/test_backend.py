@@ -78,6 +78,18 @@ def test_changing_batch_sizes_become_one_range_and_a_size_beyond_it_compiles_aga
     assert sizes == [8, {"min": 1, "max": 1024}, {"min": 1, "max": 4096}]
 
 
+def test_a_convolution_that_becomes_channels_last_still_gives_the_strides_that_were_traced():
+    def function(x, weights):
+        y = torch.nn.functional.conv2d(x, weights, stride=(2, 1), groups=2)
+        return y, y.as_strided((3, 5), (7, 2)) + 1
+
+    x, weights = torch.randn(2, 4, 7, 6), torch.randn(6, 2, 3, 2)
+    for got, wanted in zip(compiled(function)(x, weights), function(x, weights), strict=True):
+        assert_near(got, wanted)
+    (row,) = warmtune.compile_report().rows
+    assert (row.swapped, row.workload["layout"]) == (True, "NHWC")
+
+
 def test_a_swap_is_kept_only_where_the_kernel_is_faster(monkeypatch):
     monkeypatch.setattr(Race, "terms", property(lambda race: f"scripted {race._caller.digest}"))
     monkeypatch.setattr(Race, "run", lambda race: Times(2.0, 3.0 if race._swap.workload["n"] == 32 else 1.0))

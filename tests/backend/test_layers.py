@@ -52,10 +52,6 @@ def in_autocast(x, gate, up):
         return functional.silu(functional.linear(x, gate)) * functional.linear(x, up)
 
 
-def strided_view(x, weights):
-    return functional.conv2d(x, weights, stride=(2, 1), groups=2).as_strided((3, 5), (7, 2)) + 1
-
-
 def scaled(a, b, a_scale, b_scale, bias=None):
     a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
     return torch._scaled_mm(a, b.T, a_scale, b_scale, bias, out_dtype=torch.float32).relu()
@@ -84,7 +80,6 @@ SERVED = {
     ),
     "a gate and its up in one matrix": (halves, [(2, 3, 8), (12, 8)], {"op": "gated_matmul", "m": 6, "n": 6}),
     "autocast": (in_autocast, [(2, 3, 8), (6, 8), (6, 8)], {"op": "gated_matmul", "dtype": "bfloat16"}),
-    "a view that depends on the strides": (strided_view, [(2, 4, 7, 6), (6, 2, 3, 2)], {"layout": "NHWC", "groups": 2}),
     "conv1d": (
         lambda x, w, b: functional.relu6(functional.conv1d(x, w, b, padding=2, dilation=2)),
         [(2, 4, 9), (5, 4, 3), (5,)],
@@ -194,3 +189,10 @@ def test_a_swap_that_gives_other_numbers_is_not_made(monkeypatch):
     assert_near(compiled(lambda a, b: (a @ b).relu())(a, b), (a @ b).relu())
     assert not swapped()
     assert "its output differs from PyTorch's" in warmtune.compile_report().rows[0].reason
+
+
+def test_a_fault_in_reading_a_graph_leaves_it_to_inductor(monkeypatch):
+    monkeypatch.setattr(compiling, "find_layers", lambda graph, **_: {}["val"])
+    a, b = random((4, 8), (8, 6))
+    with pytest.warns(UserWarning, match=r"the graph could not be read: KeyError\('val'\)"):
+        assert_near(compiled(torch.mm)(a, b), a @ b)

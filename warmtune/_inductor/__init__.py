@@ -15,6 +15,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from warmtune._errors import WarmtuneError
 from warmtune._inductor.report import CompileReport, ReportRow, compile_report
 
 __all__ = ["CompileReport", "ReportRow", "compile_report", "torch_backend"]
@@ -28,6 +29,8 @@ class TorchBackend:
     def __call__(
         self, graph: Any, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
     ) -> Any:
+        if (version := sys.modules["torch"].__version__) < "2.11.0a0":  # PyTorch compares these as versions.
+            raise WarmtuneError(f"warmtune's backend needs PyTorch 2.11 or later, and this is {version}")
         from warmtune._inductor.compiling import compile_graph
 
         return compile_graph(graph, inputs, mode, options or {})

@@ -93,18 +93,29 @@ class Compiler:
         # Inductor chooses its layouts by the convolutions that it sees, so it must choose before they are swapped.
         if settings.get("layout_opt") is None:
             settings["layout_opt"] = GraphLowering.decide_layout_opt(module, is_inference=is_inference)
-        if not inductor_config.cpp_wrapper:
-            rows = self._swap_layers(module, inputs, kind, settings["layout_opt"])
-        else:
-            rows = [_left(Unserved("all", "cpp_wrapper cannot call the kernels"))]
+        try:
+            rows, kept = self._choose_swaps(module.graph, kind, settings["layout_opt"])
+        except Exception as error:  # The graph is still as it came, and a model that Inductor can compile must run.
+            reason = str(error) if isinstance(error, UnservedError) else f"the graph could not be read: {error!r}"
+            rows, kept = [_left(Unserved("the whole graph", reason))], []
+        if kept:
+            rewriter = Rewriter(module, inputs)
+            for swap, kernel in kept:
+                rewriter.apply(swap, kernel._caller)
+            rewriter.finish()
         self._record(rows, f"{settings.get('graph_id')} {kind}")
         return compile_fx_inner(module, inputs, **settings)
 
-    def _swap_layers(self, module: Any, inputs: Sequence[Any], kind: str, channels_last: bool) -> list[ReportRow]:
+    def _choose_swaps(
+        self, graph: Any, kind: str, channels_last: bool
+    ) -> tuple[list[ReportRow], list[tuple[Swap, Kernel]]]:
+        """Give a row for each layer, and the swaps to make."""
+        if inductor_config.cpp_wrapper:
+            raise UnservedError("cpp_wrapper cannot call the kernels")
         prefers_channels_last = channels_last or (kind == "inference" and inductor_config.layout_optimization)
         layers = [
             layer if isinstance(layer, Unserved) else self._with_workload(layer, may_guard=kind != "backward")
-            for layer in find_layers(module.graph, prefers_channels_last=prefers_channels_last)
+            for layer in find_layers(graph, prefers_channels_last=prefers_channels_last)
         ]
         self._ranges.add_guards()
         kernels = self._fetch([layer for layer in layers if not isinstance(layer, Unserved)])
@@ -121,12 +132,7 @@ class Compiler:
             rows.append(self._judge(swap, workload, kernel, channels_last))
             if rows[-1].swapped:
                 kept.append((swap, kernel))
-        if kept:
-            rewriter = Rewriter(module, inputs)
-            for swap, kernel in kept:
-                rewriter.apply(swap, kernel._caller)
-            rewriter.finish()
-        return rows
+        return rows, kept
 
     def _with_workload(self, swap: Swap, *, may_guard: bool) -> tuple[Swap, Workload] | Unserved:
         try:
@@ -156,7 +162,7 @@ class Compiler:
             times = Times(*known) if (known := cache.answer(question)) else race.run()
         except UnservedError as error:
             return _left(Unserved(workload.label, str(error)), workload)
-        except (RuntimeError, TypeError, ValueError) as error:  # such as too little memory for the inputs
+        except RuntimeError as error:  # such as too little memory for the inputs
             return _left(Unserved(workload.label, f"it could not be timed: {error}".splitlines()[0]), workload)
         if not known:
             cache.keep(question, times)

@@ -8,6 +8,13 @@ from warmtune._inductor.nodes import Node, example_of, is_tensor, shape_of, valu
 from warmtune._inductor.products import name_of
 from warmtune._inductor.swap import Swap, UnservedError
 
+_WITHOUT_KERNELS = (
+    *("aten::convolution_backward", "mkldnn::_convolution_transpose_pointwise"),
+    *("aten::_scaled_mm_v2", "aten::_scaled_grouped_mm", "aten::_weight_int4pack_mm", "aten::_weight_int8pack_mm"),
+    *(f"{name}_backward" for name in attention.OPERATORS),
+)
+"""The costly operators that are never swapped. The report lists them, so that it accounts for a model's time."""
+
 
 class Unserved(NamedTuple):
     """A layer that no workload describes."""
@@ -37,6 +44,8 @@ def find_layers(graph: Any, *, prefers_channels_last: bool) -> Iterator[Swap | U
                 swap = low_precision.find_scaled(node, taken)
             elif name == "aten::_grouped_mm":
                 swap = low_precision.find_grouped(node)
+            elif name in _WITHOUT_KERNELS:
+                raise UnservedError("the backend has no workload for this operator")
             else:
                 continue
             _check_tensors(swap)

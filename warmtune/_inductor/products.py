@@ -169,7 +169,10 @@ def _projection(node: Node) -> Projection | None:
         half, node = (node.args[1] * width, (node.args[1] + 1) * width), _before_reshapes(split.args[0])
     if name_of(node) not in ("aten::mm", "mkl::_mkl_linear", "mkldnn::_linear_pointwise") or len(shape_of(node)) != 2:
         return None
-    product = READERS[name_of(node)](node)
+    try:
+        product = READERS[name_of(node)](node)
+    except UnservedError:
+        return None
     order = (0, 1) if product.b_is_transposed else (1, 0)
     if product.addend is not None or not (is_constant(product.b) or lies_in(product.b, order)):
         return None

@@ -18,6 +18,8 @@ from warmtune._records import Job
 from warmtune._workload import Workload
 
 _PATIENCE_S = 5.0
+_RANGE_FACTOR = 3
+"""A range gets this many times a point's seconds, since it tunes several points."""
 _DOWN_S = 60.0
 """After the service was found to be down, only the cache is asked for this long."""
 _STALL_S = 120.0
@@ -80,7 +82,9 @@ class Supply:
         if not untuned:
             return
         self._require_worker()
-        jobs = self._submit(untuned, budget, found)
+        ranged = [each for each in untuned if any(isinstance(size, Mapping) for size in each.fields.values())]
+        jobs = self._submit([each for each in untuned if each not in ranged], budget, found)
+        jobs += self._submit(ranged, {**budget, "max_seconds": _RANGE_FACTOR * budget["max_seconds"]}, found)
         with tqdm(total=len(jobs), desc="warmtune: tuning", unit="workload") as progress:
             for workload, job in jobs:
                 try:
@@ -132,6 +136,8 @@ class Supply:
 
     def _fetch(self, workload: Workload) -> Kernel:
         kernel = self._client.kernel(workload.fields, device=self._device)
+        if "batch" not in workload.fields and isinstance(kernel.schedule.workload.get("batch"), Mapping):
+            raise NotTunedError("the range that covers it needs an axis for the batch")
         self.cache.remember(self._question(workload), kernel.schedule)
         return kernel
 
