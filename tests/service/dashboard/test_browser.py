@@ -34,7 +34,8 @@ def test_submit_a_job_watch_it_finish_use_its_schedule_and_see_the_savings_chang
         see(front, "h1", "Nothing has been tuned yet")
         page.goto(server.url)
         page.get_by_role("link", name="New job").click()
-        for name, value in {"m": "4", "n": "16", "k": "32", "max_trials": "2", "epilogue": "bias"}.items():
+        # One thread does it all, so that a busy host can still time it.
+        for name, value in {"m": "4", "n": "8", "k": "32", "max_trials": "2", "epilogue": "bias"}.items():
             page.fill(f"#{name}", value)
         page.check("#constant_weights")
         page.check("#compare")

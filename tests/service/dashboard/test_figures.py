@@ -17,6 +17,7 @@ from service.http.dashboard import formats
 from service.settings import Settings
 from tests.fixtures import GPU, Scripted, Store, matmul
 from tests.service.dashboard.reading import COLD, WARM, Given, element, figures, part, populate, text, trial, visit
+from tuner.execution.measuring.messages import Spoiled
 from tuner.ops import parse_workload
 
 KINDS = ("measured", "estimated", "reused")
@@ -133,6 +134,13 @@ def test_a_job_shows_its_seeds_its_control_its_time_and_its_failures(store):
     assert part(page, "failures").endswith("crash 2 trials 2× signal 11 wrong 1 trial 1× off by 3")
     assert "Kernel family Trials Fastest direct 1 101 µs tiled 4 110 µs" in text(page)
     assert figures(visit(store, f"/jobs/{control['id']}"), "progress")["twin"]["curve"] == job["curve"]
+
+
+def test_a_job_whose_trials_were_all_disturbed_says_so_and_shows_no_best_among_them(store):
+    job = store.tune(matmul(), [(1.0, Spoiled(416.0)), (2.0, Spoiled(500.0))])
+    page = text(visit(store, f"/jobs/{job['id']}"))
+    assert "Something else was using the device during every trial" in page
+    assert "scripted 2 416" not in page
 
 
 def test_a_long_job_is_thinned_out_but_its_curve_is_whole(store):
