@@ -163,6 +163,16 @@ def test_a_varying_batch_and_length_are_ranges_in_a_product_and_in_masked_attent
     assert attention.workload["mask"] == [{"min": 1, "max": 4}, 1, {"min": 1, "max": 12}]
 
 
+@pytest.mark.parametrize(
+    ("declared", "guarded", "top"), [(None, 100, 100), (None, 2**31, 1024), (5000, 2**31, 5000), (None, None, 1024)]
+)
+def test_a_range_ends_at_a_declared_bound_but_not_at_a_distant_guard(declared, guarded, top, monkeypatch):
+    a, b = random((4, 8), (8, 6))
+    torch._dynamo.mark_dynamic(a, 0, **({"min": 2, "max": declared} if declared else {}))
+    (row,) = found(lambda a, b: a @ b if guarded is None or len(a) <= guarded else a, [a, b], monkeypatch)
+    assert row.workload["m"] == {"min": 1, "max": top}
+
+
 def test_training_on_a_varying_batch_leaves_only_the_gradient_of_the_weights():
     model = torch.nn.Linear(8, 6, bias=False)
     run = compiled(model, dynamic=True)

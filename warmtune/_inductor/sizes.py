@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 
 from warmtune._inductor.nodes import Size, example_of, is_symbolic, same
 from warmtune._inductor.swap import UnservedError
@@ -59,11 +60,22 @@ class Ranges:
             return guarded
         if size.node.hint is None:
             raise UnservedError("one of its sizes depends on the data")
-        declared = size.node.shape_env.bound_sympy(size.node.expr).upper
-        if declared.is_Integer:
-            return int(declared)
+        top = max(least, 1 << (2 * example_of(size) - 1).bit_length())
+        bound = size.node.shape_env.bound_sympy(size.node.expr).upper
+        # A bound that PyTorch's own guards give may be as far as 2³¹ elements, which is no use as a range.
+        if bound.is_Integer and (bound <= top or _is_declared(size)):
+            return int(bound)
         if not may_guard:
             raise UnservedError("one of its sizes has no upper bound")
-        top = max(least, 1 << (2 * example_of(size) - 1).bit_length())
         self._wanted.append((size, top))
         return top
+
+
+def _is_declared(size: Size) -> bool:
+    """Tell whether the user has given bounds to a part of this size. PyTorch refuses a guard that narrows those."""
+    for tracked in size.node.shape_env.tracked_fakes or ():
+        for axis, constraint in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", None) or ()):
+            is_strict = isinstance(constraint, StrictMinMaxConstraint) and is_symbolic(each := tracked.fake.shape[axis])
+            if is_strict and each.node.expr.free_symbols & size.node.expr.free_symbols:
+                return True
+    return False
