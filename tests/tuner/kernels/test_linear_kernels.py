@@ -13,6 +13,7 @@ from tests.tuner.kernels.cuda_cases import random_case
 from tests.tuner.kernels.cuda_check import A100, H100, RTX5090, T4, check, library_of, local_gpu
 from tests.tuner.kernels.test_product_kernels import SMALL_H100, first_config
 from tuner.kernels.compiler import build_module
+from tuner.kernels.cpu.vectors import UNITS
 from tuner.kernels.space import KernelSpace
 from tuner.ops import OPERATORS, parse_workload
 from tuner.ops.lib import reference
@@ -52,6 +53,8 @@ AWKWARD = [
     SCALED | {"m": 9, "n": 9, "k": 9, "operands": "int8", "constant_weights": True},
     DEQUANT | {"m": 1, "n": 1, "k": 2, "group_size": 1, "zero_points": True},
     DEQUANT | {"m": 1009, "n": 1, "k": 9, "group_size": 3, "weights": "int8"},
+    DEQUANT | {"m": 2, "n": 37, "k": 48, "group_size": 24, "zero_points": True, "dtype": "float32"},
+    DEQUANT | {"m": 7, "n": 5, "k": 8, "group_size": 4, "weights": "int8", "constant_weights": False},
     GROUPED | {"groups": 70, "m": 3, "n": 1, "k": 1},
 ]
 
@@ -107,6 +110,17 @@ def test_an_awkward_workload_has_a_right_kernel_on_every_device(fields):
     assert all(configs.values())
     check(workload, configs[T4], device=T4)
     cpu.check("cpu_linear", fields, random.Random(0))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_every_small_workload_has_a_config_on_every_device(op):
+    rng = random.Random(0)
+    for _ in range(40):
+        sizes = {"m": rng.randint(1, 20), "n": rng.choice((1, 7, 8, 17, 64)), "k": rng.choice((2, 6, 8, 18, 64))}
+        groups = {"group_size": rng.choice((1, 2, sizes["k"]))} if op == "dequant_matmul" else {}
+        workload = parse_workload(OPERATORS[op].random(rng) | sizes | groups)
+        assert first_config(workload, dataclasses.replace(cpu.CPU, arch=rng.choice(list(UNITS))), ["cpu_linear"])
+        assert first_config(workload, rng.choice((T4, A100, H100)), ["mma", "simt", f"wgmma_{op.split('_')[0]}"])
 
 
 @pytest.mark.parametrize("name", CORNERS)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.linear.plan import Operand, Params
 from tuner.kernels.cpu.loops import loop, shared_loop, sweep
+from tuner.kernels.cpu.vectors import splat
 from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Array, Expr, Program, cast, minimum, select
 from tuner.kernels.tir import tirx
@@ -25,13 +26,17 @@ class Decoder:
         """The scale of one of the spans into which the scales divide a row."""
         return self._of_span(self._encoding.scale, row, span) if self._encoding.scale else 1.0
 
+    def zero(self, row: Expr, span: Expr) -> Expr:
+        zero = self._encoding.zero
+        return self._of_span(zero, row, span) if isinstance(zero, str) else float(zero)
+
     @contextmanager
     def values(self, row: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Loop over a row, and yield each term's number and real value."""
-        p, k, zero, terms = self._p, self._f.k, self._encoding.zero, self._layout.scale_terms
+        p, k, terms = self._p, self._f.k, self._layout.scale_terms
         with loop(p, ceil_div(k, terms), "span") as span:
             scale = p.let(self.scale(row, span), "scale")
-            offset = p.let(self._of_span(zero, row, span) if isinstance(zero, str) else float(zero), "zero")
+            offset = p.let(self.zero(row, span), "zero")
             with loop(p, minimum(terms, k - span * terms), "term", rolled=False) as at:
                 term = p.let(span * terms + at, "term")
                 yield term, (self._stored_value(row * k + term) - offset) * scale
@@ -75,6 +80,7 @@ class PanelWriter:
         self._p, self._f, self._b = p, f, Decoder(p, f, f.b)
         self._floats: Array = p.tensor(target, "float32", byte_offset)
         self._halves: Array = p.tensor(target, "int16", byte_offset)
+        self._words, self._stored_words = p.tensor(target, "int32", byte_offset), p.tensor("b", "int32")
 
     def write(self, start: Expr, group: Expr, panel: Expr) -> None:
         """Write one panel from the word `start` on. Columns past the end repeat the last one."""
@@ -87,6 +93,27 @@ class PanelWriter:
                 with loop(p, f.k, "term", rolled=False) as term:
                     place = (first + (term >> 1) * f.width) * 2 + (term & 1)
                     self._halves[place] = cast(b.stored[row * f.k + term], "int16")
+            elif f.per_word:
+                self._copy_words(first, row)
             else:
                 with b.values(row) as (term, value):
                     self._floats[first + term * f.width] = value
+
+    def _copy_words(self, first: Expr, row: Expr) -> None:
+        p, f, b = self._p, self._f, self._b
+        groups, words = f.b.layout.scale_pitch, f.group_lines - 2
+        with loop(p, groups, "group") as group:
+            start, scale = p.let(first + group * f.group_lines * f.width, "start"), p.let(b.scale(row, group), "scale")
+            self._floats[start], self._floats[start + f.width] = scale, scale * (0.0 - b.zero(row, group))
+            with loop(p, words, "word") as word:
+                self._words[start + (2 + word) * f.width] = self._stored_words[(row * groups + group) * words + word]
+
+
+def decode_lanes(words: Expr, place: Expr, f: Params) -> Expr:
+    """The narrow weight at one place of each word, as a float32 that is yet to be scaled."""
+    bits = 32 // f.per_word
+    if f.b.encoding.stored == "int4":
+        stored = words >> splat(place * bits, f.lanes, "int32") & splat(15, f.lanes, "int32")
+    else:
+        stored = words << splat(24 - place * bits, f.lanes, "int32") >> splat(24, f.lanes, "int32")
+    return cast(stored, vectors.vector_type("float32", f.lanes))

@@ -6,7 +6,7 @@ from typing import Any
 
 from tuner.kernels.cpu import vectors
 from tuner.kernels.cpu.epilogue import Epilogue
-from tuner.kernels.cpu.linear.decoding import Decoder, PanelWriter, stage_input
+from tuner.kernels.cpu.linear.decoding import Decoder, PanelWriter, decode_lanes, stage_input
 from tuner.kernels.cpu.linear.plan import Params
 from tuner.kernels.cpu.loops import index, loop, shared_loop, sweep
 from tuner.kernels.cpu.sizes import join
@@ -30,7 +30,8 @@ class _Kernel:
         self._word = "int32" if f.integers else "float32"
         place = ("packed", 0) if f.constant_weights else ("workspace", f.panels_offset)
         self._a, self._a_scales = p.tensor("workspace", self._word), Decoder(p, f, f.a)
-        self._b, self._b_scales = (p.tensor(place[0], dtype, place[1]) for dtype in (self._word, "float32"))
+        self._b = p.tensor(place[0], "int32" if f.per_word else self._word, place[1])
+        self._b_scales = p.tensor(place[0], "float32", place[1])
         self._writer = None if f.constant_weights else PanelWriter(p, f, *place)
         self._ends = p.tensor("ends") if f.grouped else None
         self._epilogue = Epilogue(p, f.epilogue, f.dtype)
@@ -80,11 +81,7 @@ class _Kernel:
         p, f, count = self._p, self._f, self._f.width // self._f.lanes
         held = p.filled(vector_type(self._word, f.lanes), f.rows * count, "held", splat(0, f.lanes, self._word))
         starts = [p.let(minimum(row + line, end - 1) * f.depth, "start") for line in range(f.rows)]
-        with loop(p, steps, "step") as step:
-            at = p.let(weights + step * f.width, "at")
-            for line in range(0, f.width, _LINE):
-                vectors.prefetch(p, self._b, at + _AHEAD * f.width + line)
-            columns = [p.let(self._b[span(at + column * f.lanes, f.lanes)], "b") for column in range(count)]
+        with (self._narrow_steps if f.per_word else self._steps)(weights, steps) as (step, columns):
             for line, start in enumerate(starts):
                 value = p.let(splat(self._a[start + step], f.lanes), "a")
                 for column, weight in enumerate(columns):
@@ -94,6 +91,33 @@ class _Kernel:
         with p.unrolled(f.rows * count) as at:
             sums[span(at * f.lanes, f.lanes)] = held[at]
         return sums
+
+    @contextmanager
+    def _steps(self, weights: Expr, steps: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
+        """Loop along k, and yield each step with its vectors of weights."""
+        with loop(self._p, steps, "step") as step:
+            yield step, self._line(self._b, weights + step * self._f.width)
+
+    @contextmanager
+    def _narrow_steps(self, weights: Expr, steps: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
+        """Like `_steps`, for weights that are decoded in registers."""
+        p, f, terms = self._p, self._f, self._f.b.layout.scale_terms
+        with loop(p, steps // terms, "group") as group:
+            start = p.let(weights + group * f.group_lines * f.width, "group_start")
+            scales, offsets = (self._line(self._b_scales, start + line * f.width) for line in (0, 1))
+            with loop(p, f.group_lines - 2, "word") as word:
+                words = self._line(self._b, start + (2 + word) * f.width)
+                with p.unrolled(f.per_word) as place:
+                    parts = zip(words, scales, offsets, strict=True)
+                    columns = [p.let(decode_lanes(each, place, f) * scale + offset) for each, scale, offset in parts]
+                    yield group * terms + word * f.per_word + index(place), columns
+
+    def _line(self, panels: Array, start: Expr) -> list[Expr]:
+        p, f = self._p, self._f
+        start = p.let(start, "line")
+        for at in range(0, f.width, _LINE):
+            vectors.prefetch(p, panels, start + _AHEAD * f.width + at)
+        return [p.let(panels[span(start + at, f.lanes)], "b") for at in range(0, f.width, f.lanes)]
 
     def _finish(self, sums: Array, row: Expr, end: Expr, panel: Expr, weights: Expr) -> None:
         p, f = self._p, self._f

@@ -7,13 +7,16 @@ from tuner.kernels.cpu.sizes import CompiledIn, split
 from tuner.kernels.cpu.vectors import UNITS
 from tuner.kernels.encodings import Encoding, ScaleLayout, can_scale_sums, encodings_of
 from tuner.kernels.family import Footprint, Knobs, Plan, Planner, ceil_div, oversized, round_up
+from tuner.ops.dequant_matmul import DequantMatmul
 from tuner.ops.grouped_matmul import GroupedMatmul
 from tuner.ops.lib.linear import Linear
 from warmtune._runtime.device import Device
 
 KNOBS = {"register_m": (1, 2, 3, 4, 5, 6, 8), "register_n": (1, 2, 3, 4), "tile_m": (24, 120, 960), "raster": (0, 1)}
 _SUMS_IN_FLIGHT = 8
-_COMPILED_IN = CompiledIn(always=("lanes", "rows", "width", "a.encoding", "b.encoding"), if_one=("threads",))
+_COMPILED_IN = CompiledIn(
+    always=("lanes", "rows", "width", "per_word", "a.encoding", "b.encoding"), if_one=("threads",)
+)
 
 
 class Operand(NamedTuple):
@@ -36,7 +39,9 @@ class Params(NamedTuple):
     n: int
     k: int
     depth: int
-    """The words in a row of a decoded operand."""
+    """The words in a row of the decoded `a`."""
+    per_word: int
+    """How many weights a word of a panel holds as they are stored, or 0 if the panels are decoded."""
     lanes: int
     threads: int
     staging_threads: int
@@ -52,8 +57,15 @@ class Params(NamedTuple):
         return round_up(4 * self.m * self.depth, 64)
 
     @property
+    def group_lines(self) -> int:
+        """A group of narrow weights is a line of scales, a line of what a stored 0 stands for, and then its words."""
+        return 2 + self.b.layout.scale_terms // self.per_word
+
+    @property
     def panel_words(self) -> int:
-        """With integer sums, a panel ends in a row of its columns' scales."""
+        """With integer sums, a panel ends in a line of scales. Narrow weights have two more lines in each group."""
+        if self.per_word:
+            return self.k // self.b.layout.scale_terms * self.group_lines * self.width
         return (self.depth + self.integers) * self.width
 
 
@@ -62,21 +74,23 @@ def planner(w: Linear, device: Device) -> Planner | None:
     a, b = (Operand(name, *encodings.get(name, (Encoding(w.dtype), ScaleLayout(1, 0, w.k)))) for name in "ab")
     integers = can_scale_sums(w) and a.encoding.stored == "int8"
     depth = ceil_div(w.k, 2) if integers else w.k
+    per_word = 32 // w.bits if isinstance(w, DequantMatmul) and w.group_size * w.bits % 32 == 0 else 0
     groups = w.groups if isinstance(w, GroupedMatmul) else 1
+    fewest_sums = max(rows for rows in KNOBS["register_m"] if rows <= min(w.m, _SUMS_IN_FLIGHT))
 
     def plan(knobs: Knobs) -> Plan | None:
         rows, count = knobs["register_m"], knobs["register_n"]
         width, registers = count * unit.lanes, rows * count + count + 1 + integers
         if registers > unit.registers or rows > w.m or width - unit.lanes >= w.n:
             return None
-        if rows * count < min(_SUMS_IN_FLIGHT, w.m) or oversized(knobs["tile_m"], w.m, KNOBS["tile_m"]):
+        if rows * count < fewest_sums or oversized(knobs["tile_m"], w.m, KNOBS["tile_m"]):
             return None
         blocks, panels = ceil_div(w.m, knobs["tile_m"]), ceil_div(w.n, width)
         if knobs["raster"] and min(blocks, panels) == 1:
             return None
         f = Params(
             *(w.dtype, w.plain.epilogue, a, b, integers, isinstance(w, GroupedMatmul), w.constant_weights),
-            *(groups, w.m, w.n, w.k, depth, unit.lanes, device.cores, threads_for(w.m * depth, device.cores)),
+            *(groups, w.m, w.n, w.k, depth, per_word, unit.lanes, device.cores, threads_for(w.m * depth, device.cores)),
             rows=rows,
             width=width,
             block_rows=round_up(ceil_div(w.m, blocks), rows),
