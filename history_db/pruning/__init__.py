@@ -1,1 +1,1 @@
-"""Drops old trials, jobs, models and libraries, while the service runs."""
+"""Drops old trials, jobs, models and libraries, and studies' trials, while the service runs."""

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from history_db.database import Row
 from history_db.jobs.lifecycle import could_use, families_of
 from history_db.jobs.trials import decode_config
+
+Ranked = TypeVar("Ranked")
 
 SAMPLED_SHARE = 0.25
 """This share of the kept trials is an even sample of the slower ones, from which the cost model learns."""
@@ -32,11 +35,16 @@ def best_trials(trials: Sequence[Row], count: int) -> list[Row]:
             distinct.setdefault(trial.config, trial)
             leaders.setdefault(_family(trial), trial)
     ranked = [*leaders.values(), *(trial for trial in distinct.values() if trial is not leaders[_family(trial)])]
+    return fastest_and_sample(ranked, count)
+
+
+def fastest_and_sample(ranked: Sequence[Ranked], count: int) -> list[Ranked]:
+    """Return up to `count` of the trials, which are given best first."""
     if len(ranked) <= count:
-        return ranked
+        return list(ranked)
     sampled = int(SAMPLED_SHARE * count)
     fastest, slower = ranked[: count - sampled], ranked[count - sampled :]
-    return fastest + [slower[(2 * place + 1) * len(slower) // (2 * sampled)] for place in range(sampled)]
+    return [*fastest, *(slower[(2 * place + 1) * len(slower) // (2 * sampled)] for place in range(sampled))]
 
 
 def useful_searches(jobs: Sequence[Row]) -> list[Row]:

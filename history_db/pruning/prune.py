@@ -11,20 +11,22 @@ from history_db import pages, tables
 from history_db.database import Database, Now, Row, lock
 from history_db.devices import chosen
 from history_db.jobs.jobs import OPEN
-from history_db.pruning import keeping
+from history_db.pruning import keeping, studies
 from history_db.tables import devices, jobs, libraries, model_jobs, models, pruned_jobs, savings, schedules, trials
 from history_db.winners.schedules import IS_CURRENT
 
 SLICE_S = 10.0
 """One call stops after about this long, and gives a cursor."""
 _BATCH = 500
+_STUDIES = "s"
+"""A cursor is a workload's key or, once those are done, this and a study's key."""
 
 
 class Pruned(BaseModel):
     """What was dropped, or in a dry run what would be."""
 
     dry_run: bool
-    trials: int = 0
+    trials: int = Field(default=0, description="Those of jobs and of studies.")
     jobs: int = 0
     models: int = 0
     libraries: int = 0
@@ -66,7 +68,8 @@ def prune(database: Database, rules: Rules, *, dry_run: bool = False, cursor: st
             with database.write() as connection:
                 _drop_model(connection, model)
     model_stays = ~is_spare if dry_run else sa.true()
-    for workload_pk in _workload_pks(database, rules, int(cursor or 0)):
+    workload_cursor, in_studies, study_cursor = (cursor or "").partition(_STUDIES)
+    for workload_pk in () if in_studies else _workload_pks(database, rules, int(workload_cursor or 0)):
         with database.read() as connection:
             plans = list(_plans(connection, rules, cutoff, workload_pk, model_stays))
         for plan in plans:
@@ -77,8 +80,12 @@ def prune(database: Database, rules: Rules, *, dry_run: bool = False, cursor: st
                 with database.write() as connection:
                     _carry_out(connection, plan)
         if time.monotonic() >= deadline:
-            pruned.next = str(workload_pk)
-            break
+            return pruned.model_copy(update={"next": str(workload_pk)})
+    if rules.device is None and rules.op is None:  # A study has no operator, and its device is its caller's own text.
+        for study_pk, study_id in studies.old_studies(database, cutoff, rules.keep_trials, int(study_cursor or 0)):
+            pruned.trials += studies.prune_study(database, study_id, rules.keep_trials, dry_run=dry_run)
+            if time.monotonic() >= deadline:
+                return pruned.model_copy(update={"next": f"{_STUDIES}{study_pk}"})
     return pruned
 
 

@@ -51,17 +51,25 @@ def record(connection: sa.Connection, study: Row, outcomes: Sequence[Outcome]) -
     """
     known = {row.digest: row._asdict() for row in of_study(connection, study)[0]}
     changed: dict[str, dict[str, Any]] = {}
+    added: list[Outcome] = []  # The totals are added to, since pruning may have dropped some of the trials.
     for outcome in outcomes:
-        row = {**_key(study, outcome.config), **dict(outcome), "origin": "random", "number": len(known) + 1}
+        row = {
+            **_key(study, outcome.config),
+            **dict(outcome),
+            "origin": "random",
+            "number": study.trials + len(added) + 1,
+        }
         row["message"] = storable(outcome.message, MAX_MESSAGE)
         if earlier := known.get(row["digest"]):
             if outcome.status != "wrong" or earlier["status"] != "ok":
                 continue
             row |= {"number": earlier["number"], "seconds": earlier["seconds"]}
+        else:
+            added.append(outcome)
         known[row["digest"]] = changed[row["digest"]] = row
     if changed:
         _upsert(connection, insert(connection, study_trials), list(changed.values()), _OUTCOME)
-        studies.change(connection, study, **_totals(study, known.values()))
+        studies.change(connection, study, **_totals(study, known.values(), added))
 
 
 def timings(connection: sa.Connection, study_pks: Collection[int], limit: int) -> dict[int, list[tuple[Settings, Any]]]:
@@ -90,11 +98,11 @@ def _upsert(connection: sa.Connection, statement: Any, rows: Sequence[Mapping[st
     connection.execute(statement.on_conflict_do_update(index_elements=["study_pk", "digest"], set_=updates), rows)
 
 
-def _totals(study: Row, trials: Collection[Mapping[str, Any]]) -> dict[str, Any]:
+def _totals(study: Row, trials: Collection[Mapping[str, Any]], added: Sequence[Outcome]) -> dict[str, Any]:
     best = min((trial for trial in trials if trial["latency_us"]), key=lambda trial: trial["latency_us"], default=None)
-    seconds = [trial["seconds"] for trial in trials]
+    seconds = [study.seconds if study.trials else 0.0, *(outcome.seconds for outcome in added)]
     return {
-        "trials": len(trials),
+        "trials": study.trials + len(added),
         "seconds": None if None in seconds else sum(seconds),
         "best": best and {"config": best["config"], "latency_us": best["latency_us"]},
         "status": "running" if study.status == "running" else "succeeded" if best else "failed",

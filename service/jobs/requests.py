@@ -116,10 +116,11 @@ class PruneRequest(Selection):
         default=30, description="Anything newer is left alone."
     )
     keep_trials: Annotated[int, Field(ge=1, le=MAX_TRIALS), Number] = Field(
-        default=32, description="How many old trials stay as seeds, for each workload, device and toolchain."
+        default=32,
+        description="How many old trials stay as seeds, for each workload, device and toolchain, and each study.",
     )
     dry_run: StrictBool = Field(default=False, description="Only count what would be dropped.")
-    cursor: str | None = Field(default=None, pattern=r"^[0-9]{1,18}$", description="The `next` of the answer before.")
+    cursor: str | None = Field(default=None, pattern=r"^s?[0-9]{1,18}$", description="The `next` of the answer before.")
 
 
 class LayerRequest(Request):

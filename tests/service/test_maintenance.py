@@ -171,3 +171,34 @@ def test_only_an_admin_retunes_or_prunes(sqlite_store):
     headers = sqlite_store.new_token().headers
     for path in ("/v1/retune", "/v1/prune", "/maintenance"):
         assert sqlite_store.client.post(path, json={}, headers=headers).status_code == 403
+
+
+def test_an_old_study_keeps_its_best_trials_and_its_totals(store, monkeypatch):
+    def numbers(study):
+        return [trial["number"] for trial in store.get(f"/v1/studies/{study['id']}/trials")["items"]]
+
+    def prune(**fields):
+        return post(store, "/v1/prune", **{"older_than_days": 0, "keep_trials": 4} | fields)
+
+    outcomes = [{"config": {"tile": tile}, "latency_us": tile, "seconds": 2} for tile in range(1, 21)]
+    space = {"tile": list(range(1, 41))}
+    ended, running = (
+        store.tell(store.open_study(space=space, max_trials=most), outcomes[:told])
+        for most, told in ((20, 20), (30, 5))
+    )
+    assert (ended["status"], running["status"]) == ("succeeded", "running")
+    for unaffected in ({"older_than_days": 1}, {"op": "matmul"}, {"device": "cpu"}):
+        assert prune(**unaffected)["trials"] == 0
+    assert prune(dry_run=True)["trials"] == 16 and len(numbers(ended)) == 20
+    monkeypatch.setattr("history_db.pruning.prune.SLICE_S", 0)
+    pruned = prune()
+    assert pruned["trials"] == 16 and prune(cursor=pruned["next"])["next"] is None
+    assert numbers(ended) == [1, 2, 3, 12] and len(numbers(running)) == 5
+    assert store.get(f"/v1/studies/{ended['id']}") == ended == store.open_study(space=space, max_trials=20)
+    assert store.client.get(f"/studies/{ended['id']}").status_code == 200
+
+    late = store.tell(
+        ended, [{"config": {"tile": 1}, "status": "wrong"}, outcomes[0] | {"config": {"tile": 40}, "latency_us": 9}]
+    )
+    assert (late["trials"], late["seconds"], late["best"]["config"]) == (21, 42, {"tile": 2})
+    assert numbers(ended)[-1] == 21
