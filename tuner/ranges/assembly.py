@@ -3,7 +3,6 @@
 import concurrent.futures
 import itertools
 import logging
-import math
 import random
 import shutil
 import statistics
@@ -40,7 +39,7 @@ SURVEY_SHARE = 0.25
 """The share of a range's seconds that its survey may take."""
 RAGGED_CHECKS = 8
 _ATTEMPTS = 4
-_LEAST_GAIN = 0.02
+_CLEAR_LOSS = 1.02
 _POLL_S = 0.05
 
 Outcome = TypeVar("Outcome")
@@ -71,28 +70,30 @@ class Assembly:
             survey = Survey(self._ranged, self._device, task.neighbours, prior)
             survey.run(self._pools, self._wait, lambda: time.monotonic() < deadline)
             self.phases_s["surveying"] = time.monotonic() - start
-            winner, improved = self._first_working(survey, task.incumbent)
+            winner, incumbent_us = self._first_working(survey, task.incumbent)
         except AbandonedError:
             return Result(None, False, "cancelled", time.monotonic() - start, self.phases_s)
         reason: StopReason = "converged" if start + self.phases_s["surveying"] < deadline else "max_seconds"
-        return Result(winner, improved, reason, time.monotonic() - start, self.phases_s)
+        improved = incumbent_us is None or incumbent_us > _CLEAR_LOSS * winner.latency_us
+        return Result(winner, improved, reason, time.monotonic() - start, self.phases_s, retimed_us=(incumbent_us,))
 
-    def build(self, pieces: Sequence[Piece], incumbent: Winner | None = None) -> tuple[Winner, bool]:
-        """Give the checked library that has these pieces, and whether it should replace the incumbent."""
+    def build(self, pieces: Sequence[Piece], incumbent: Winner | None = None) -> tuple[Winner, float | None]:
+        """Give the checked library that has these pieces, and the incumbent's latency beside it, if that works."""
         start = time.monotonic()
         covering = cover(self._ranged, self._device, pieces)
         library, entry = self.compile(covering)
         compiled = time.monotonic()
         self.phases_s["compiling"] += compiled - start
-        latencies, gain = self._check(covering, library, incumbent)
+        latencies, ratios = self._check(covering, library, incumbent)
         self.phases_s["checking"] += time.monotonic() - compiled
         timings = (Timing(tuple(self._ranged.named(sizes).items()), round(us, 3)) for sizes, us in latencies.items())
         config = RangeConfig(FAMILY, (), tuple(pieces), tuple(timings))
         typical_us = statistics.geometric_mean(latencies[sizes] for sizes in spacing.points(self._ranged))
         code = entry.source, entry.library
-        return Winner(config, 1, typical_us, library.workspace_bytes, library.packed_bytes, *code), gain > _LEAST_GAIN
+        winner = Winner(config, 1, typical_us, library.workspace_bytes, library.packed_bytes, *code)
+        return winner, typical_us * statistics.geometric_mean(ratios) if ratios else None
 
-    def _first_working(self, survey: Survey, incumbent: Winner | None) -> tuple[Winner, bool]:
+    def _first_working(self, survey: Survey, incumbent: Winner | None) -> tuple[Winner, float | None]:
         """Build a library. If one of its kernels fails, build another without that kernel's config."""
         excluded: set[Config] = set()
         for attempt in itertools.count(1):
@@ -125,15 +126,17 @@ class Assembly:
         self._builds.append(self._pools.compile(order, urgent=True))
         return self._builds[-1]
 
-    def _check(self, covering: Covering, library: Kernel, incumbent: Winner | None) -> tuple[dict[Sizes, float], float]:
-        """Give the library's latency at each size that was checked, and its mean gain over the incumbent there."""
+    def _check(
+        self, covering: Covering, library: Kernel, incumbent: Winner | None
+    ) -> tuple[dict[Sizes, float], list[float]]:
+        """Give the library's latency at each size that was checked, and the incumbent's over each of those."""
         rng, boundaries = random.Random(), covering.boundaries()
         ragged = (spacing.ragged(self._ranged, rng) for _ in range(RAGGED_CHECKS))
         kernels = [library]
         if incumbent:
             (path := self._folder / "incumbent.so").write_bytes(incumbent.library)
             kernels.append(Kernel(path, None, incumbent.workspace_bytes, incumbent.packed_bytes))
-        latencies, gains = {}, []
+        latencies, ratios = {}, []
         for sizes in sorted({*boundaries, *spacing.points(self._ranged), *ragged}):
             own, *rivals = self._measure(sizes, kernels)
             if any(rival.status != "ok" for rival in rivals):  # A crash takes both with it.
@@ -142,8 +145,8 @@ class Assembly:
                 message = f"at {self._ranged.at(sizes).label} its check gave {own.status}: {own.message}"
                 raise RangeError(message, filter(None, [covering.config_at(sizes)]))
             latencies[sizes] = latency_us
-            gains += [math.log(rival.latency_us / latency_us) for rival in rivals if rival.latency_us]
-        return latencies, statistics.fmean(gains) if len(kernels) > 1 else math.inf
+            ratios += [rival.latency_us / latency_us for rival in rivals if rival.latency_us]
+        return latencies, ratios if len(kernels) > 1 else []
 
     def _measure(self, sizes: Sizes, kernels: Sequence[Kernel]) -> Sequence[Measurement]:
         point = self._ranged.at(sizes)

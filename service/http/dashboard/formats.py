@@ -73,7 +73,7 @@ def settings(values: dict[str, Any]) -> str:
 
 
 def sizes_text(sizes: dict[str, int]) -> str:
-    return ", ".join(f"{name}\N{NO-BREAK SPACE}{value:,}" for name, value in sizes.items())
+    return ", ".join(f"{name} = {value:,}".replace(" ", "\N{NO-BREAK SPACE}") for name, value in sizes.items())
 
 
 def large_count(value: float) -> str:
