@@ -123,7 +123,7 @@ class _Kernel:
         p, f = self._p, self._f
         first = p.let(panel * f.width, "column")
         with loop(p, minimum(end - row, f.rows), "line") as line:
-            for at, lanes in sweep(p, minimum(f.n - first, f.width), f.lanes):
+            for at, lanes in sweep(p, minimum(f.n - first, f.width), min(f.width, 2 * f.lanes)):
                 values = cast(sums[span(line * f.width + at, lanes)], vector_type("float32", lanes))
                 if f.integers:
                     b_scales = self._b_scales[span(weights + f.depth * f.width + at, lanes)]
