@@ -31,6 +31,7 @@ from warmtune._runtime.model import CompiledModel
 
 _STARTED = time.monotonic()
 _ROUNDS = 7
+_LAYERS_SHOWN = 12
 _FILLER_THREADS = 4
 _COLUMNS = {
     "network": "{network}",
@@ -77,7 +78,8 @@ class Entry:
         first = build(self._onnx, *self._options)
         self.row |= {"first_s": first["wall_s"], "tuning_s": first["seconds"], "trials": first["trials"]}
         self.row |= {"error": first["worst_error"], "problem": first["error"]}
-        self.row["second_s"] = build(self._onnx, *self._options)["wall_s"]
+        second = build(self._onnx, *self._options)
+        self.row |= {"second_s": second["wall_s"], "steps_s": [each["seconds_by_step"] for each in (first, second)]}
         say(", ".join(f"{key} {value}" for key, value in self.row.items()))
 
     def race(self) -> None:
@@ -104,6 +106,8 @@ class Entry:
         if self._autotunes:
             self.row |= {"autotuned_us": times[MAX_AUTOTUNE], "autotuned_ratio": times[MAX_AUTOTUNE] / ours}
         say(f"{self.name}: {times}")
+        for each in sorted(layers, key=lambda each: -each.total_us)[:_LAYERS_SHOWN]:
+            print(f"    {each.total_us:9,.1f} µs  {each.layers:3} × {each.label}", flush=True)
 
     def close(self) -> None:
         self._peer.close()

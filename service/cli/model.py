@@ -42,8 +42,10 @@ def model(
         raise bad_field("--inputs", "the samples are for the check, which --no-check turns off")
     half, shapes = None if dtype is None else _half_type(dtype), _parse_shapes(shape or [])
 
+    from tuner.execution.child import skip_idle_imports
     from tuner.models import ModelError
 
+    skip_idle_imports()
     try:
         if out is None or dry_run:
             _print_workloads(file, shapes, half, quiet=as_json)

@@ -5,6 +5,7 @@ TVM is imported only once the local worker has been started, so that both warm u
 
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -47,12 +48,25 @@ class BuildOptions(NamedTuple):
     schedules: Path | None = None
 
 
+class _Stopwatch:
+    """The seconds that each step has taken, in order."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._since = time.monotonic()
+
+    def done(self, step: str) -> None:
+        now = time.monotonic()
+        self.seconds[step], self._since = round(now - self._since, 2), now
+
+
 def build(options: BuildOptions, server: str | None, token: str | None) -> None:
     try:
         ModelBudget(**options.budget)
     except ValidationError as error:
         raise invalid(error.errors()) from None
     check_destination(options.out)
+    clock = _Stopwatch()
     local = choose_devices([options.device])[0]  # The model is compiled here, wherever it is tuned.
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as until_tuned:
         if options.schedules is None:
@@ -64,9 +78,12 @@ def build(options: BuildOptions, server: str | None, token: str | None) -> None:
         from service.cli.model_checks import prepare_checks
         from tuner.models.network import read_network
 
+        clock.done("starting")
         networks = [read_network(options.file, shapes, dtype=options.dtype) for shapes in options.shapes]
-        checks = prepare_checks(networks, options.samples) if options.check else [None] * len(networks)
         workloads = sum((network.workloads for network in networks), Counter["Workload"]())
+        clock.done("reading")
+        checks = prepare_checks(networks, options.samples) if options.check else [None] * len(networks)
+        clock.done("reference")
         tuned, kernels = None, {}
         if options.schedules is not None:
             recorded = model_schedules.recorded_schedules(options.schedules, workloads, local.device)
@@ -76,14 +93,17 @@ def build(options: BuildOptions, server: str | None, token: str | None) -> None:
             tuned = model_tuning.wait(connection, submitted, quiet=options.as_json)
             kernels = model_tuning.fetch_kernels(connection, tuned, Path(scratch))
         until_tuned.close()
-        first, *others = _compile_and_check(networks, checks, kernels, local, options)
+        clock.done("tuning")
+        first, *others = _compile_and_check(networks, checks, kernels, local, options, clock)
 
+    clock.done("checking")
     problem = next(filter(None, (each["error"] for each in (first, *others))), tuned and tuned["error"])
     report = {
         "id": tuned and tuned["id"],
         "device": local.device.id,
         "trials": tuned["trials"] if tuned else 0,
         "seconds": tuned["seconds"] if tuned else 0.0,
+        "seconds_by_step": clock.seconds,
         "out": str(options.out),
         **first,
         "other_shapes": others,
@@ -101,6 +121,7 @@ def _compile_and_check(
     kernels: "dict[Workload, Kernel]",
     local: LocalDevice,
     options: BuildOptions,
+    clock: _Stopwatch,
 ) -> list[dict[str, Any]]:
     """Write the folder, and return the part of the report for each of its shapes."""
     from service.cli.model_checks import check_report
@@ -116,6 +137,7 @@ def _compile_and_check(
         except ModelError as error:
             raise ProblemError(500, str(error)) from None
     programs = CompiledModel(options.out, local.ordinal).programs
+    clock.done("compiling")
     return [
         check_report(network, check, program, kernels, local, quiet=options.as_json) | measure(program)
         for network, check, program in zip(networks, checks, programs, strict=True)
