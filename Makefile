@@ -2,6 +2,9 @@ PYTHON ?= $(shell for name in python3.14 python3.13 python3.12 python3.11 python
 BIN := .venv/bin
 GPU_EXTRA := $(if $(shell command -v nvidia-smi),[cuda])
 
+# The tests start hundreds of processes, and without cached byte code each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test lint
 
 install: .venv/installed
