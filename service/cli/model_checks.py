@@ -54,7 +54,7 @@ def check_report(
     return {
         "onnx_runtime_us": onnx_runtime_us(network.file, local, check.examples[0].inputs) if check else None,
         "errors": verdict.errors,
-        "tolerance": TOLERANCES[least_precise_dtype(network)],
+        "tolerance": check.tolerance if check else TOLERANCES[least_precise_dtype(network)],
         "warnings": verdict.warnings,
         "first_difference": culprit,
         "error": f"{verdict.problem}; the first to differ is {culprit}" if culprit else verdict.problem,
