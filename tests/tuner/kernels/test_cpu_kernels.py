@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tvm
 
+from tests.tuner.formula.cases import any_kernel, run_on_cpu
 from tests.tuner.kernels.arguments import run_kernel
 from tuner.kernels import families
 from tuner.kernels.compiler import build_module, write_program
@@ -245,3 +246,14 @@ def test_awkward_workloads_are_right_in_every_family_that_serves_them(line):
     for found in choices:
         out = run(workload, CPU, random.Random(line).choice(found)[0], inputs)
         assert answers.mismatch(out.reshape(-1)[answers.indices]) is None
+
+
+@pytest.mark.parametrize(("transpose_a", "transpose_b"), [(False, False), (True, True)])
+def test_a_few_very_long_sums_need_no_workspace(transpose_a, transpose_b):
+    fields = {"op": "matmul", "m": 2, "n": 3, "k": 2**22 + 1, "transpose_a": transpose_a, "transpose_b": transpose_b}
+    w = parse_workload(fields | {"dtype": "int8"})
+    space = KernelSpace(w, CPU)
+    assert max(space.plan(config).workspace_bytes for config in space.sample()) <= 1024
+    a, b = reference.random_inputs(w, 0)
+    (out,) = run_on_cpu(any_kernel(w, CPU, register_m=2, register_n=2)[0], [a, b])
+    np.testing.assert_array_equal(out, np.matmul(a.T if transpose_a else a, b.T if transpose_b else b, dtype=np.int32))

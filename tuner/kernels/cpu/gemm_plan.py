@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from tuner.kernels.cpu import packing
 from tuner.kernels.cpu.loops import is_one
-from tuner.kernels.cpu.problem import Problem, Strides, problem_of
+from tuner.kernels.cpu.problem import Problem, Strides, is_too_thin_to_pack, problem_of
 from tuner.kernels.cpu.sizes import CompiledIn, split
 from tuner.kernels.cpu.vectors import UNITS, VectorUnit
 from tuner.kernels.family import Footprint, Knobs, Plan, Planner, ceil_div, round_up
 from tuner.kernels.windows import Interleaving
 from tuner.ops.gated_matmul import GatedMatmul
 from tuner.ops.lib.product import Product
+from tuner.ops.matmul import Matmul
 from warmtune._runtime.device import Device
 
 KNOBS = {
@@ -132,6 +133,8 @@ def _register_tiles(m: int, n: int, products: int, unit: VectorUnit) -> set[tupl
 
 def planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
     q, unit = problem_of(workload), UNITS[device.arch]
+    if isinstance(workload, Matmul | GatedMatmul) and is_too_thin_to_pack(q):
+        return None
     m = q.images * q.pixels
     tiles = _register_tiles(_runs(q)[1], q.n, q.products, unit)
     # A value past the first that covers the whole extent would give the same kernel again.

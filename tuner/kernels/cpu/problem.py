@@ -122,6 +122,11 @@ class Problem(NamedTuple):
         return tuple(self.staged(axis).extent for axis in range(len(self.size)))
 
 
+def is_too_thin_to_pack(q: Problem) -> bool:
+    """Whether a matmul is a few very long sums, whose copies in whole vectors would dwarf its tensors."""
+    return bool(q.channels >= 2**22 and q.n <= 8 and q.pixels <= 8)
+
+
 def problem_of(workload: Product | GatedMatmul) -> Problem:
     w, gate = split_gate(workload)
     if isinstance(w, Convolution):
