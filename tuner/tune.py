@@ -84,6 +84,7 @@ class Tuner:
 
         with LiveExecutor(self.pools, space, self.pools.binaries if task.history else None) as executor:
             start, reporter = time.monotonic(), _Reporter(on_trials, cancelled)
+            executor.stage()
             search = Search(self._with_starter(task), space, executor, self._warm_up(), start)
             selection = FinalSelection(executor, task.incumbent, reporter.cancelled, task.others)
             for turn, trials in enumerate(search.run(reporter.cancelled)):
@@ -99,6 +100,8 @@ class Tuner:
                 reporter.add(trials)
             executor.end_search()
             searched = time.monotonic()
+            if executor.overlaps and search.progress.leaders:
+                executor.stage(final=True)
             reporter.flush()
             stop_reason = search.stop_reason
             try:

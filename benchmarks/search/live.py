@@ -85,6 +85,7 @@ class Subject:
         steps: list[tuple[float, float]] = []
         with self._cache(history) as folder, LiveExecutor(self._pools, space, folder) as executor:
             start, best_us = time.monotonic(), math.inf
+            executor.stage()
             search = kind(self._task(history, strategy, seed), space, executor, history.cost_model, start)
             for batch in search.run():
                 for trial in batch:

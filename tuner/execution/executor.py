@@ -101,6 +101,10 @@ class LiveExecutor:
         least_us = least_possible_us(planned.device, planned.workload, planned.plan.footprint.flops)
         return Kernel(self._path(config, generic), sizes, planned.plan.workspace_bytes, planned.packed_bytes, least_us)
 
+    def stage(self, *, final: bool = False) -> None:
+        """Have the inputs and answers of the trials, or of the finalists, made while this job chooses or compiles."""
+        self._submit(Request(self._cases[final], (), self._limit_s(None)))
+
     def measure(self, config: Config, best_us: float | None) -> Future[Reply]:
         return self._submit(
             Request(self._cases[0], (self.kernel(config, generic=True),), self._limit_s(best_us), best_us)

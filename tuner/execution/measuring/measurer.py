@@ -34,7 +34,7 @@ class Measurer:
         self._spare: Child | None = None
         self._changed = threading.Condition()
         self._sent: deque[tuple[Request, Future[Reply]]] = deque()
-        self._closed = False
+        self._closed, self._why_closed = False, "the measuring process is closed"
         self._started: Future[None] = Future()
         self._thread = threading.Thread(target=self._collect, daemon=True)
         self._thread.start()
@@ -56,7 +56,7 @@ class Measurer:
         future: Future[Reply] = Future()
         with self._changed:
             if self._closed:
-                raise RuntimeError("the measuring process is closed")
+                raise RuntimeError(self._why_closed)
             self._sent.append((request, future))
             self._send(request)
             self._changed.notify()
@@ -87,7 +87,6 @@ class Measurer:
             self._child.connection.send(message)
 
     def _collect(self) -> None:
-        failure = RuntimeError("the measuring process is closed")
         try:
             self._greet()
             self._started.set_result(None)
@@ -103,7 +102,7 @@ class Measurer:
                 if reply is None or reply.fatal:
                     self._replace()
         except RuntimeError as error:
-            failure = error
+            self._why_closed = str(error)
         finally:
             self._closed = True
             for child in filter(None, (self._child, self._spare)):
@@ -113,7 +112,7 @@ class Measurer:
                 waiting: list[Future[Any]] = [self._started, *(future for _, future in self._sent)]
                 for future in waiting:
                     with contextlib.suppress(InvalidStateError):
-                        future.set_exception(failure)
+                        future.set_exception(RuntimeError(self._why_closed))
 
     def _head(self) -> tuple[Request, Future[Reply]] | None:
         with self._changed:

@@ -40,6 +40,7 @@ class Kernel(NamedTuple):
 class Request(NamedTuple):
     case: Case
     kernels: tuple[Kernel, ...]
+    """With none, the case is only made ready."""
     limit_s: float
     best_us: float | None = None
     """The best latency so far. Timing ends early for a kernel that is clearly slower."""

@@ -58,6 +58,8 @@ class MeasureServer:
 
     def _check_and_time(self, request: Request) -> list[Measurement]:
         buffers, workload = self._buffers(request.case), request.case.workload
+        if not request.kernels:
+            return []
         pacing = self._hardware.device.kind == "cpu" and not request.final
         pacer = self._pacers.of(workload) if pacing else None
         buffers.reserve([*request.kernels, pacer.kernel] if pacer else request.kernels)
