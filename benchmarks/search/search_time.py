@@ -89,11 +89,6 @@ def main() -> None:
                 yield from arrivals([("control", nothing), ("history", history)], seed)
             if options.main_only:
                 return
-            for label, subject in subjects.items():
-                best = min(subject.retimed_us, key=subject.retimed_us.__getitem__)
-                wrong = replayed.misleading(history, subject.space, best)
-                yield "whole search, misleading", label, subject.search(wrong, "xgboost", 0, Search)
-                yield "whole search, control", label, subject.search(nothing, "xgboost", 0, Search)
             halves = [
                 ("records only", history._replace(binaries=frozenset())),
                 ("cache only", nothing._replace(binaries=history.binaries)),
@@ -101,6 +96,11 @@ def main() -> None:
             if history.binaries:
                 for seed in range(options.seeds):
                     yield from arrivals(halves, seed)
+            for label, subject in subjects.items():
+                best = min(subject.retimed_us, key=subject.retimed_us.__getitem__)
+                wrong = replayed.misleading(history, subject.space, best)
+                yield "whole search, misleading", label, subject.search(wrong, "xgboost", 0, Search)
+                yield "whole search, control", label, subject.search(nothing, "xgboost", 0, Search)
 
         results: dict[str, dict[str, list[scoring.Run]]] = defaultdict(lambda: defaultdict(list))
         for arm, label, run in runs():

@@ -1,6 +1,8 @@
 """Rebuild the package's starter history from the replay tables. The held-out workloads stay out of it.
 
 python -m benchmarks.search.starter [TABLES ...]
+
+Each kind of device has a file of its own, which is rewritten if any of the tables is of that kind.
 """
 
 import argparse
@@ -18,9 +20,11 @@ def main() -> None:
     tables = [
         starter.digest(table) for table in read_tables(*parser.parse_args().tables) if table.workload not in held_out
     ]
-    write_tables(starter.PATH, tables)
-    trials = sum(len(table.rows) for table in tables)
-    print(f"{len(tables)} workloads, {trials:,} trials, {starter.PATH.stat().st_size:,} bytes")
+    for kind, path in starter.PATHS.items():
+        if chosen := [table for table in tables if table.device.kind == kind]:
+            write_tables(path, chosen)
+            trials = sum(len(table.rows) for table in chosen)
+            print(f"{kind}: {len(chosen)} workloads, {trials:,} trials, {path.stat().st_size:,} bytes")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from tuner.execution.executor import LiveExecutor
 from tuner.execution.measuring.cpu import Cpu
 from tuner.execution.measuring.measurer import Measurer
 from tuner.execution.measuring.messages import Case, Kernel, Request, Spoiled
-from tuner.execution.measuring.pacing import Pacer, Pacers, paced
+from tuner.execution.measuring.pacing import Pacer, Pacers, paced_us
 from tuner.execution.measuring.server import _KEPT_CASES, MeasureServer
 from tuner.execution.measuring.timing import Canary, race, take_turns, watch
 from tuner.kernels.space import KernelSpace
@@ -145,25 +145,33 @@ def test_two_processes_never_measure_at_once(measurer, folder, tmp_path):
         other.close()
 
 
-def test_a_clearly_slower_kernel_gets_fewer_samples_and_a_new_best_gets_more(monkeypatch):
-    monkeypatch.setattr("tuner.execution.measuring.timing.time", SimpleNamespace(monotonic=float))
-    counts = [len(race(lambda count, us=us: [us] * count, best_us=10.0)) for us in (20.0, 12.0, 10.0, 9.0)]
-    assert counts == [1, 3, 7, 11]
+def test_a_clearly_slower_kernel_gets_fewer_samples():
+    counts = [len(race(lambda count, us=us: [us] * count, best_us=10.0)) for us in (20.0, 12.0, 10.0)]
+    assert counts == [1, 3, 7]
 
 
-def test_a_paced_latency_does_not_depend_on_when_it_was_taken():
-    slowdowns = itertools.chain([1.0] * 3, itertools.repeat(1.6))  # the host slows down in the middle of a pair
-
-    def kernel(latency_us):
-        return lambda count: [latency_us * next(slowdowns) for _ in range(count)]
-
-    assert paced(kernel(90.0), kernel(100.0), 100.0)(4) == pytest.approx([90.0, 90 / 1.6, 90.0, 90.0])
+def scripted(*samples):
+    """A sampler that gives these samples, and then the last for ever."""
+    rest = itertools.chain(samples, itertools.repeat(samples[-1]))
+    return lambda count: list(itertools.islice(rest, count))
 
 
-@pytest.mark.parametrize("interrupted_us", [Spoiled(120.0), 4000.0])
-def test_a_pacer_that_is_interrupted_makes_no_candidate_seem_fast(interrupted_us):
-    (sample,) = paced(lambda count: [90.0], lambda count: [interrupted_us], 100.0)(1)
-    assert sample == 90.0 and isinstance(sample, Spoiled)
+@pytest.mark.parametrize(
+    ("own", "paces", "latency_us"),
+    [
+        ([90.0], [100.0], 90.0),
+        ([144.0], [160.0], 90.0),  # The host has slowed down.
+        ([150.0, 90.0, 130.0], [100.0, 170.0], 90.0),
+        ([90.0], [170.0, Spoiled(20.0), 100.0], 90.0),
+        ([90.0], [Spoiled(120.0)], Spoiled(90.0)),
+        ([90.0], [4000.0], Spoiled(90.0)),  # Linux does not count the time that a hypervisor takes.
+        ([Spoiled(416.0)], [100.0], Spoiled(416.0)),
+    ],
+)
+def test_a_paced_latency_depends_neither_on_drift_nor_on_interruptions(own, paces, latency_us, monkeypatch):
+    monkeypatch.setattr("tuner.execution.measuring.pacing.time", SimpleNamespace(monotonic=float))
+    found = paced_us(scripted(*own), 100.0, (Pacer(None, None, 100.0), scripted(*paces)))
+    assert (found, type(found)) == (pytest.approx(latency_us), type(latency_us))
 
 
 def test_a_sample_is_taken_again_while_a_thread_waits_for_a_core(monkeypatch):
@@ -224,7 +232,7 @@ def test_finalists_take_turns_at_going_first():
 )
 def test_a_disturbed_or_impossible_timing_is_taken_again_and_then_marked(attempts, contended, latency_us, disturbed):
     timings = iter(attempts)
-    (found,) = watch(lambda: [next(timings)], [2.0], iter(contended).__next__)
+    (found,) = watch(lambda: [next(timings)], [2.0], iter(contended).__next__, 1.2)
     assert (found.latency_us, found.disturbed, list(timings)) == (latency_us, disturbed, [])
 
 

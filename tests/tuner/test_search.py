@@ -165,10 +165,17 @@ def test_tables_survive_a_file_and_can_be_appended_to(tables, tmp_path):
     assert read_tables(tmp_path / "t.xz") == [first, second]
 
 
-def test_the_starter_history_is_small_serves_gpus_only_and_lacks_the_held_out_workloads(held_out):
+@pytest.mark.parametrize("kind", ["cuda", "cpu"])
+def test_the_starter_history_is_small_lacks_the_held_out_workloads_and_is_current(kind):
+    records = starter.Starter.packaged(kind).records
+    assert starter.PATHS[kind].stat().st_size < 2**20
+    assert {record.device.kind for record in records} == {kind}
+    assert not {record.workload for record in records} & inputs.every_held_out()
+    assert all(record.trials[0].config in KernelSpace.of(record) for record in records if kind == "cpu")
+
+
+def test_the_starter_history_seeds_other_gpus_and_no_cpu(held_out):
     packaged, space = starter.Starter.packaged("cuda"), held_out[0]
-    assert starter.PATH.stat().st_size < 2**20
-    assert not {record.workload for record in packaged.records} & set(inputs.held_out())
     older = dataclasses.replace(space.device, arch="sm_80")
     here, there = (packaged.nearest(space.workload, device)[0].distance for device in (space.device, older))
     assert 0 < here < there < math.inf

@@ -25,7 +25,7 @@ from tuner.tune import KernelError, Tuner
 
 @pytest.fixture(scope="module")
 def tuner(tmp_path_factory):
-    with Tuner(CPU, tmp_path_factory.mktemp("home")) as tuner:
+    with Tuner(CPU, tmp_path_factory.mktemp("home"), starter=False) as tuner:
         yield tuner
 
 

@@ -13,10 +13,10 @@ from tuner.ops.lib.distance import distance
 from tuner.task import Neighbour
 from warmtune._runtime.device import Device
 
-PATH = Path(__file__).with_name("starter.jsonl.xz")
+PATHS = {"cuda": Path(__file__).with_name("starter.jsonl.xz"), "cpu": Path(__file__).with_name("starter-cpu.jsonl.xz")}
 NEIGHBOURS = 12
-_FASTEST = 64
-_OTHERS = 192
+_KEPT = {"cuda": (64, 192), "cpu": (24, 48)}
+"""How many of a table's fastest rows are kept, and about how many of all its rows."""
 
 
 class Starter:
@@ -27,7 +27,7 @@ class Starter:
 
     @classmethod
     def packaged(cls, kind: str) -> Self:
-        return cls([table.as_neighbour() for table in read_tables(PATH) if table.device.kind == kind])
+        return cls([table.as_neighbour() for table in read_tables(PATHS[kind])])
 
     def nearest(self, workload: Workload, device: Device, count: int = NEIGHBOURS) -> list[Neighbour]:
         distances = [
@@ -40,6 +40,6 @@ class Starter:
 def digest(table: Table) -> Table:
     """The fastest rows, for seeds, and an even sample of the rest with its failures, for the cost model."""
     rows = sorted(table.rows.items(), key=lambda item: item[1].latency_us or math.inf)
-    step = math.ceil(len(rows) / _OTHERS)
-    kept = rows[:_FASTEST] + rows[_FASTEST::step]
+    fastest, sampled = _KEPT[table.device.kind]
+    kept = rows[:fastest] + rows[fastest :: math.ceil(len(rows) / sampled)]
     return table._replace(rows={config: row._replace(measure_s=0, binary="", compile_s=0) for config, row in kept})

@@ -32,6 +32,8 @@ class Hardware(Protocol):
     device: Device
     ordinal: int
     lock_name: str
+    scatter: float
+    """How many times the lower quartile of a kernel's samples their median may be, on a quiet device."""
 
     def copies(self, workload: Workload) -> int:
         """How many sets of tensors one timing goes through."""

@@ -30,6 +30,7 @@ _SCAN_ELEMENTS = 2**16
 class Cpu:
     ordinal = 0
     lock_name = locks.CPU
+    scatter = 2.0
 
     def __init__(self, device: Device) -> None:
         self.device = device

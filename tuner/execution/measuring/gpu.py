@@ -43,6 +43,8 @@ class CudaError(RuntimeError):
 class Gpu:
     """One GPU. Use it from the thread that made it, whose TVM kernels launch on `stream` from then on."""
 
+    scatter = 1.2
+
     def __init__(self, local: LocalDevice) -> None:
         self.device, self.ordinal = local
         _call(driver.cuInit, 0)

@@ -56,10 +56,7 @@ class Measurement(NamedTuple):
 
     @property
     def latency_us(self) -> float | None:
-        """The median sample. Of disturbed samples, the least is the nearest to the truth."""
-        if self.status != "ok":
-            return None
-        return min(self.samples_us) if self.disturbed else statistics.median(self.samples_us)
+        return statistics.median(self.samples_us) if self.status == "ok" else None
 
 
 class Reply(NamedTuple):

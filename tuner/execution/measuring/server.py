@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tuner.execution import locks
 from tuner.execution.child import connect_to_parent, end_with_parent
 from tuner.execution.measuring.messages import Case, Kernel, Measurement, Reply, Request, Sampler
-from tuner.execution.measuring.pacing import Pacer, Pacers, paced
+from tuner.execution.measuring.pacing import Pacer, Pacers, paced_us
 from tuner.execution.measuring.timing import race, take_turns, watch
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.libraries import load_tvm_runtime
@@ -73,14 +73,18 @@ class MeasureServer:
                     buffers.fill()
                 else:
                     samplers[kernel] = stack.enter_context(self._hardware.sampler(candidate.launches()))
-            timers = list(samplers.values())
+            timers, pace = list(samplers.values()), None
             if pacer and not (pacing_kernel := buffers.bind(pacer.module, pacer.kernel)).check():
-                pace = stack.enter_context(self._hardware.sampler(pacing_kernel.launches()))
-                timers = [paced(timer, pace, pacer.latency_us) for timer in timers]
+                pace = pacer, stack.enter_context(self._hardware.sampler(pacing_kernel.launches()))
+
+            def timing() -> list[list[float]]:
+                if request.final:
+                    return take_turns(timers)
+                best_us = request.best_us
+                return [[paced_us(timer, best_us, pace)] if pacing else race(timer, best_us) for timer in timers]
+
             timed = watch(
-                lambda: take_turns(timers) if request.final else [race(timer, request.best_us) for timer in timers],
-                [kernel.least_us for kernel in samplers],
-                self._hardware.contended,
+                timing, [kernel.least_us for kernel in samplers], self._hardware.contended, self._hardware.scatter
             )
             for kernel, found in zip(samplers, timed, strict=True):
                 problem = bound[kernel].check_again(rerun=len(bound) > 1 or pacer is not None)

@@ -9,14 +9,10 @@ from tuner.execution.measuring.messages import Measurement, Sampler, Spoiled
 
 _RACE = ((1, 1.5), (2, 1.1), (4, 0.0))
 """For each stage: the samples that it adds, and the multiple of the best latency beyond which the race ends."""
-_RACE_LIMIT_S = 0.02
-_RECORD_SAMPLES = 11
-_RECORD_LIMIT_S = 0.1
-"""A kernel that seems to be the new best gets more samples and more time, so that luck does not set the record."""
+_RACE_LIMIT_S = 0.2
 _TURNS = range(3, 21)
 _TURNS_LIMIT_S = 0.25
 _SLOW_CANARY = 1.3
-_UNSTEADY = 1.2
 
 
 def race(sample: Sampler, best_us: float | None) -> list[float]:
@@ -25,16 +21,8 @@ def race(sample: Sampler, best_us: float | None) -> list[float]:
     samples: list[float] = []
     for count, margin in _RACE:
         samples += sample(count)
-        elapsed_s = time.monotonic() - start
-        limit_s = _RACE_LIMIT_S if len(samples) > 1 else _RECORD_LIMIT_S
-        if (best_us and min(samples) > margin * best_us) or elapsed_s > limit_s:
+        if (best_us and min(samples) > margin * best_us) or time.monotonic() - start > _RACE_LIMIT_S:
             break
-    while (
-        statistics.median(samples) < (best_us or 0)
-        and len(samples) < _RECORD_SAMPLES
-        and time.monotonic() - start < _RECORD_LIMIT_S
-    ):
-        samples += sample(2)
     return samples
 
 
@@ -55,13 +43,13 @@ def take_turns(samplers: Sequence[Sampler]) -> list[list[float]]:
 
 
 def watch(
-    timing: Callable[[], list[list[float]]], floors_us: Sequence[float], contended: Callable[[], bool]
+    timing: Callable[[], list[list[float]]], floors_us: Sequence[float], contended: Callable[[], bool], scatter: float
 ) -> list[Measurement]:
     """Time some kernels, and again if any was disturbed. `floors_us` has the least possible latency of each."""
 
     def attempt() -> list[Measurement]:
         timings, is_contended = timing(), contended()
-        return [_judged(*kernel, is_contended=is_contended) for kernel in zip(timings, floors_us, strict=True)]
+        return [_judged(*kernel, scatter, is_contended=is_contended) for kernel in zip(timings, floors_us, strict=True)]
 
     def badness(found: list[Measurement]) -> tuple[int, float]:
         return sum(each.disturbed for each in found), sum(each.latency_us or 0 for each in found)
@@ -70,13 +58,16 @@ def watch(
     return min(first, attempt(), key=badness) if any(each.disturbed for each in first) else first
 
 
-def _judged(samples: Sequence[float], least_us: float, *, is_contended: bool) -> Measurement:
-    """A timing is disturbed if half its samples are spoiled or impossible, or if they scatter."""
+def _judged(samples: Sequence[float], least_us: float, scatter: float, *, is_contended: bool) -> Measurement:
+    """A timing is disturbed if half its samples are spoiled or impossible, or if they scatter.
+
+    A spoiled sample is only an upper bound, so the least sample takes its place.
+    """
     unusable = sum(isinstance(sample, Spoiled) or sample < least_us for sample in samples)
-    possible = tuple(float(sample) for sample in samples if sample >= least_us) or (least_us,)
-    fast_us = sorted(possible)[len(possible) // 4]
-    scatters = statistics.median(possible) > _UNSTEADY * fast_us
-    return Measurement("ok", possible, "", is_contended or scatters or 2 * unusable >= len(samples))
+    possible = [sample for sample in samples if sample >= least_us] or [least_us]
+    kept = tuple(float(min(possible) if isinstance(sample, Spoiled) else sample) for sample in possible)
+    scatters = statistics.median(kept) > scatter * sorted(kept)[len(kept) // 4]
+    return Measurement("ok", kept, "", is_contended or scatters or 2 * unusable >= len(samples))
 
 
 class Canary:
