@@ -79,7 +79,8 @@ class Measurer:
         child = Child(
             "tuner.execution.measuring.server", {**threads, "TVM_BIND_THREADS": os.environ.get("TVM_BIND_THREADS", "0")}
         )
-        child.connection.send((self._local, self._locks))
+        with contextlib.suppress(OSError):  # If it has died already, the wait for its greeting says so.
+            child.connection.send((self._local, self._locks))
         return child
 
     def _send(self, message: Request | Case) -> None:
