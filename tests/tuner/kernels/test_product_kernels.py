@@ -1,4 +1,4 @@
-"""Kernels for the 1-D, 3-D and transposed convolutions and the gated matmul, and for grouped and skinny products."""
+"""Kernels for the 1-D, 3-D and transposed convolutions and the newer matmuls, and for groups and skinny products."""
 
 import dataclasses
 import functools
@@ -22,6 +22,7 @@ from tuner.records import Config
 CONVOLUTIONS = ["conv1d", "conv3d", "conv_transpose1d", "conv_transpose2d"]
 CORES = [(family, op) for family in ("wgmma", "mma", "simt") for op in (*CONVOLUTIONS, "gated_matmul")]
 PAIRS = [*CORES, ("stem", "conv1d"), ("stem", "conv3d"), ("depthwise", "conv3d"), ("gemv", "gated_matmul")]
+PAIRS += [(family, f"{kind}_matmul") for family in ("mma", "simt") for kind in ("scaled", "dequant", "grouped")]
 SMALL_H100 = dataclasses.replace(H100, cores=3)
 """With few multiprocessors, a small workload already gives a persistent block several tiles."""
 
