@@ -26,7 +26,7 @@ def collect(connection: sa.Connection) -> list[Table]:
     )
     for job_pk, device_pk, key in connection.execute(jobs.where(tables.jobs.c.fastest_us.is_not(None))).all():
         table = found.setdefault((key, device_pk), Table(workloads.decode(key), stored[device_pk], {}, 0))
-        for trial in trials.of_job(connection, job_pk):
+        for trial in (trial for trial in trials.of_job(connection, job_pk) if not trial.disturbed):
             table.rows[trial.config] = Row(trial.family_version, trial.status, trial.latency_us, 0.0, "", 0.0)
     return list(found.values())
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.search.tables OUT.jsonl.xz [--workloads SUITE ...] [--share 0.5] [--max-seconds 300]
 
-Each table is appended as it is finished, and workloads that OUT already has are skipped.
+Each table is appended as it is finished, and workloads that OUT already has for this device are skipped.
 """
 
 import argparse
@@ -139,7 +139,8 @@ def main() -> None:
         if options.workloads
         else inputs.held_out(kind) + inputs.past(kind)
     )
-    done = {table.workload for table in read_tables(options.out)} if options.out.exists() else set()
+    recorded = read_tables(options.out) if options.out.exists() else []
+    done = {table.workload for table in recorded if table.device.id == local.device.id}
     workloads = [workload for workload in workloads[: options.first] if workload not in done]
     builds: dict[str, Future[Build]] = {}
 
