@@ -5,7 +5,7 @@ import re
 import secrets
 import sqlite3
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -57,7 +57,7 @@ class Database:
         else:
             raise StoreError(f"the database must be PostgreSQL or an SQLite file, not {self.url}")
         self._reader = self.engine.execution_options(reading=True)
-        self._glancer: sa.Engine = self._reader
+        self._glancer: sa.Engine = self.engine.execution_options(glancing=True)
         if self.engine.dialect.name == "postgresql":
             self._glancer = _postgresql_engine(self.url, isolation_level="AUTOCOMMIT")
 
@@ -84,7 +84,7 @@ class Database:
     def glance(self, look: Callable[[sa.Connection], Answer]) -> Answer:
         """Run a quick read, for paths where latency matters.
 
-        On PostgreSQL it skips the ping and the transaction, which also lets the server keep its prepared plans.
+        It opens no transaction. On PostgreSQL it also skips the ping, and lets the server keep its prepared plans.
         """
         try:
             with self._glancer.connect() as connection:
@@ -103,6 +103,23 @@ class Database:
     def close(self) -> None:
         self.engine.dispose()
         self._glancer.dispose()
+
+
+class ListQuery:
+    """A query that matches columns against lists of values.
+
+    SQLAlchemy puts a statement with a list together again on each use, so lists of one value get their own statement.
+    """
+
+    def __init__(self, build: Callable[[Callable[[Any], sa.ColumnElement[bool]]], Query]) -> None:
+        """`build` is given a function that makes the condition for a column. Its list goes by the column's name."""
+        self._for_one = build(lambda column: column == sa.bindparam(column.name))
+        self._for_many = build(lambda column: column.in_(sa.bindparam(column.name, expanding=True)))
+
+    def rows(self, connection: sa.Connection, lists: Mapping[str, Collection[Any]], **values: Any) -> Sequence[Row]:
+        if all(len(listed) == 1 for listed in lists.values()):
+            return connection.execute(self._for_one, values | {name: one for name, (one,) in lists.items()}).all()
+        return connection.execute(self._for_many, values | {name: list(each) for name, each in lists.items()}).all()
 
 
 def _parse_url(url: str | sa.URL) -> sa.URL:
@@ -132,7 +149,8 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
     @sa.event.listens_for(engine, "begin")
     def begin(connection: sa.Connection) -> None:
         # A transaction that reads first and writes later fails without waiting if another wrote in between.
-        connection.exec_driver_sql("BEGIN" if connection.get_execution_options().get("reading") else "BEGIN IMMEDIATE")
+        if not (options := connection.get_execution_options()).get("glancing"):
+            connection.exec_driver_sql("BEGIN" if options.get("reading") else "BEGIN IMMEDIATE")
 
     return engine
 

@@ -1,5 +1,7 @@
 """The devices in the store. A device has one row for each toolchain that it has been seen with."""
 
+import functools
+import json
 from dataclasses import asdict, dataclass
 
 import sqlalchemy as sa
@@ -21,7 +23,10 @@ class StoredDevice:
 
 
 _ALIVE = sa.select(sa.func.count()).where(workers.c.device_pk == devices.c.pk, workers.c.expires_at > Now())
-_ALL = sa.select(devices, _ALIVE.scalar_subquery().label("workers")).order_by(devices.c.pk)
+_SPEC = sa.cast(devices.c.spec, sa.Text)
+_ALL = sa.select(devices.c.pk, _SPEC, *devices.c["offered_at", "seen_at"], _ALIVE.scalar_subquery()).order_by(
+    devices.c.pk
+)
 
 
 def chosen(choice: str | None) -> sa.ColumnElement[bool]:
@@ -49,10 +54,13 @@ def offer(connection: sa.Connection, device: Device) -> int:
 
 
 def stored(connection: sa.Connection) -> list[StoredDevice]:
-    return [
-        StoredDevice(row.pk, Device(**row.spec), row.offered_at, row.seen_at, row.workers)
-        for row in connection.execute(_ALL)
-    ]
+    return [StoredDevice(pk, _decode(spec), *others) for pk, spec, *others in connection.execute(_ALL).all()]
+
+
+@functools.lru_cache(maxsize=256)
+def _decode(spec: str) -> Device:
+    """Every lookup reads all the devices, so each is parsed only once."""
+    return Device(**json.loads(spec))
 
 
 def current(connection: sa.Connection) -> list[StoredDevice]:

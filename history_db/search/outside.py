@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
 from history_db import workloads
-from history_db.database import insert
+from history_db.database import ListQuery, insert
 from history_db.tables import outside_records
 from history_db.tables import workloads as workload_table
 from tuner.ops import Workload
@@ -47,10 +47,8 @@ _OF_WORKLOAD = (
     .order_by(outside_records.c.latency_us)
     .limit(16)
 )
-_LOGGED_KEYS = (
-    sa.select(workload_table.c.key)
-    .join(outside_records)
-    .where(workload_table.c.key.in_(sa.bindparam("keys", expanding=True)))
+_LOGGED_KEYS = ListQuery(
+    lambda is_listed: sa.select(workload_table.c.key).join(outside_records).where(is_listed(workload_table.c.key))
 )
 
 
@@ -71,7 +69,7 @@ def add(connection: sa.Connection, logged: Logged) -> bool:
 
 def logged_among(connection: sa.Connection, keys: Collection[str]) -> set[str]:
     """Return those of the workloads' keys that another tuner has logged."""
-    return set(connection.scalars(_LOGGED_KEYS, {"keys": list(keys)})) if keys else set()
+    return {row.key for row in _LOGGED_KEYS.rows(connection, {"key": keys})} if keys else set()
 
 
 def figures(connection: sa.Connection, workload: Workload) -> list[OutsideFigure]:

@@ -5,7 +5,7 @@ import json
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, cast
 
@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
 from history_db import pages
-from history_db.database import Now, Query, Row, insert, lock, new_id
+from history_db.database import ListQuery, Now, Query, Row, insert, lock, new_id
 from history_db.devices import chosen
 from history_db.jobs import trials
 from history_db.tables import devices, libraries, outside_records, schedules, workloads
@@ -58,14 +58,16 @@ class Schedule(BaseModel):
 
 
 HAS_LIBRARY = sa.exists().where(libraries.c.schedule_pk == schedules.c.pk)
-IS_CURRENT = schedules.c.standing == sa.literal_column("'current'")  # a literal, or the partial index is not used
+# These are literals, or the partial index is not used, and each lookup has more parameters to bind.
+_CURRENT, _REPLACED = (sa.literal_column(f"'{standing}'", sa.Text) for standing in ("current", "replaced"))
+IS_CURRENT = schedules.c.standing == _CURRENT
 """The schedule that searches have to beat. It is the one served, unless another is pinned."""
 _RIVAL = schedules.alias("rival")
 _SAME_PLACE = (_RIVAL.c.workload_pk == schedules.c.workload_pk, _RIVAL.c.device_pk == schedules.c.device_pk)
 _IS_OVERRULED = sa.and_(IS_CURRENT, sa.exists().where(*_SAME_PLACE, _RIVAL.c.pinned).correlate(schedules))
-_STANDING = sa.case((schedules.c.pinned, "current"), (_IS_OVERRULED, "replaced"), else_=schedules.c.standing)
+_STANDING = sa.case((schedules.c.pinned, _CURRENT), (_IS_OVERRULED, _REPLACED), else_=schedules.c.standing)
 """The standing that users see. A pin leaves the stored one alone, so that unpinning serves the best found since."""
-IS_SERVED = _STANDING == "current"
+IS_SERVED = _STANDING == _CURRENT
 
 _ALIGNMENT = sa.select(libraries.c.alignment).where(libraries.c.schedule_pk == schedules.c.pk).scalar_subquery()
 _SELECT = sa.select(
@@ -79,19 +81,17 @@ _SELECT = sa.select(
 ).select_from(schedules.join(workloads).join(devices))
 _ON_DEVICE = _SELECT.where(schedules.c.device_pk == sa.bindparam("device_pk"))
 _CURRENT_BY_PK = _ON_DEVICE.where(IS_CURRENT, schedules.c.workload_pk == sa.bindparam("workload_pk"))
-_SERVED_BY_PKS = _SELECT.where(IS_SERVED, schedules.c.workload_pk.in_(sa.bindparam("pks", expanding=True)))
+_SERVED_BY_PKS = ListQuery(lambda is_listed: _SELECT.where(IS_SERVED, is_listed(schedules.c.workload_pk)))
 _NAMED = workloads.alias("named")
 _IS_LOGGED = sa.exists().where(outside_records.c.workload_pk == workloads.c.pk).label("is_logged")
 
 
-def _served_for(has_key: sa.ColumnElement[bool], has_outline: sa.ColumnElement[bool]) -> Query:
-    pks = sa.union_all(*(sa.select(_NAMED.c.pk).where(condition) for condition in (has_key, has_outline)))
+def _served_for(is_listed: Callable[[Any], sa.ColumnElement[bool]]) -> Query:
+    pks = sa.union_all(*(sa.select(_NAMED.c.pk).where(is_listed(column)) for column in _NAMED.c["key", "outline"]))
     return _ON_DEVICE.add_columns(_IS_LOGGED, workloads.c.outline).where(IS_SERVED, schedules.c.workload_pk.in_(pks))
 
 
-# A statement with lists is put together again on each use, which a single lookup has no time for.
-_SERVED_FOR_ONE = _served_for(*(_NAMED.c[name] == sa.bindparam(name) for name in ("key", "outline")))
-_SERVED_FOR_MANY = _served_for(*(_NAMED.c[name].in_(sa.bindparam(name, expanding=True)) for name in ("key", "outline")))
+_SERVED_FOR = ListQuery(_served_for)
 
 
 class Served(NamedTuple):
@@ -104,12 +104,17 @@ class Served(NamedTuple):
     """That of the narrowest range that covers the workload. A pinned one goes first, and one with no library last."""
 
 
+@functools.lru_cache(maxsize=4096)
+def _signature(key: str, workspace_bytes: int, packed_bytes: int, alignment: int) -> Signature:
+    return decode(key).signature(workspace_bytes, packed_bytes, alignment)
+
+
 def _schedule(row: Row) -> Schedule:
     workload = decode(row.key)
     derived = {
         "workload": workload,
         "config": json.loads(row.config),
-        "signature": workload.signature(row.workspace_bytes, row.packed_bytes, row.alignment or ALIGNMENT),
+        "signature": _signature(row.key, row.workspace_bytes, row.packed_bytes, row.alignment or ALIGNMENT),
         "pruned": row.pruning is not None,
         "has_library": row.alignment is not None,
     }
@@ -124,21 +129,20 @@ def get(connection: sa.Connection, schedule_id: str) -> Schedule | None:
 def served_for(connection: sa.Connection, asked: Mapping[str, Workload], device_pk: int) -> dict[str, Served]:
     """Return what is served for each workload. Both they and the answers go by their keys."""
     outlines = {key: outline(workload) for key, workload in asked.items()}
-    if len(asked) == 1:
-        ((key, shared),) = outlines.items()
-        rows = connection.execute(_SERVED_FOR_ONE, {"key": key, "outline": shared, "device_pk": device_pk}).all()
-    else:
-        values = {"key": list(outlines), "outline": list(set(outlines.values())), "device_pk": device_pk}
-        rows = connection.execute(_SERVED_FOR_MANY, values).all()
+    rows = _SERVED_FOR.rows(connection, {"key": outlines, "outline": set(outlines.values())}, device_pk=device_pk)
     by_key, ranges = {row.key: row for row in rows}, defaultdict(list)
     for row in sorted((row for row in rows if row.outline), key=_preference):
         ranges[row.outline].append(row)
-    schedule = functools.cache(lambda key: _schedule(by_key[key]))
+    found = {key: _schedule(by_key[key]) for key in asked if key in by_key}
 
     def find(key: str, workload: Workload) -> Served:
-        covering = next((row.key for row in ranges[outlines[key]] if _ranged(row).covers(workload)), None)
-        own, is_logged = (schedule(key), by_key[key].is_logged) if key in by_key else (None, False)
-        return Served(own, is_logged, schedule(covering) if covering else None)
+        covering = next((row for row in ranges[outlines[key]] if _ranged(row).covers(workload)), None)
+        if covering and covering.key not in found:
+            found[covering.key] = _schedule(covering)
+        own = by_key.get(key)
+        return Served(
+            found[key] if own else None, bool(own and own.is_logged), found[covering.key] if covering else None
+        )
 
     return {key: find(key, workload) for key, workload in asked.items()}
 
@@ -153,7 +157,7 @@ def _preference(row: Row) -> tuple[object, ...]:
 
 def served(connection: sa.Connection, places: Collection[tuple[int, int]]) -> dict[tuple[int, int], Schedule]:
     """Return the schedule that is served at each of these (workload_pk, device_pk) that has one."""
-    rows = connection.execute(_SERVED_BY_PKS, {"pks": list({workload_pk for workload_pk, _ in places})})
+    rows = _SERVED_BY_PKS.rows(connection, {"workload_pk": {workload_pk for workload_pk, _ in places}})
     return {place: _schedule(row) for row in rows if (place := (row.workload_pk, row.device_pk)) in places}
 
 

@@ -83,6 +83,8 @@ async def _bounded(scope: Scope, receive: Receive) -> Receive:
 
 def _check_structure(body: bytes) -> None:
     """Refuse JSON that would be costly to parse, from its brackets alone."""
+    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:  # So most requests are spared NumPy's fixed costs.
+        return
     brackets = np.frombuffer(_STRING.sub(b"", body).translate(None, _NOT_BRACKETS), np.uint8)
     opening = np.isin(brackets, list(b"[{"))
     if np.where(opening, 1, -1).cumsum().max(initial=0) > MAX_NESTING:

@@ -1,5 +1,6 @@
 """The identity and properties of a GPU or CPU. Two devices with one id are interchangeable."""
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -29,9 +30,14 @@ class Device:
 
     @property
     def id(self) -> str:
-        return re.sub(r"[^a-z0-9]+", "-", f"{self.kind} {self.model} {self.arch} x{self.cores}".lower())
+        return _slug(f"{self.kind} {self.model} {self.arch} x{self.cores}")
 
     @property
     def sm(self) -> int:
         """The compute capability, as 90 for 9.0; 0 on a CPU."""
         return int(self.arch.removeprefix("sm_")) if self.kind == "cuda" else 0
+
+
+@functools.lru_cache(maxsize=256)
+def _slug(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.lower())
