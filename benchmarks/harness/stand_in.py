@@ -8,6 +8,7 @@ Like the real tuner it measures in a child process, and loses one trial if that 
 
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import threading
@@ -16,7 +17,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
-from tuner.ops import Workload
+from tuner.ops import Ranged, Workload
 from tuner.records import Config, Origin, StopReason, Trial
 from tuner.task import Neighbour, Result, Task, Winner
 
@@ -55,6 +56,8 @@ class StandIn:
             self._wait_while_held()
             time.sleep(0.3)
             os.kill(os.getpid(), signal.SIGKILL)
+        if isinstance(task.workload, Ranged):
+            return self._assemble(task, cancelled)
         on_neighbours(task.neighbours[:3])
         trials = list(task.done)
         began = time.monotonic() - (trials[-1].elapsed_s if trials else 0.0)
@@ -82,6 +85,17 @@ class StandIn:
 
     def precompile(self, idle: Callable[[], bool]) -> bool:
         return True
+
+    def _assemble(self, task: Task, cancelled: Callable[[], bool]) -> Result:
+        """A range's own job stores no trials. It times each point's best config once more."""
+        began = time.monotonic()
+        bests = [point.trials[0] for point in task.neighbours]
+        for _ in bests:
+            self._measure()
+        if cancelled():
+            return Result(None, False, "cancelled", time.monotonic() - began)
+        winner = _winner(bests[0].config, statistics.geometric_mean(best.latency_us or 1.0 for best in bests))
+        return Result(winner, task.incumbent is None, "converged", time.monotonic() - began)
 
     def _wait_while_held(self) -> None:
         while self._hold.exists():

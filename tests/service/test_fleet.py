@@ -34,7 +34,7 @@ def hold(sqlite_settings):
 def test_a_fleet_under_every_fault_loses_nothing(postgres, tmp_path):
     report = faults.run(postgres, tmp_path, jobs=24, trials=40, rounds=1, seed=1)
     assert report.violations == []
-    assert report.statuses.total() == 24 and report.resumed
+    assert report.requests.total() == 24 and len(report.requests) == 5 and report.resumed and report.pruned["trials"]
 
 
 def test_a_worker_takes_its_own_devices_jobs_by_priority_and_drains_on_sigterm(sqlite_settings, hold):
