@@ -15,7 +15,9 @@ from benchmarks.service.faults.fleet import Fleet
 Kind = Literal["job", "range", "study", "cancelled job", "cancelled range"]
 
 KEPT_TRIALS = 3
-_MIX: tuple[Kind, ...] = ("job", "range", "study", "cancelled job", "job", "cancelled range", *["job"] * 14)
+_MIX: tuple[Kind, ...] = ("job", "range", "study", "cancelled job", "job", "cancelled range")
+_ROUND = 20
+"""Of this many requests, the first are those of the mix, and the others are plain jobs."""
 _STUDY_CONFIGS = 8
 _PRUNING_PAUSE_S = 5.0
 
@@ -29,7 +31,7 @@ class Accepted(NamedTuple):
 
 def request(fleet: Fleet, number: int, trials: int) -> Accepted:
     """Make the run's request with this number. No two requests share a workload or a kernel."""
-    kind = _MIX[number % len(_MIX)]
+    kind = _MIX[place] if (place := number % _ROUND) < len(_MIX) else "job"
     if kind == "study":
         return _study(fleet, number)
     workload = {"op": "matmul", "m": "1..16" if kind.endswith("range") else 64, "n": 64, "k": 1 + number}
