@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import httpx
 import torch
 import tvm_ffi
 
@@ -38,14 +39,15 @@ _TOLERANCE = 8e-3
 Fields = dict[str, Any]
 
 
-def tune_range(client: warmtune.Client, server: Command, workload: Fields, device: str, max_seconds: float) -> Fields:
+def tune_range(
+    client: warmtune.Client, http: httpx.Client, workload: Fields, device: str, max_seconds: float
+) -> Fields:
     """Tune the range, and say how long a user waited for it."""
     start = time.monotonic()
     job = client.submit(workload, device=device, max_seconds=max_seconds)
     wait_for(lambda: client.job(job).status not in ("queued", "running"), 10 * max_seconds, every_s=0.1)
     waited_s, job = time.monotonic() - start, client.wait(job)
-    with server.client() as http:
-        found = http.get(f"/v1/jobs/{job.id}").json()
+    found = http.get(f"/v1/jobs/{job.id}").json()
     phases_s = {"points": job.seconds - sum(found["phases_s"].values()), **found["phases_s"]}
     return {"waited_s": waited_s, "trials": job.trials, "phases_s": phases_s, "config": found["best"]["config"]}
 
@@ -106,6 +108,7 @@ def main() -> None:
     parser.add_argument("--max-seconds", type=float, default=120.0, help="the budget of each job")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--shrink", type=int, default=1, help="divide n and k by this, as a CPU needs")
+    parser.add_argument("--server", help="a service on this host to use; by default one is started, on a new store")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, help="write every figure here, as JSON Lines")
     arguments = parser.parse_args()
@@ -118,20 +121,22 @@ def main() -> None:
     }
     with contextlib.ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory())
-        server = Command("serve", "--port", "0", "--device", kind, settings={"home": home, "log_level": "warning"})
+        serve = ("serve", "--port", "0", "--device", kind)
+        url = (
+            arguments.server
+            or stack.enter_context(Command(*serve, settings={"home": home, "log_level": "warning"})).url
+        )
         local = next(each for each in local_devices() if each.device.kind == kind)
         use_threads_as_timed(local.device)
         hardware: Any = open_hardware(local)
         hardware.warm_up()
         if kind == "cuda":
             torch.cuda.set_stream(torch.cuda.ExternalStream(hardware.stream))
-        client = warmtune.Client(stack.enter_context(server).url, cache=Path(home, "client"))
-        with server.client() as http:
-            wait_for(lambda: any(each["status"] == "running" for each in http.get("/v1/workers").json()["items"]))
+        client = warmtune.Client(url, cache=Path(home, "client"))
+        http = stack.enter_context(httpx.Client(base_url=url, trust_env=False))
+        wait_for(lambda: any(each["status"] == "running" for each in http.get("/v1/workers").json()["items"]))
         output = stack.enter_context((arguments.output or Path(home, "rows")).open("w", buffering=1))
-        tuned = {
-            name: tune_range(client, server, each, kind, arguments.max_seconds) for name, each in workloads.items()
-        }
+        tuned = {name: tune_range(client, http, each, kind, arguments.max_seconds) for name, each in workloads.items()}
         print(*(json.dumps({"projection": name, **each}) for name, each in tuned.items()), sep="\n", file=output)
 
         print(f"{local.device.model}, PyTorch {torch.__version__}\n")
