@@ -101,6 +101,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--at-once", type=int, default=6, help="how many tasks compile together")
     parser.add_argument("--max-seconds", type=float, help="of tuning, for each workload")
     parser.add_argument("--deadline", type=float, default=1800, help="seconds after which no compile is waited for")
+    parser.add_argument("--server", help="a running service to use, with its history, in place of a fresh one")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--layers", type=int, help="cut the Llama of `generate` and the GPT-2 of `train` to this many")
     parser.add_argument("--profile", action="store_true", help="list each side's slowest kernels, on a GPU")
@@ -122,15 +123,12 @@ def main() -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         os.environ["WARMTUNE_HOME"] = str(folder / "client")
-        service = Command(
-            "serve", "--port", "0", "--device", device.id, settings={"home": folder, "log_level": "error"}
-        )
-        stack.push(service)
+        server, serve = arguments.server, ("serve", "--port", "0", "--device", device.id)
         for first in range(0, len(arguments.tasks), arguments.at_once):
             peers = start(arguments.tasks[first : first + arguments.at_once], sides, device.kind, folder)
             for peer in peers.values():
                 stack.callback(peer.close)
-            server = service.url or service.__enter__().url  # It has been starting meanwhile.
+            server = server or stack.enter_context(Command(*serve, settings={"home": folder, "log_level": "error"})).url
             settings = Settings(server, folder / "lock", options, arguments.tiny, arguments.layers)
             for task, row in prepare(peers, settings, _STARTED + arguments.deadline).items():
                 try:
