@@ -14,6 +14,7 @@ from service.problems import invalid
 from service.reader.text import InputError
 from service.workload_fields import FIELDS, OPS, Kind
 from tuner.ops import Workload, parse_workload
+from tuner.ops.lib.fields import RANGED_FIELDS
 
 NAMES = frozenset(FIELDS)
 _BY_LETTERS = {name.replace("_", ""): name for name in NAMES}
@@ -31,6 +32,7 @@ _SPACED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:[ '\u2019]\d{3})+(?:[.,]0+)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:(?:,\d{3})+(?:\.0+)?|(?:\.\d{3})+(?:,0+)?)")
 _RANGE = re.compile(r"(?P<min>.+?)\s*(?:\.{2,3}|…)\s*(?P<max>.+)")
 """A spreadsheet may turn the dots into an ellipsis."""
+_MISSPELLED_RANGE = re.compile(r"\d+\s*(?:[-–:~]|to)\s*\d+|\d+\.\.|\.\.\d+|[\[{(].*")
 _DECIMAL = re.compile(r"[+-]?\d+(?:[.,](\d*))?(?:e([+-]?\d{1,2}))?")
 
 
@@ -102,10 +104,10 @@ def value_from_text(name: str, text: str, decimal_comma: bool = False) -> Any:
     text = re.sub(r"""^="(.*)"$|^'(.*?)'?$""", lambda found: found[1] or found[2] or "", text.lower()).strip()
     if text in _NOTHING:
         return None
-    if kind == "size" and (ends := _RANGE.fullmatch(text)):
-        return {end: whole_number(number, decimal_comma) for end, number in ends.groupdict().items()}
+    if name in RANGED_FIELDS and _MISSPELLED_RANGE.fullmatch(text):
+        raise ValueError(f"should be a whole number or a range such as 1..8192, not {text!r}")
     if kind == "size":
-        return whole_number(text, decimal_comma)
+        return _size(text, decimal_comma)
     if kind == "sizes":
         return _several(text, decimal_comma)
     if kind == "flag":
@@ -156,11 +158,17 @@ def whole_number(text: str, decimal_comma: bool = False) -> int:
     return int(value)
 
 
-def _several(text: str, decimal_comma: bool) -> int | tuple[int, ...]:
+def _size(text: str, decimal_comma: bool) -> int | dict[str, int]:
+    if ends := _RANGE.fullmatch(text):
+        return {end: whole_number(number, decimal_comma) for end, number in ends.groupdict().items()}
+    return whole_number(text, decimal_comma)
+
+
+def _several(text: str, decimal_comma: bool) -> Any:
     if re.fullmatch(r"\d+,00+", text):
         return whole_number(text, decimal_comma)
     if decimal_comma and re.fullmatch(r"\d+,0", text):
         first = text.partition(",")[0]
         raise ValueError(f"{text!r} may be one number or two; write {first} or {first}x0")
-    numbers = [whole_number(part, False) for part in re.split(r"\s*[x×*,;]\s*|\s+", text.strip("[]() "))]
+    numbers = [_size(part, False) for part in re.split(r"\s*[x×*,;]\s*|\s+", text.strip("[]() "))]
     return numbers[0] if len(numbers) == 1 else tuple(numbers)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from service.reader import read_workloads
+from service.reader.fields import value_from_text
 from service.settings import Settings
 from tests.fixtures import CPU, Scripted, Store, matmul
 from tuner.ops import parse_workload
@@ -52,6 +53,14 @@ def test_all_spellings_of_a_range_are_one_workload(tmp_path):
     assert {*read_workloads(path), *map(parse_workload, spellings)} == {parse_workload(RANGE)}
     assert parse_workload(RANGE).label == "matmul 1..64×64×64 NN float32"
     assert parse_workload(matmul(m="64..64")) == parse_workload(matmul())
+
+
+def test_a_mask_follows_a_range_and_a_misspelled_range_is_explained(tmp_path):
+    (path := tmp_path / "shapes.csv").write_text("op,heads,head_dim,q_len,mask\nattention,2,64,1..99,1x1x1..99\n")
+    assert list(read_workloads(path)) == [parse_workload(ATTENTION | {"q_len": "1..99", "mask": [1, 1, 99]})]
+    for text in ("1-99", "1:99", "1..", "[1, 99]"):
+        with pytest.raises(ValueError, match=r"a range such as 1\.\.8192"):
+            value_from_text("m", text)
 
 
 @pytest.mark.parametrize(
