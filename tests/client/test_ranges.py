@@ -120,6 +120,12 @@ def test_torch_traces_a_range_once_for_all_sizes(tuned):
     assert len(graphs) == 1
 
 
+def test_a_library_is_rebuilt_from_its_config_with_the_same_buffers(tuned):
+    schedule = tuned.client.lookup(LAYER, device="cpu").schedule
+    rebuilt = tuned.tuner.rebuild(parse_workload(LAYER), config_from_json(schedule.config))
+    assert (rebuilt.workspace_bytes, rebuilt.packed_bytes) == (schedule.workspace_bytes, schedule.packed_bytes)
+
+
 def test_a_library_whose_check_fails_is_never_served(tuned, monkeypatch):
     """Here the dispatcher gives each kernel one row too few."""
     write, config = assembly.dispatcher.write, tuned.client.lookup(LAYER, device="cpu").schedule.config

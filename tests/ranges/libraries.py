@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import tvm_ffi
 
-from tests.fixtures import Scripted
+from tests.ranges.scripted import tune
 from tests.tuner.kernels.arguments import run_kernel
 from tests.tuner.kernels.cuda_check import call_on_gpu, require
 from tests.tuner.kernels.emulator import Emulated
@@ -57,10 +57,7 @@ def store_range(store, device, fields, folder):
             Winner(config, 1, 10.0, built.workspace_bytes, built.packed_bytes, source, library), True, "converged", 1.0
         )
 
-    job = store.submit(fields, device=device.id)
-    while points := [each for each in store.get("/v1/jobs", status="queued")["items"] if each["id"] != job["id"]]:
-        store.run(points[0], Scripted([(1.0, 10.0)]))
-    assert store.run(job, SimpleNamespace(run=run))["status"] == "succeeded"
+    assert tune(store, fields, SimpleNamespace(run=run), device=device.id)["status"] == "succeeded"
 
 
 class Library:

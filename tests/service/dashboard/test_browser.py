@@ -8,6 +8,7 @@ from benchmarks.harness.processes import Command, environment
 from history_db import tokens
 from service.http.dashboard import formats
 from tests.fixtures import CPU, Scripted, matmul
+from tests.ranges import scripted
 from tests.service.dashboard.reading import MARKUP, WARM, new_token, populate
 
 X_RANGE = "document.querySelector('.chart').layout.xaxis.range"
@@ -276,3 +277,14 @@ def test_retuning_and_pruning_are_shown_first_and_then_confirmed(site, page, com
     page.goto(f"{site.url}/schedules/{earlier}")
     page.get_by_role("button", name="Build its library again").click()
     see(page, "#pruned")
+
+
+def test_a_range_draws_its_latency_against_size_and_leads_to_its_points(site, page):
+    job = scripted.tune(site.store)
+    page.set_viewport_size({"width": 375, "height": 800})
+    for path in (f"/jobs/{job['id']}", f"/schedules/{job['best']['schedule_id']}"):
+        page.goto(site.url + path)
+        drawn(page)
+        assert page.locator("#chart-sizes .point").count() == 1 + 4
+        page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
+    see(page, "#pieces", "scripted")
