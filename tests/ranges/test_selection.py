@@ -1,5 +1,8 @@
 """Which configs a range keeps, given their latencies."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pytest
 import tvm_ffi
 
@@ -9,11 +12,12 @@ from tuner.kernels import families
 from tuner.kernels.compiler import write_program
 from tuner.kernels.space import KernelSpace
 from tuner.ops import parse_workload
-from tuner.ranges import linking
+from tuner.ranges import linking, survey
 from tuner.ranges.covering import cover
 from tuner.ranges.paths import packing
 from tuner.ranges.selection import choose_pieces
-from tuner.records import Config
+from tuner.records import Config, Trial
+from tuner.task import Neighbour
 
 RANGE = parse_workload(matmul("300..1200", 512, 256, transpose_b=True, constant_weights=True))
 SHARED = {"pack_weights": 1, "raster": 0, "stage_input": 0, "tile_k": 256, "tile_n": 128}
@@ -78,3 +82,22 @@ def test_configs_that_agree_on_their_packing_knobs_have_one_prepare(family):
     first, *_, last = max(groups.values(), key=len)
     programs = (write_program(each, generic=True, constants=each.runtime_params) for each in (first, last))
     assert len({tvm_ffi.structural_hash(program["prepare"]) for program in programs}) == 1
+
+
+def test_the_survey_passes_over_a_config_that_wins_only_at_round_sizes(monkeypatch):
+    def latency_us(config, m):
+        return m * {NARROW: 1.3 if m % 2 else 1.0, TALL: 1.06}.get(config, 2.0)
+
+    def executor(pools, space, binaries):
+        def measure(config, best_us):
+            return SimpleNamespace(measurements=[SimpleNamespace(latency_us=latency_us(config, space.workload.m))])
+
+        methods = {"has": lambda _: True, "compile": lambda _: SimpleNamespace(status="ok"), "end_search": lambda: None}
+        return nullcontext(SimpleNamespace(space=space, measure=measure, **methods))
+
+    monkeypatch.setattr(survey, "LiveExecutor", executor)
+    trials = tuple(Trial(config, 0, "seed", "ok", latency_us(config, 1200), 0.0) for config in (NARROW, TALL))
+    found = survey.Survey(RANGE, CPU, [Neighbour(RANGE.largest, CPU, 0.0, trials)], None)
+    found.run(SimpleNamespace(binaries=None), lambda outcome: outcome, lambda: True)
+    pieces = choose_pieces(RANGE, CPU, found.latencies, found.best_guesses, set())
+    assert described(pieces) == [(300, NARROW), (1200, TALL)]

@@ -40,8 +40,8 @@ def choose_pieces(
 ) -> tuple[Piece, ...]:
     """Give each size the best config that fits it, of those timed at the next larger size.
 
-    A config is no slower at a smaller size, so that timing bounds its latency. `guesses` are for the sizes that none of
-    those configs fits.
+    A smaller size has no more tiles, so it meets no step in latency that the timing missed. `guesses` are for the sizes
+    that none of those configs fits.
     """
     allowed = ({config: us for config, us in found.items() if config not in excluded} for found in timed.values())
     timed = {sizes: found for sizes, found in zip(timed, allowed, strict=True) if found}

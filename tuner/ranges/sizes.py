@@ -59,6 +59,14 @@ def ragged(ranged: Ranged, rng: random.Random) -> Sizes:
     return tuple(min(max(int(math.exp(log)), s.min), s.max) for log, s in zip(logs, ranged.spans, strict=True))
 
 
+def ragged_below(sizes: Sizes, others: Iterable[Sizes]) -> Sizes:
+    """Along each range, an odd size a quarter of the way from the next smaller of the others up to this one."""
+    below = [
+        max((each for each in axis if each < size), default=size) for size, *axis in zip(sizes, *others, strict=True)
+    ]
+    return tuple(min((low + (size - low) // 4 + 1) | 1, size) for low, size in zip(below, sizes, strict=True))
+
+
 def is_within(sizes: Sizes, bounds: Sizes) -> bool:
     return all(size <= bound for size, bound in zip(sizes, bounds, strict=True))
 

@@ -2,10 +2,15 @@
 
 A tile count that fills the device well at one size can leave a third of it idle at the next, so the winner changes
 far more often than there are points. The survey goes from a coarse grid to finer ones for as long as it has time.
+
+The grid's sizes are round, but most sizes end in a ragged tile. On an H100, 4096×4096 weights took 24% longer with
+1,153 rows than with 1,280 under one config. Other configs lose less, so the leaders are also timed at a ragged size.
 """
 
+import itertools
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -24,6 +29,9 @@ from tuner.search.space import ESTIMATE
 from tuner.task import Neighbour
 from warmtune._runtime.device import Device
 
+Wait = Callable[[Future[Any]], Any]
+Choice = Callable[[Sizes, LiveExecutor], list[Config]]
+
 
 class _Effort(NamedTuple):
     levels: int
@@ -31,11 +39,14 @@ class _Effort(NamedTuple):
     """How many configs are timed at one size."""
     new_binaries: int
     """How many of those may need compiling."""
+    leaders: int
+    """How many of them are timed again at a ragged size."""
 
 
-_EFFORTS = {"cuda": _Effort(4, 10, 3), "cpu": _Effort(2, 4, 0)}
+_EFFORTS = {"cuda": _Effort(4, 10, 3, 6), "cpu": _Effort(2, 4, 0, 2)}
 _BEST_OF_A_POINT = 32
 _PER_BINARY = 2
+_CONTENDER = 1.15
 _FLAT = 1.05
 """Between two sizes whose latencies are within this ratio, and which have one winner, there is nothing to learn."""
 
@@ -55,21 +66,35 @@ class Survey:
         self._pool = list(dict.fromkeys(config for found in self.latencies.values() for config in found))
         self._surveyed: set[Sizes] = set()
 
-    def run(self, pools: DevicePools, wait: Callable[[Future[Any]], Any], has_time: Callable[[], bool]) -> None:
-        for level in range(self._effort.levels if self.latencies else 0):
-            wanted = {*spacing.grid(self._ranged, level), *self.latencies} - self._surveyed
+    def run(self, pools: DevicePools, wait: Wait, has_time: Callable[[], bool]) -> None:
+        def time_all(every: Iterable[Sizes], choose: Choice) -> Iterator[tuple[Sizes, Latencies]]:
+            """The binaries for all the sizes are ordered first, so that they compile side by side."""
             with ExitStack() as stack:
-                executors = {}
-                for sizes in filter(self._is_worth_timing, spacing.ascending(wanted)):
-                    if has_time():
-                        space = KernelSpace(self._ranged.at(sizes), self._device)
-                        executor = stack.enter_context(LiveExecutor(pools, space, pools.binaries))
-                        builds = {config: executor.compile(config) for config in self._candidates(sizes, executor)}
-                        executors[sizes] = executor, builds
-                for sizes, (executor, builds) in executors.items():
-                    if has_time():
-                        self._time(sizes, executor, builds, wait)
-                        executor.end_search()
+                ordered = {}
+                for sizes in itertools.takewhile(lambda _: has_time(), every):
+                    space = KernelSpace(self._ranged.at(sizes), self._device)
+                    executor = stack.enter_context(LiveExecutor(pools, space, pools.binaries))
+                    ordered[sizes] = executor, {config: executor.compile(config) for config in choose(sizes, executor)}
+                for sizes, (executor, builds) in ordered.items():
+                    if has_time() and (found := _time(executor, builds, wait)):
+                        yield sizes, found
+
+        for level in range(self._effort.levels if self.latencies else 0):
+            wanted = spacing.ascending({*spacing.grid(self._ranged, level), *self.latencies} - self._surveyed)
+            for sizes, found in time_all(filter(self._is_worth_timing, wanted), self._candidates):
+                self.latencies[sizes] = found
+                self._surveyed.add(sizes)
+                self._pool += [config for config in ranked(found)[:2] if config not in self._pool]
+
+        above = {spacing.ragged_below(sizes, self.latencies): sizes for sizes in spacing.ascending(self._surveyed)}
+        contested = [ragged for ragged, sizes in above.items() if ragged != sizes and len(self._leaders(sizes)) > 1]
+        for ragged, found in time_all(contested, lambda at, e: [c for c in self._leaders(above[at]) if c in e.space]):
+            self.latencies[above[ragged]] = _with_ragged(self.latencies[above[ragged]], found)
+
+    def _leaders(self, sizes: Sizes) -> list[Config]:
+        found = self.latencies[sizes]
+        leaders = ranked(found)[: self._effort.leaders]
+        return [config for config in leaders if found[config] <= _CONTENDER * found[leaders[0]]]
 
     def best_guesses(self, sizes: Sizes) -> list[Config]:
         """The configs that fit these sizes, for one that no timed config fits: those near a winner, and then all."""
@@ -118,19 +143,19 @@ class Survey:
         scores = cost_model.predict(self._prior, features) if self._prior else features[:, ESTIMATE]
         return [configs[place] for place in scores.argsort(kind="stable")]
 
-    def _time(
-        self,
-        sizes: Sizes,
-        executor: LiveExecutor,
-        builds: dict[Config, Future[Any]],
-        wait: Callable[[Future[Any]], Any],
-    ) -> None:
-        found: Latencies = {}
-        for config, build in builds.items():
-            if wait(build).status == "ok":
-                (measurement,) = wait(executor.measure(config, min(found.values(), default=None))).measurements
-                found |= {config: measurement.latency_us} if measurement.latency_us else {}
-        if found:
-            self.latencies[sizes] = found
-            self._surveyed.add(sizes)
-            self._pool += [config for config in ranked(found)[:2] if config not in self._pool]
+
+def _time(executor: LiveExecutor, builds: Mapping[Config, Future[Any]], wait: Wait) -> Latencies:
+    """The latencies of the configs that work. Afterwards the device forgets this size's tensors."""
+    found: Latencies = {}
+    for config, build in builds.items():
+        if wait(build).status == "ok":
+            (measurement,) = wait(executor.measure(config, min(found.values(), default=None))).measurements
+            found |= {config: measurement.latency_us} if measurement.latency_us else {}
+    executor.end_search()
+    return found
+
+
+def _with_ragged(at_round: Latencies, at_ragged: Latencies) -> Latencies:
+    """Each config's mean over a round size and a ragged one. One that was not timed at the second does as its worst."""
+    worst = max(us / at_round[config] for config, us in at_ragged.items())
+    return {config: math.sqrt(us * at_ragged.get(config, worst * us)) for config, us in at_round.items()}
