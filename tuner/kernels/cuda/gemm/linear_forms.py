@@ -3,7 +3,7 @@
 from tuner.kernels.cuda.gemm.finish import Output, describe_output
 from tuner.kernels.cuda.gemm.operands import Operand, describe_operands
 from tuner.kernels.cuda.gemm.wgmma.dequant.layout import can_be_shuffled
-from tuner.kernels.cuda.gemm.wgmma.grouped import can_clip
+from tuner.kernels.cuda.gemm.wgmma.grouped import suits_wgmma
 from tuner.kernels.encodings import can_scale_sums, encodings_of
 from tuner.ops.dequant_matmul import DequantMatmul
 from tuner.ops.grouped_matmul import GroupedMatmul
@@ -52,5 +52,5 @@ def is_left_to_wgmma(w: object, device: Device) -> bool:
     if isinstance(w, ScaledMatmul):
         return w.k % 16 == 0 and (w.m > _WGMMA_TILE or matmul_form(w, tensor_cores=True).dtype != "int8")
     if isinstance(w, GroupedMatmul):
-        return can_clip(w) and w.m >= _WGMMA_TILE * w.groups
+        return suits_wgmma(w) and w.m >= _WGMMA_TILE * w.groups
     return isinstance(w, DequantMatmul) and can_be_shuffled(w)

@@ -3,9 +3,8 @@
 Each block first writes a table of the groups in its shared memory, and then finds each tile's group in it. The rows
 after the last group are a group too, whose tiles take one step that loads nothing but zeros.
 
-The copy engine clips a box only at the edge of a tensor, and a tile has to stop at the end of its group. So `a` and the
-output are described with two axes of rows, which both step by one row, and of which the inner is one box long. A tile
-with r rows starts r before that axis's edge, and the outer axis brings it to the right row.
+A tile that crosses the end of its group also loads rows of the next, whose sums are thrown away. The copy engine would
+store those too, so the threads store such a tile themselves.
 """
 
 from collections.abc import Iterator
@@ -22,11 +21,11 @@ from tuner.kernels.cuda.gemm.wgmma.ring import Cursor
 from tuner.kernels.cuda.gemm.wgmma.static import TABLE_OFFSET, StaticParams
 from tuner.kernels.cuda.gemm.wgmma.store import Store, TileStore
 from tuner.kernels.cuda.gemm.wgmma.tiles import Progress, Schedule, Tile
-from tuner.kernels.cuda.lib import hopper, ptx
+from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.launch import await_previous_kernel
 from tuner.kernels.family import Family, Knobs, Plan, Planner, ceil_div, round_up
-from tuner.kernels.program import Array, Expr, Program, cast, minimum, select
+from tuner.kernels.program import Array, Expr, Program, every, minimum, select
 from tuner.kernels.tir import tirx
 from tuner.ops.grouped_matmul import GroupedMatmul
 from warmtune._runtime.device import Device
@@ -37,6 +36,8 @@ KNOBS = {
     "store": (1, 2),
 }
 _MAX_GROUPS = 4096
+_VECTOR = 8
+"""The elements in 16 bytes."""
 _ENTRY_BYTES = 8
 """The table has the first row and the first row of tiles of each group, and then the ends of both."""
 
@@ -52,7 +53,7 @@ class _Planner(plan.TilePlanner):
     def plan(self, knobs: Knobs) -> Plan | None:
         if (found := super().plan({**knobs, "halo": 0, "split_k": 1})) is None:
             return None
-        sizes = {"batch": self._groups, "search_steps": self._groups.bit_length()}
+        sizes = {"batch": self._groups, "images": 1, "search_steps": self._groups.bit_length()}
         return found._replace(runtime_params={**found.runtime_params, **sizes})
 
     def _find_box(self, tile_m: int, halo: bool) -> Box:
@@ -65,20 +66,13 @@ class _Planner(plan.TilePlanner):
         return static._replace(uneven=True, table_bytes=table_end - TABLE_OFFSET)
 
 
-def can_clip(w: GroupedMatmul) -> bool:
+def suits_wgmma(w: GroupedMatmul) -> bool:
     """Whether the copy engine can take the rows of `a` and of the output, and the table fits in shared memory."""
-    return w.dtype != "float32" and w.n % 8 == w.k % 8 == 0 and w.groups <= _MAX_GROUPS
+    return w.dtype != "float32" and w.n % _VECTOR == w.k % _VECTOR == 0 and w.groups <= _MAX_GROUPS
 
 
 def _planner(workload: GroupedMatmul, device: Device) -> Planner | None:
-    return _Planner(workload, device).plan if device.sm == 90 and can_clip(workload) else None
-
-
-def _clipping_map(p: Program, name: str, s: Any, length: Expr, box_length: int) -> hopper.TensorMap:
-    """A matrix with rows of this length. It is said to start one box early, where nothing is ever read or written."""
-    tensor = p.tensor(name, byte_offset=cast(length, "int64") * (-2 * s.box_rows))
-    shape, box = (length, s.box_rows, s.out_width + 1, 1), (box_length, s.box_rows, 1, 1)
-    return hopper.TensorMap(p, tensor, shape, box, strides=(length,) * 3)
+    return _Planner(workload, device).plan if device.sm == 90 and suits_wgmma(workload) else None
 
 
 class _Schedule(Schedule):
@@ -112,8 +106,11 @@ class _Schedule(Schedule):
         row, column = self._of_rank(band * self._band + row, column)
         first_row = p.opaque(minimum(start + row * static.tile_m, end), "first_row")
         rows = p.opaque(minimum(end - first_row, s.box_rows), "rows")
-        corner, steps = (s.box_rows - rows, first_row + rows, 0), p.opaque(select(group < s.batch, s.steps, 1), "steps")
-        return Tile(group, 0, corner, p.opaque(column * static.tile_n, "column"), self._axes, None, 0, steps)
+        column, steps = (
+            p.opaque(column * static.tile_n, "column"),
+            p.opaque(select(group < s.batch, s.steps, 1), "steps"),
+        )
+        return Tile(group, 0, (first_row, 0, 0), column, self._axes, None, 0, steps, rows)
 
     def _group_of(self, tile_row: Expr) -> Expr:
         """The last group that starts at or before this row of tiles, by bisection."""
@@ -130,17 +127,25 @@ class _Schedule(Schedule):
 
 
 class _Producer(Producer):
-    def _map_data(self, a: Array, depth: Expr) -> hopper.TensorMap:
-        return _clipping_map(self._p, "a", self._s, depth, self._static.depth)
-
     def _a_loads(self, tile: Tile, at: Cursor, tap_z: Expr, k: Expr) -> Iterator[Load]:
-        """For the rows that no group owns, the last axis is out of bounds, as that of the weights is."""
-        yield self._a, 0, (k, *tile.corner[:2], cast(tile.matrix >= self._s.batch, "int32"))
+        """For the rows that no group owns, the box lies past the last row, as that of the weights lies past theirs."""
+        yield self._a, 0, (k, select(tile.matrix < self._s.batch, tile.corner[0], self._s.out_width), 0, 0)
 
 
 class _Store(Store):
-    def _map(self, tensor: Array) -> hopper.TensorMap:
-        return _clipping_map(self._p, "out", self._s, self._s.n, self._static.chunk_n)
+    def _send(self, tile: Tile, slot: Expr, chunk: Expr) -> None:
+        p, static, s, out = self._p, self._static, self._s, self._epilogue.tensors["out"]
+        with p.when(tirx.EQ(tile.rows, s.box_rows)):
+            super()._send(tile, slot, chunk)
+        with p.otherwise():
+            across = static.chunk_n // _VECTOR
+            words = p.array("uint32", 4, "words").run(0, 4)
+            with p.loop(ceil_div(tile.rows * across, static.team_threads), "turn") as turn:
+                row, vector = p.divmod(turn * static.team_threads + self._thread, across)
+                column = p.let(tile.column + chunk * static.chunk_n + vector * _VECTOR, "column")
+                with p.when(every(row < tile.rows, column < s.n)):
+                    ptx.load_shared(p, words, slot + self._swizzled(row, vector * 16))
+                    ptx.store_global(p, out.address((tile.corner[0] + row) * s.n + column), words)
 
 
 class _Kernel(Kernel):
@@ -155,8 +160,8 @@ class _Kernel(Kernel):
         self._schedule.read_groups(self._ring.shared, self._warp, self._lane)
 
     def _multiply(self, tile: Tile, turn: Expr, progress: Progress, team: Expr, warp: Expr) -> Array:
-        first_row, rows = warp // 4 * (64 * self._static.bands), self._s.box_rows - tile.corner[0]
-        self._has_rows = self._p.let(first_row < ptx.shuffle(self._p, rows, 0, "idx"), "has_rows")
+        first_row = warp // 4 * (64 * self._static.bands)
+        self._has_rows = self._p.let(first_row < ptx.shuffle(self._p, tile.rows, 0, "idx"), "has_rows")
         return super()._multiply(tile, turn, progress, team, warp)
 
     def _issue(self, sums: Array, at: Cursor, first_band: Expr, step: Expr, bands: int = 0) -> None:

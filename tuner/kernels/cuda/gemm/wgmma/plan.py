@@ -29,7 +29,7 @@ KNOBS = {
     "split_k": (1, 2, 3, 4, 6, 8, 16, 32),
     "halo": (0, 1),
 }
-PREFETCHES = (0, 32, 128)
+PREFETCHES = (0, 16, 32)
 """The values of the variations' knob `prefetch`, in KiB a block."""
 MOST_PREFETCHING_ROWS = 256
 """A product with more rows is bound by arithmetic, and gains nothing from an early start on its weights."""

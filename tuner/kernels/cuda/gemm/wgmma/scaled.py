@@ -30,6 +30,7 @@ KNOBS = {
     "prefetch": plan.PREFETCHES,
 }
 _MOST_SEGMENTS = 7
+_SHARERS = 4
 
 
 class Summing(NamedTuple):
@@ -135,16 +136,18 @@ class _Kernel(Kernel):
         at, blocks = Cursor(ring, tile, turn, progress), None
         if self._block_scales:
             rows = _scale_rows(p, static, self._s, tile.corner[0] + self._first_row(warp) + self._lane // 4)
-            blocks = _BlockScales(p, static, self._s, self._block_scales, tile, rows)
-        with p.loop(tile.steps, "step"):
-            if blocks:
-                blocks.take(at.chunk[0])
+            blocks = _BlockScales(p, static, self._s, self._block_scales, tile, rows, self._lane)
+        with p.loop(tile.steps, "step") as step:
             for band in range(static.bands):
                 # Waiting again keeps the assembler from overlapping the bands, for which it has too few registers.
                 hopper.await_barrier(p, ring.filled(at.stage[0]), at.parity[0])
                 self._issue(partial, at, warp // 4 * static.bands + band, const(0, "int32"), bands=1)
+                if blocks and band == 0:
+                    blocks.take(step)
                 hopper.await_products(p, 0)
                 hopper.pin(p, partial, count)
+                if blocks and band == 0:
+                    blocks.replenish(step)
                 if band == static.bands - 1:
                     ring.release(at.stage[0], self._lane)
                 with p.unrolled(count) as place:
@@ -156,31 +159,51 @@ class _Kernel(Kernel):
 
 
 class _BlockScales:
-    """The scales of a thread's rows and of a tile's segments. They are loaded one step before they are used."""
+    """The scales of a thread's rows and of a tile's segments.
+
+    Four lanes have the same rows, so each loads the scales of one of four steps, and they pass them round. A load for
+    every step would take the shared memory's bandwidth from the tensor cores.
+    """
 
     def __init__(
-        self, p: Program, static: StaticParams, s: Any, tensors: tuple[Array, Array], tile: Tile, rows: list[Expr]
+        self,
+        p: Program,
+        static: StaticParams,
+        s: Any,
+        tensors: tuple[Array, Array],
+        tile: Tile,
+        rows: list[Expr],
+        lane: Expr,
     ) -> None:
         self._p, self._last, self._rows, self._segment = p, s.scale_pitch - 1, 2 * static.bands, _segment(static.tile_n)
+        self._lane, self._first_block = lane, tile.first_step + lane % _SHARERS
         columns = (minimum(tile.column + first, s.n - 1) for first in range(0, static.tile_n, self._segment))
         self._starts = [(tensors[0], row) for row in rows]
         self._starts += [(tensors[1], p.let(column // SCALE_BLOCK * s.scale_pitch, "start")) for column in columns]
-        self._current, self._next = (p.array("float32", len(self._starts), name) for name in ("scales", "next_scales"))
-        self._load(tile.first_step)
+        self._current, self._held = (p.array("float32", len(self._starts), name) for name in ("scales", "held_scales"))
+        self._load(0, True)
 
-    def take(self, block: Expr) -> None:
-        """Make this block's scales the current ones, and send for the next block's."""
-        with self._p.unrolled(len(self._starts)) as at:
-            self._current[at] = self._next[at]
-        self._load(self._p.let(minimum(block + 1, self._last), "block"))
+    def take(self, step: Expr) -> None:
+        """Make this step's scales the current ones."""
+        p = self._p
+        source = p.let(self._lane - self._lane % _SHARERS + step % _SHARERS, "source")
+        with p.unrolled(len(self._starts)) as at:
+            self._current[at] = ptx.shuffle(p, self._held[at], source, "idx")
+
+    def replenish(self, step: Expr) -> None:
+        """Once the last of four steps has taken its scales, send for those of the next four."""
+        self._load(step + 1, step % _SHARERS == _SHARERS - 1)
 
     def factor(self, band: int, place: Expr) -> Expr:
         """What multiplies one of a band's partial sums."""
         return self._current[2 * band + place // 2 % 2] * self._current[self._rows + place // (self._segment // 2)]
 
-    def _load(self, block: Expr) -> None:
+    def _load(self, step: Expr, when: Expr) -> None:
+        block = self._p.let(minimum(self._first_block + step, self._last), "block")
         for at, (tensor, start) in enumerate(self._starts):
-            ptx.load_global(self._p, [self._next[at]], tensor.address(start + block))
+            ptx.predicated(
+                self._p, "ld.global.b32", self._held[at], tensor.address(start + block), when=when, loads=True
+            )
 
 
 def _real(sums: Array, at: Expr) -> Expr:

@@ -126,8 +126,12 @@ class Store:
                 self._write(sums, slot, chunk * (static.chunk_n // 16) + part, part * (16 * self._item))
             hopper.publish_to_copy_engine(p)
             hopper.sync_threads(p, 1 + self._team, static.team_threads)
-            with p.when(self._leads):
-                self._maps["out"].store(slot, self._corner(tile, chunk))
+            self._send(tile, slot, chunk)
+
+    def _send(self, tile: Tile, slot: Expr, chunk: Expr) -> None:
+        """Store one chunk of the tile, which the whole team has written to this slot."""
+        with self._p.when(self._leads):
+            self._maps["out"].store(slot, self._corner(tile, chunk))
 
     def drain(self) -> None:
         """Wait for the last stores, since shared memory has to outlive the copies that read it."""

@@ -24,6 +24,8 @@ class Tile(NamedTuple):
     first_step: Expr
     steps: Expr
     """The part of the reduction that this block takes."""
+    rows: Expr = None
+    """In a grouped product, how many of the tile's rows belong to its group."""
 
 
 class Schedule:
