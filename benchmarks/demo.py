@@ -31,7 +31,8 @@ def convolution(size: int, in_channels: int, out_channels: int, kernel: int) -> 
 
 
 def linear(m: int, n: int, k: int) -> Fields:
-    return {"op": "matmul", "m": m, "n": n, "k": k, "transpose_b": True, "epilogue": ["bias"]}
+    weights = {"transpose_b": True, "constant_weights": True}
+    return {"op": "matmul", "m": m, "n": n, "k": k, **weights, "epilogue": ["bias"]}
 
 
 PAST = {
@@ -63,7 +64,7 @@ def compare(http: httpx.Client, table: Table, name: str, **request: Any) -> None
     control = ended(http, job["control_id"])
     job = ended(http, job["id"])
     with_s, without_s, saved_s = (
-        f"{job['saving'][field]:.2f} s" if job["saving"]["kind"] == "measured" else "busy host"
+        f"{job['saving'][field]:.2f} s" if job["saving"]["kind"] == "measured" else "busy"
         for field in ("with_history_s", "without_history_s", "saved_s")
     )
     for side, cells in ((job, (name, "with", with_s, saved_s)), (control, ("", "without", without_s, ""))):
@@ -75,7 +76,7 @@ def show_savings(http: httpx.Client, console: Console, max_seconds: float) -> No
     device = max(devices, key=lambda device: device["kind"] == "cuda")
     dtype = {"dtype": "float16" if device["kind"] == "cuda" else "float32"}
     options = {"device": device["id"], "budget": {"max_seconds": max_seconds}}
-    console.print(f"Tuning {dtype['dtype']} layers on {device['model']}. Watch: {http.base_url}\n")
+    console.print(f"Tuning {dtype['dtype']} layers on {device['model']}.\nWatch at {http.base_url}\n")
     for name, layer in PAST.items():
         job = tune(http, workload=layer | dtype, **options)
         console.print(f"  {name}: {job['best']['latency_us']:,.1f} µs, after {job['seconds']:.1f} s")
@@ -98,11 +99,12 @@ def call_a_winner(client: warmtune.Client, console: Console, max_seconds: float)
     """It runs on the CPU even beside a GPU, since NumPy's arrays are there."""
     name, layer = list(NEW.items())[-1]
     job = client.wait(client.submit(layer, device="cpu", max_seconds=max_seconds))
-    kernel, rng = client.kernel(layer, device="cpu"), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     a, b, bias = (rng.standard_normal([layer[size] for size in sizes], np.float32) for sizes in ("mk", "nk", "n"))
-    out, expected = kernel(a, b, bias), a @ b.T + bias
+    kernel = client.kernel(layer, device="cpu").bind(b)
+    out, expected = kernel(a, bias), a @ b.T + bias
     error = np.abs(out - expected).max() / np.abs(expected).max()
-    ours_us, numpy_us = median_us(lambda: kernel(a, b, bias, out=out)), median_us(lambda: a @ b.T + bias)
+    ours_us, numpy_us = median_us(lambda: kernel(a, bias, out=out)), median_us(lambda: a @ b.T + bias)
     console.print(f"Asked for the {name} on the CPU, the service ran {job.trials} more trials.")
     console.print(f"Its kernel takes {ours_us:,.0f} µs and NumPy {numpy_us:,.0f} µs. They differ by {error:.0e}.")
 

@@ -14,11 +14,14 @@ import pytest
 
 from tests.tuner.faults import CPU, SMALL, alive, descendants, eventually, faulty_library
 from tuner.execution.compiling import cache
+from tuner.execution.executor import LiveExecutor
+from tuner.execution.measuring.messages import Measurement
 from tuner.kernels.space import KernelSpace
 from tuner.learning.starter import Starter
 from tuner.ops import parse_workload
 from tuner.ops.lib import reference
 from tuner.records import Budget, Config, Trial
+from tuner.search.final_selection import FinalSelection
 from tuner.task import Neighbour, Task
 from tuner.tune import KernelError, Tuner
 
@@ -133,6 +136,18 @@ def test_the_incumbent_stays_against_its_twin_and_yields_when_slow_or_broken(tun
         library = faulty_library(tmp_path, fault).read_bytes()
         incumbent = dataclasses.replace(winner, library=library, workspace_bytes=64, latency_us=1e6)
         assert run(tuner, incumbent=incumbent, **again)[0].improved
+
+
+def test_a_lucky_trial_does_not_keep_a_faster_config_out_of_the_final(tuner, monkeypatch):
+    space = KernelSpace(SMALL, CPU.device)
+    configs = list({space.build(config): config for config in space.sample()}.values())[:4]
+    with LiveExecutor(tuner.pools, space, tuner.pools.binaries) as executor:
+        truth = {executor.kernel(config, generic=each): 9.0 for config in configs for each in (False, True)}
+        truth |= {executor.kernel(configs[-1], generic=each): 5.0 for each in (False, True)}
+        selection = FinalSelection(executor)
+        monkeypatch.setattr(selection, "_compare", lambda kernels: {k: Measurement("ok", (truth[k],)) for k in kernels})
+        winner = selection.decide(list(zip((4.0, 4.1, 4.2, 5.0), configs, strict=True))).winner
+    assert winner.latency_us == 5.0
 
 
 def test_a_resumed_job_repeats_nothing_and_counts_what_was_done(tuner):

@@ -24,6 +24,10 @@ Outcome = TypeVar("Outcome")
 
 _CONTENDER = 1.1
 """How far behind the leader a candidate may be, and still overtake it as an exact build."""
+_SEMIFINALISTS = 10
+_SEMIFINAL_MARGIN = 1.4
+_SEMIFINAL_TURN_US = 50e3
+"""Fewer take part if one turn of all would last longer than this."""
 _STILL_CLOSE = 1.03
 _TIE = 1.01
 _LEAST_GAIN = 0.02
@@ -78,6 +82,8 @@ class FinalSelection:
 
         It raises `AbandonedError` soon after a cancel. Leaving the executor's context then stops the work in progress.
         """
+        if not (hurry or self._executor.overlaps):
+            leaders = self._reranked(leaders)
         for _ in range(_ROUNDS):
             if not (configs := self._finalists(leaders[:1] if hurry else leaders)):
                 break
@@ -96,6 +102,17 @@ class FinalSelection:
             leaders = [leader for leader in leaders if leader[1] not in configs]
         return Verdict()
 
+    def _reranked(self, leaders: Leaders) -> Leaders:
+        """Time the first leaders again, in turns. A CPU's trials are too noisy to choose among close ones."""
+        affordable = int(_SEMIFINAL_TURN_US / leaders[0][0]) if leaders and leaders[0][0] else 0
+        configs = _within(leaders[: min(_SEMIFINALISTS, affordable)], _SEMIFINAL_MARGIN)
+        if len(configs) < FINALISTS:
+            return leaders
+        kernels = {config: self._executor.kernel(config, generic=True) for config in configs}
+        results = self._compare(list(dict.fromkeys(kernels.values())))
+        timed = [(results[kernel].latency_us or 0, config) for config, kernel in kernels.items() if kernel in results]
+        return [*sorted(timed), *((math.inf, config) for _, config in leaders[len(configs) :])]
+
     def _verdict(self, winner: Winner, own: Measurement, stored: Sequence[Measurement | None]) -> Verdict:
         improved = True
         if stored and (rival := stored[0]):
@@ -103,7 +120,7 @@ class FinalSelection:
             improved = winner.library != incumbent.library and _beats(own, rival)
             if rival.disturbed:  # A busy host slows some kernels far more than others.
                 improved &= winner.latency_us < (1 - _LEAST_GAIN) * incumbent.latency_us
-        retimed_us = tuple(None if each is None or each.disturbed else each.latency_us for each in stored)
+        retimed_us = tuple(map(_corrected_us, self._stored, stored))
         return Verdict(winner, improved, retimed_us, own.disturbed)
 
     def _front_runner(self, leaders: Leaders) -> Config | None:
@@ -178,6 +195,13 @@ def _within(leaders: Leaders, factor: float) -> list[Config]:
 
 def _contenders(leaders: Leaders) -> list[Config]:
     return _within(leaders[:FINALISTS], _CONTENDER)
+
+
+def _corrected_us(stored: Winner, found: Measurement | None) -> float | None:
+    """A disturbed timing is too high, so it corrects only a latency that is far higher still."""
+    if found is None or (found.disturbed and 2 * (found.latency_us or 0) > stored.latency_us):
+        return None
+    return found.latency_us
 
 
 def _beats(challenger: Measurement, incumbent: Measurement) -> bool:

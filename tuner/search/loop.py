@@ -27,7 +27,7 @@ class Search:
         self, task: Task, space: SearchSpace, executor: Executor, cost_model: CostModel[Neighbour], started_s: float
     ) -> None:
         self.task, self.space = task, space
-        self.progress = Progress(CHEAP_TRIAL if executor.overlaps else 1.0)
+        self.progress = Progress(CHEAP_TRIAL[executor.overlaps])
         resumed = [trial for trial in task.done if trial.config in space]
         for trial in resumed:
             self.progress.take(Candidate(trial.config, trial.origin))

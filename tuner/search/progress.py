@@ -9,8 +9,11 @@ from tuner.records import Config, Origin, Trial
 
 _REAL_GAIN = 0.015
 """The share by which a trial must beat the best to count as a gain. A smaller step is as likely to be noise."""
-CHEAP_TRIAL = 0.3
-"""The weight of a trial that needed no compiling. At 1, a burst of them could end a search before its first build."""
+CHEAP_TRIAL = {True: 0.3, False: 0.5}
+"""The weight of a trial that needed no compiling, where compiling overlaps with timing and where it does not.
+
+At 1, a burst of them could end a search before its first build.
+"""
 
 
 class Candidate(NamedTuple):
@@ -19,7 +22,7 @@ class Candidate(NamedTuple):
 
 
 class Progress:
-    def __init__(self, cheap_trial: float = CHEAP_TRIAL) -> None:
+    def __init__(self, cheap_trial: float = CHEAP_TRIAL[True]) -> None:
         self._cheap_trial = cheap_trial
         self.trials: list[Trial] = []
         self.taken: set[Config] = set()

@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import operator
+import os
 import time
 import zlib
 from collections.abc import Iterator, Sequence
@@ -86,6 +87,7 @@ class Cpu:
                 least_us = min(least_us, tries[-1])
                 if not isinstance(tries[-1], Spoiled):
                     return tries[-1]
+                _change_core()
             return min(tries)
 
         def sample(count: int) -> list[float]:
@@ -117,6 +119,14 @@ def _time(launch: Launch, repeats: int, threads: Sequence[Path]) -> float:
     elapsed_us = 1e6 * (time.perf_counter() - start)
     waited_us = max(map(operator.sub, map(_waited_us, threads), before_us), default=0.0)
     return (Spoiled if waited_us > _MOST_WAITING * elapsed_us else float)(elapsed_us / repeats)
+
+
+def _change_core() -> None:
+    """Move this thread, since Linux can leave two threads that keep yielding on one core while another is idle."""
+    allowed = os.sched_getaffinity(0)
+    if others := allowed - {ctypes.CDLL(None).sched_getcpu()}:
+        os.sched_setaffinity(0, others)
+        os.sched_setaffinity(0, allowed)
 
 
 def _waited_us(schedstat: Path) -> float:

@@ -1,5 +1,6 @@
 """The knobs of the `cpu_gemm` family, and how a setting divides a workload."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -88,16 +89,17 @@ class Params(NamedTuple):
         return staged, panels, panels + (0 if self.problem.constant_weights else self.panel_bytes)
 
 
-_COMPILED_IN = CompiledIn(
-    always=("lanes", "rows", "width", "unroll"),
-    if_one=(
-        *("threads", "staging_threads", "packing_threads", "problem.kernel"),
-        *("problem.a.channel", "problem.b.image", "problem.b.channel", "problem.out.channel"),
-    ),
-)
-_WINDOW = ("problem.kernel", "problem.stride", "problem.dilation", "problem.padding")
-_PHASES = (f"problem.interleavings.{axis}.{name}" for axis in range(3) for name in Interleaving._fields[1:])
-_COMPILED_IN_WITH_PHASES = _COMPILED_IN._replace(always=(*_COMPILED_IN.always, *_WINDOW, *_PHASES))
+@functools.cache
+def _compiled_in(*, has_phases: bool, one_thread: bool) -> CompiledIn:
+    """Beside a threaded product, a copy's threads are an argument, so that small and large operands share a binary."""
+    always = ["lanes", "rows", "width", "unroll"]
+    if has_phases:
+        always += ["problem.kernel", "problem.stride", "problem.dilation", "problem.padding"]
+        always += [f"problem.interleavings.{axis}.{name}" for axis in range(3) for name in Interleaving._fields[1:]]
+    if_one = ["problem.kernel", "problem.a.channel", "problem.b.image", "problem.b.channel", "problem.out.channel"]
+    if one_thread:
+        if_one += ["threads", "staging_threads", "packing_threads"]
+    return CompiledIn(tuple(always), tuple(if_one))
 
 
 def _runs(q: Problem) -> tuple[int, int]:
@@ -146,7 +148,6 @@ def planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
     must_pack = q.constant_weights or q.gate or q.interleavings
     stagings = (1,) if must_stage else (0,) if q.a.channel == 1 else (0, 1)
     evenly_spaced = [_is_evenly_spaced(q, staged=staged) for staged in (False, True)]
-    compiled_in = _COMPILED_IN_WITH_PHASES if q.interleavings else _COMPILED_IN
 
     def plan(knobs: Knobs) -> Plan | None:
         rows, count, raster = knobs["register_m"], knobs["register_n"], knobs["raster"]
@@ -167,6 +168,7 @@ def planner(workload: Product | GatedMatmul, device: Device) -> Planner | None:
         if min(f.strips, f.panels) == 1 and raster != (f.panels > 1):
             return None
         f = _in_blocks(f, knobs["tile_m"], knobs["tile_n"], device.cores)
+        compiled_in = _compiled_in(has_phases=bool(q.interleavings), one_thread=f.threads == 1)
         return Plan(*split(f, compiled_in), _footprint(f), f.offsets[2], q.constant_weights * f.panel_bytes)
 
     return plan
