@@ -41,6 +41,10 @@ CORNERS = {
         DEQUANT | WIDE | {"group_size": 16, "zero_points": True, "epilogue": ["bias", "residual"]},
         {"tile_m": 128, "tile_n": 256, "warpgroups": 2},
     ),
+    "scaled sums with zeros": (
+        DEQUANT | {"m": 11, "n": 136, "k": 768, "zero_points": True},
+        {"scale_sums": 1, "tile_m": 16, "tile_n": 128, "k_bytes": 512, "split_k": 2},
+    ),
     "groups that cross deep steps": (
         DEQUANT | {"m": 9, "n": 131, "k": 960, "group_size": 192, "weights": "int8", "dtype": "float16"},
         {"k_bytes": 512, "split_k": 2, "prefetch": 32},

@@ -175,10 +175,14 @@ class Kernel:
     def _first_row(self, warp: Expr) -> Expr:
         return warp // 4 * (64 * self._static.bands) + warp % 4 * 16
 
+    def _new_sums(self) -> Array:
+        """They need no first value, since the first product overwrites them."""
+        return self._p.array(ptx.fragment_dtype(self._static.dtype), self._static.sums, "sums")
+
     def _multiply(self, tile: Tile, turn: Expr, progress: Progress, team: Expr, warp: Expr) -> Array:
         """Compute one tile's sums. Each step's products run while the next step's are being issued."""
         p, static, ring = self._p, self._static, self._ring
-        sums = p.array(ptx.fragment_dtype(static.dtype), static.sums, "sums")
+        sums = self._new_sums()
         at, previous = Cursor(ring, tile, turn, progress), p.variable(0, "previous")
         with p.when(every(static.pingpong, turn > 0)):
             hopper.sync_threads(p, _TURN_BARRIER + team, 256)

@@ -93,7 +93,18 @@ class _Weights:
         line = pair // 4 * SLICE // layout.span * (1 + layout.zero_points)
         if layout.zero_points:
             self._apply("sub", register, register, self._of_channel(line + 1, band, pair % 2))
-        self._apply("mul", register, register, self._of_channel(line, band, pair % 2))
+        if not layout.scales_sums:
+            self._apply("mul", register, register, self._of_channel(line, band, pair % 2))
+
+    def add_scaled(self, sums: Array, partial: Array, count: int) -> None:
+        """Add the sums of a piece of unscaled weights, which has one scale for each channel. A band has `count`."""
+        p = self._p
+        with p.unrolled(self._layout.bands) as band:
+            scales = p.array("float32", 2, "channel_scales")
+            scales[0], scales[1] = ptx.unpack_pair(p, self._lines[band], self._dtype)
+            with p.unrolled(count) as place:
+                at = band * count + place
+                sums[at] = sums[at] + partial[at] * scales[place // 2 % 2]
 
     def _counted(self, bits: Expr, mask: int) -> Expr:
         """In each half, the type's base plus the bits under the mask."""
@@ -119,6 +130,10 @@ class _Kernel(Kernel):
     def _new_store(self) -> TileStore:
         return RegisterStore(self._p, self._static, self._s)
 
+    def _new_sums(self) -> Array:
+        scales_sums = self._static.variation.scales_sums
+        return self._p.filled("float32", self._static.sums, "sums") if scales_sums else super()._new_sums()
+
     @property
     def _thread(self) -> Expr:
         return self._warp * 32 + self._lane
@@ -131,20 +146,27 @@ class _Kernel(Kernel):
         # Unrolled, this loop would get new registers for every batch.
         with p.loop(layout.depth // layout.piece, "piece") as piece:
             weights = _Weights(p, layout, static.dtype, stage, piece, self._thread)
+            target = p.array("float32", static.sums, "partial") if layout.scales_sums else sums
             for batch in range(2):
-                if batch or layout.depth > layout.piece:
+                if not layout.scales_sums and (batch or layout.depth > layout.piece):
                     hopper.await_products(p, 1)
-                fragments = weights.fragments(batch)
-                self._start(sums, fragments, b, (2 * piece + batch) * layout.batch, step)
+                first_slice = (2 * piece + batch) * layout.batch
+                earlier = batch if layout.scales_sums else step + first_slice
+                self._start(target, weights.fragments(batch), b, first_slice, earlier)
+            if layout.scales_sums:
+                hopper.await_products(p, 0)
+                hopper.pin(p, target, static.sums)
+                weights.add_scaled(sums, target, static.tile_n // 2)
 
-    def _start(self, sums: Array, fragments: Array, b: Expr, first_slice: Expr, step: Expr) -> None:
+    def _start(self, sums: Array, fragments: Array, b: Expr, first_slice: Expr, earlier: Expr) -> None:
+        """Start a batch's products. They overwrite the sums if `earlier` is 0."""
         p, static, slices, count = self._p, self._static, self._static.variation.batch, self._static.tile_n // 2
         hopper.begin_products(p)
         with p.unrolled(slices) as at, p.unrolled(static.bands) as band:
             part = first_slice + at
             start = b + part // _PANEL_SLICES * (static.tile_n * _PANEL_BYTES // 16) + part % _PANEL_SLICES * 2
             left, right = fragments.run((band * slices + at) * 4, 4), hopper.descriptor(start, _PANEL_BYTES)
-            keeps = tirx.Or(const(part, "int32") > 0, step > 0)
+            keeps = tirx.Or(const(at, "int32") > 0, const(earlier, "int32") > 0)
             hopper.wgmma(p, static.dtype, sums.run(band * count, count), left, right, keeps, (False, False))
         hopper.commit_products(p)
 

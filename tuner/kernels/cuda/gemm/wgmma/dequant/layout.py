@@ -36,6 +36,8 @@ class Layout(NamedTuple):
     depth: int
     span: int
     """How many of a step's terms share a scale."""
+    scales_sums: bool
+    """Whether each piece's sums are scaled instead of its weights. The weights lie the same either way."""
 
     @property
     def channels(self) -> int:

@@ -17,10 +17,13 @@ KNOBS = {
     "k_bytes": (128, 256, 512),
     "resident": (1, 2, 3, 4),
     "split_k": (1, 2, 3, 4, 6, 7, 8),
+    "scale_sums": (0, 1),
     "prefetch": core.PREFETCHES,
 }
 _MOST_TILE_ROWS_OF_NARROW_TILES = 8
 """Each row of tiles unpacks all the weights again, so a long `a` takes wide tiles."""
+_UNUSED_SPARE_REGISTERS = 13
+"""This kernel has fewer addresses to keep than `wgmma` allows for."""
 _UNPACKING_ROWS = 40
 """Unpacking a weight takes about as long as multiplying it by this many rows."""
 
@@ -49,11 +52,15 @@ class _Planner:
         if knobs["prefetch"] and (w.m > core.MOST_PREFETCHING_ROWS or not w.constant_weights):
             return None
         span = depth if w.group_size == w.k else math.gcd(w.group_size, depth)
-        layout = Layout(w.bits, w.zero_points, w.constant_weights, 128 * knobs["warpgroups"], bands, depth, span)
+        threads, scales_sums = 128 * knobs["warpgroups"], bool(knobs["scale_sums"])
+        layout = Layout(w.bits, w.zero_points, w.constant_weights, threads, bands, depth, span, scales_sums)
+        if scales_sums and (span < layout.piece or knobs["tile_m"] > layout.piece // 8):
+            return None  # a thread must have fewer sums than pairs of weights to scale
         static = self._static(knobs, layout)
         return self._fit(static, knobs["split_k"], knobs["prefetch"]) if core.fits_registers(static) else None
 
     def _static(self, knobs: Knobs, layout: Layout) -> StaticParams:
+        held = 8 * layout.batch + layout.piece_words + layout.piece_lines + layout.scales_sums * knobs["tile_m"] // 2
         return StaticParams(
             dtype=self._workload.dtype,
             output=self._output._replace(split="cluster" if knobs["split_k"] > 1 else "none"),
@@ -70,7 +77,7 @@ class _Planner:
             pieces=1,
             **dict.fromkeys(("windowed", "halo", "pingpong", "volume", "grouped", "transposed"), False),
             variation=layout,
-            extra_registers=layout.bands * (8 * layout.batch + layout.piece_words + layout.piece_lines) - 8,
+            extra_registers=layout.bands * held - _UNUSED_SPARE_REGISTERS,
             swapped=True,
         )
 
