@@ -184,6 +184,22 @@ def test_training_on_a_varying_batch_leaves_only_the_gradient_of_the_weights():
     assert outcomes == [{"min": 1, "max": 1024}, "its k varies, and cannot be a range", {"min": 1, "max": 1024}]
 
 
+@pytest.mark.parametrize(
+    ("after", "is_charged"),
+    [
+        (lambda y, other: y, True),
+        (lambda y, other: functional.linear(y.view(2, 2, 6), other, other[:, 0]), True),
+        (lambda y, other: y * other, False),
+        (lambda y, other: y.mean(1), False),
+    ],
+)
+def test_pytorch_is_charged_for_an_activation_only_if_inductor_cannot_fuse_it(after, is_charged, monkeypatch):
+    layers, find = [], compiling.find_layers
+    monkeypatch.setattr(compiling, "find_layers", lambda graph, **given: layers.extend(find(graph, **given)) or [])
+    compiled(lambda a, b, other: after((a @ b).relu(), other))(*random((4, 8), (8, 6), (4, 6)))
+    assert (layers[0].workload["epilogue"], layers[0].saves_a_pass) == (["relu"], is_charged)
+
+
 def test_projections_in_another_order_are_not_taken_for_a_joint_one(monkeypatch):
     def function(x):
         q, v, k = x.view(2, 5, 3, 2, 8).permute(2, 0, 3, 1, 4)

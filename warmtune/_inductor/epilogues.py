@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 import torch
-from torch._inductor.lowering import needs_realized_inputs
 
 from warmtune._inductor.nodes import (
     CAST,
@@ -125,11 +124,10 @@ def _addend(swap: Swap, user: Node | None, node: Node, channel_axis: int) -> tup
 def _is_stored(node: Node) -> bool:
     """Tell whether Inductor has to write the node's value to memory, and cannot fuse it into all that reads it."""
     for user in node.users:
-        is_library_call = user.target in needs_realized_inputs or getattr(user.target, "namespace", "") != "aten"
         if user.target is CAST or is_view(user) or user.target is aten.clone.default:
             if _is_stored(user):
                 return True
-        elif is_library_call or "attention" in str(user.target):
+        elif not {torch.Tag.pointwise, torch.Tag.reduction}.intersection(getattr(user.target, "tags", ())):
             return True
     return False
 
