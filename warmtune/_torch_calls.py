@@ -3,10 +3,12 @@
 TVM's bindings take a tensor as it is, and launch on the current stream of its device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
 
 from warmtune._calls import Caller
 
@@ -15,8 +17,8 @@ _MOST_PLANS = 4096
 
 
 class _Plan(NamedTuple):
-    outputs: list[tuple[tuple[int, ...], Any]]
-    """The shape and the type of each."""
+    outputs: list[tuple[tuple[int, ...], tuple[int, ...], Any]]
+    """The shape, the strides and the type of each."""
     gpu: int | None
     folds: bool
     """Whether the rows of the matrices are spread over several axes."""
@@ -28,17 +30,17 @@ class Launcher:
     def __init__(self, caller: Caller) -> None:
         self._main = caller._main
         self._alignment = caller.signature.alignment
-        self._workspace_bytes = caller.signature.workspace.nbytes
+        self._workspace = (caller.signature.workspace.nbytes,), (1,), torch.uint8
+        # Inductor's code allocates with these, which pass the dispatcher by and take a quarter of the time.
+        self.empty = _empty_strided_cpu if caller.places[0].kind == "cpu" else _empty_strided_cuda
 
-    def launch(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def launch(self, inputs: Iterable[Any], outputs: Iterable[Any]) -> None:
         """Write the outputs, which are new tensors. An input that the library cannot use in place is copied."""
-        usable = [
-            x
-            if x.is_contiguous() and not x.data_ptr() % self._alignment
-            else x.clone(memory_format=torch.contiguous_format)
-            for x in inputs
-        ]
-        self._main(*usable, *outputs, outputs[0].new_empty(self._workspace_bytes, dtype=torch.uint8))
+        arguments = []
+        for x in inputs:
+            is_usable = x.is_contiguous() and not x.data_ptr() % self._alignment
+            arguments.append(x if is_usable else x.clone(memory_format=torch.contiguous_format))
+        self._main(*arguments, *outputs, self.empty(*self._workspace))
 
 
 class RepeatedCalls:
@@ -58,11 +60,12 @@ class RepeatedCalls:
         plan = self._known.get(_kinds_of(inputs))
         if plan is None or (plan.gpu is not None and plan.gpu != torch._C._cuda_getDevice()):
             return None
-        outputs = [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in plan.outputs]
-        arguments = list(map(_as_rows, inputs) if plan.folds else inputs)
-        if self._packed_at is not None:
-            arguments.insert(self._packed_at, self._packed)
-        self._launcher.launch(arguments, list(map(_as_rows, outputs)) if plan.folds else outputs)
+        outputs = list(starmap(self._launcher.empty, plan.outputs))
+        if plan.folds:
+            inputs = list(map(_as_rows, inputs))
+        if (at := self._packed_at) is not None:
+            inputs = (*inputs[:at], self._packed, *inputs[at:])
+        self._launcher.launch(inputs, map(_as_rows, outputs) if plan.folds else outputs)
         return outputs
 
     def remember(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
@@ -73,7 +76,7 @@ class RepeatedCalls:
         if min(spare_axes) >= 0:
             if len(self._known) >= _MOST_PLANS:
                 self._known.clear()
-            shapes = [(tuple(each.shape), each.dtype) for each in outputs]
+            shapes = [(tuple(each.shape), each.stride(), each.dtype) for each in outputs]
             self._known[kinds] = _Plan(shapes, inputs[0].device.index, any(spare_axes))
 
 
