@@ -80,3 +80,10 @@ def test_gathered_places_span_their_table():
 def test_a_formula_without_a_finite_output_cannot_be_tested():
     assert "finite" in formula({"x": [9]}, "y[i] = sqrt(-1 - x[i] ** 2)").why_untestable
     assert formula({"x": [9000]}, "y = log(sum(where(i == 7, x[i] ** 2, 0)))").why_untestable is None
+
+
+def test_a_defined_tensor_is_read_at_constant_subscripts_and_under_a_long_sum():
+    w = formula({"x": [70001, 3]}, "d[i,c] = 2 * x[i,c]", "y = sum(d[i,0] - d[i,2] + d[i + 1, 1])")
+    (x,) = widened(inputs := reference.random_inputs(w, 0))
+    wanted = 2 * (x[:, 0].sum() - x[:, 2].sum() + x[1:, 1].sum())
+    assert reference.expected(w, inputs)[0] == pytest.approx(wanted)

@@ -25,7 +25,9 @@ _SAMPLED_OUTPUTS = 4096
 _PIECE = 2**15
 """The terms that are evaluated at once."""
 _REMEMBERED = 2**21
-"""The most elements of one defined tensor that are kept."""
+"""The most results of one reduction that are kept."""
+_REMEMBERED_OF_A_MAP = 4 * _PIECE
+"""A map's elements are kept only for the neighbouring reads of one piece. Sorting more costs more than it saves."""
 
 
 class Reference:
@@ -44,13 +46,16 @@ class Reference:
     def _elements(self, tensor: str, places: Array) -> Estimate:
         """Elements of a defined tensor, by their flat places. Each is computed once."""
         known = self._remembered.get(tensor, ())
-        missing = np.setdiff1d(places, known[0]) if known else np.unique(places)
+        missing = _distinct(places)
+        if known:
+            missing = missing[known[0][np.searchsorted(known[0], missing).clip(max=known[0].size - 1)] != missing]
         if missing.size:
             pieces = [self._compute(tensor, missing[at : at + _PIECE]) for at in range(0, missing.size, _PIECE)]
             merged = [np.concatenate(column) for column in zip(*pieces, *[known] * bool(known), strict=True)]
             order = np.argsort(merged[0], kind="stable")
             known = tuple(column[order] for column in merged)
-            self._remembered[tensor] = known if order.size <= _REMEMBERED else ()
+            most = _REMEMBERED if is_reduction(self._equations.definitions[tensor].value) else _REMEMBERED_OF_A_MAP
+            self._remembered[tensor] = known if order.size <= most else ()
         rows = np.searchsorted(known[0], places)
         return Estimate(known[1][rows], known[2][rows])
 
@@ -83,7 +88,7 @@ class Reference:
         shape = [self._equations.extents[name] for name in indices]
         return dict(zip(indices, np.unravel_index(places, shape), strict=True)) if indices else {}
 
-    def _evaluate(self, root: Node, at: Mapping[str, Array], shared: dict[object, Estimate]) -> Estimate:
+    def _evaluate(self, root: Node, at: Mapping[str, Array], shared: dict[object, tuple[Estimate, object]]) -> Estimate:
         """`shared` holds the defined tensors that were read at these very indices, so that each is evaluated once."""
         equations = self._equations
 
@@ -91,18 +96,17 @@ class Reference:
             if node.op != "read":
                 return Estimate(at[node.detail] if node.op == "index" else np.asarray(equations.extents[node.detail]))
             tensor, shape = node.detail, equations.shape(node.detail)
-            plain = all(
-                a.op == "index" and equations.extents[a.detail] <= n for a, n in zip(node.args, shape, strict=True)
-            )
-            if not plain:
+            if not all(_is_surely_inside(a, n, equations.extents) for a, n in zip(node.args, shape, strict=True)):
                 return self._guarded_read(node, subscripts)
             coordinates = [subscript.value for subscript in subscripts]
             if tensor in equations.inputs or is_reduction(equations.definitions[tensor].value):
                 return self._read(tensor, coordinates)
-            if (key := (tensor, *map(id, coordinates))) not in shared:
+            key = (tensor, *(arg if arg.op == "number" else id(at[arg.detail]) for arg in node.args))
+            if key not in shared:
                 indices, value = equations.definitions[tensor]
-                shared[key] = self._evaluate(value, dict(zip(indices, coordinates, strict=True)), shared)
-            return shared[key]
+                inner = dict(zip(indices, coordinates, strict=True))
+                shared[key] = self._evaluate(value, inner, shared), inner  # Kept, so that no id is used again.
+            return shared[key][0]
 
         return estimates.evaluate(root, leaf)
 
@@ -134,6 +138,18 @@ def _with_reductions_apart(equations: Equations) -> Equations:
         inside = value.with_args(rewrite(arg, apart) for arg in value.args)
         definitions[tensor] = Definition(indices, inside)
     return dataclasses.replace(equations, definitions=definitions)
+
+
+def _distinct(places: Array) -> Array:
+    """The places in order, each once. `np.unique` hashes them, which takes many times as long as sorting."""
+    ordered = np.sort(places, axis=None)
+    return np.extract(np.diff(ordered, prepend=-1), ordered)
+
+
+def _is_surely_inside(subscript: Node, size: int, extents: Mapping[str, int]) -> bool:
+    if subscript.op == "number":
+        return bool(0 <= subscript.detail < size)
+    return subscript.op == "index" and extents[subscript.detail] <= size
 
 
 def _flat(coordinates: Sequence[Array], shape: Sequence[int]) -> Array:
