@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tuner.kernels.cpu.vectors import lanes_of, polynomial, splat, vector_type
 from tuner.kernels.program import Expr, Program, cast, const, dtype_of
 from tuner.kernels.tir import tirx
-from tuner.ops.lib.notation.nodes import COMPARISONS, Kind, Node, walk
+from tuner.ops.lib.notation.nodes import COMPARISONS, Kind, Node, apply, number, rewrite, walk
 from tuner.ops.lib.notation.parser import parse_function
 from warmtune._runtime.dtypes import DTYPES
 
@@ -104,7 +104,7 @@ class Arithmetic(ABC):
             return positive if activation == "relu" else self.limit("minimum", like(x, 6), positive)
         if activation in ("gelu", "silu"):
             return self.gelu(x) if activation == "gelu" else self.silu(x)
-        root, values = parse_function(activation)[0], dict[Node, Expr]()
+        root, values = rewrite(parse_function(activation)[0], _without_shifted_tanh), dict[Node, Expr]()
         for node in walk([root]):
             values[node] = self.keep(x) if node.op == "read" else self.apply(node, [values[a] for a in node.args])
         return widened(values[root], lanes_of(x))
@@ -203,6 +203,14 @@ class Arithmetic(ABC):
         of_size = self.keep(of_size)
         far = choose(x < like(x, 0), of_size * like(x, -1), of_size)
         return choose(tirx.abs(x) < like(x, _NEAR_ZERO), x * polynomial(self._p.let(x * x), series), far)
+
+
+def _without_shifted_tanh(node: Node) -> Node:
+    """Write 1 + tanh z, as in the usual GELU, as 2 sigmoid 2z, which takes far fewer instructions."""
+    for one, other in (node.args, node.args[::-1]) if node.op == "add" else ():
+        if other.op == "tanh" and one.op == "number" and one.detail == 1:
+            return apply("mul", number(2.0), apply("sigmoid", apply("mul", number(2.0), other.args[0])))
+    return node
 
 
 def compare(op: str, a: Expr, b: Expr) -> Expr:
