@@ -2,8 +2,7 @@
 
 from tuner.kernels.cuda.gemm.finish import Output, describe_output
 from tuner.kernels.cuda.gemm.operands import Operand, describe_operands
-from tuner.kernels.cuda.gemm.wgmma.dequant.layout import can_be_shuffled
-from tuner.kernels.cuda.gemm.wgmma.grouped import suits_wgmma
+from tuner.kernels.cuda.gemm.wgmma.suitability import can_be_shuffled, suits_wgmma
 from tuner.kernels.encodings import can_scale_sums, encodings_of
 from tuner.ops.dequant_matmul import DequantMatmul
 from tuner.ops.grouped_matmul import GroupedMatmul

@@ -20,6 +20,7 @@ from tuner.kernels.cuda.gemm.wgmma.repack import choose_readings
 from tuner.kernels.cuda.gemm.wgmma.ring import Cursor
 from tuner.kernels.cuda.gemm.wgmma.static import TABLE_OFFSET, StaticParams
 from tuner.kernels.cuda.gemm.wgmma.store import Store, TileStore
+from tuner.kernels.cuda.gemm.wgmma.suitability import suits_wgmma
 from tuner.kernels.cuda.gemm.wgmma.tiles import Progress, Schedule, Tile
 from tuner.kernels.cuda.lib import ptx
 from tuner.kernels.cuda.lib.divisor import Divisor
@@ -35,7 +36,6 @@ KNOBS = {
     "tile_n": (16, 32, 64, 96, 128, 192, 256),
     "store": (1, 2),
 }
-_MAX_GROUPS = 4096
 _VECTOR = 8
 """The elements in 16 bytes."""
 _ENTRY_BYTES = 8
@@ -64,11 +64,6 @@ class _Planner(plan.TilePlanner):
     def _vary(self, static: StaticParams) -> StaticParams:
         table_end = round_up(TABLE_OFFSET + _ENTRY_BYTES * (self._groups + 2), 2048)
         return static._replace(uneven=True, table_bytes=table_end - TABLE_OFFSET)
-
-
-def suits_wgmma(w: GroupedMatmul) -> bool:
-    """Whether the copy engine can take the rows of `a` and of the output, and the table fits in shared memory."""
-    return w.dtype != "float32" and w.n % _VECTOR == w.k % _VECTOR == 0 and w.groups <= _MAX_GROUPS
 
 
 def _planner(workload: GroupedMatmul, device: Device) -> Planner | None:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from tuner.kernels.cuda.gemm.finish import staged_pitch
-from tuner.kernels.cuda.gemm.wgmma.dequant.layout import SLICE, Layout, Shuffle
+from tuner.kernels.cuda.gemm.wgmma.dequant.layout import Layout, Shuffle
 from tuner.kernels.cuda.gemm.wgmma.dequant.store import RegisterStore, output_row, sum_at
 from tuner.kernels.cuda.gemm.wgmma.kernel import OFFSET_MASK, Kernel
 from tuner.kernels.cuda.gemm.wgmma.producer import Load, Producer
 from tuner.kernels.cuda.gemm.wgmma.ring import Cursor
 from tuner.kernels.cuda.gemm.wgmma.static import StaticParams
 from tuner.kernels.cuda.gemm.wgmma.store import TileStore
+from tuner.kernels.cuda.gemm.wgmma.suitability import SLICE
 from tuner.kernels.cuda.gemm.wgmma.tiles import Tile
 from tuner.kernels.cuda.lib import hopper, ptx
 from tuner.kernels.cuda.lib.ptx import PTX_TYPES, u32

@@ -9,21 +9,14 @@ one mask leave a pair where a fragment wants it. A thread's rows are neighbourin
 
 from typing import Any, NamedTuple
 
+from tuner.kernels.cuda.gemm.wgmma.suitability import SLICE
 from tuner.kernels.cuda.lib.divisor import Divisor
 from tuner.kernels.cuda.lib.launch import launch
 from tuner.kernels.cuda.lib.ptx import u32
 from tuner.kernels.family import ceil_div
 from tuner.kernels.program import Array, Expr, Program, cast, minimum
-from tuner.ops.dequant_matmul import DequantMatmul
 
-SLICE = 16
-"""The terms that one `wgmma` instruction sums."""
 _THREADS = 256
-
-
-def can_be_shuffled(w: DequantMatmul) -> bool:
-    """The copy engine needs rows of `a` that are multiples of 16 bytes, and a slice can have only one scale."""
-    return w.dtype != "float32" and w.k % 8 == 0 and (w.group_size % SLICE == 0 or w.group_size == w.k)
 
 
 class Layout(NamedTuple):

@@ -4,8 +4,9 @@ import math
 
 from tuner.kernels.cuda.gemm.finish import describe_output, staged_pitch
 from tuner.kernels.cuda.gemm.wgmma import plan as core
-from tuner.kernels.cuda.gemm.wgmma.dequant.layout import Layout, can_be_shuffled
+from tuner.kernels.cuda.gemm.wgmma.dequant.layout import Layout
 from tuner.kernels.cuda.gemm.wgmma.static import MAX_STAGES, SWIZZLE_PERIOD, StaticParams
+from tuner.kernels.cuda.gemm.wgmma.suitability import can_be_shuffled
 from tuner.kernels.family import Footprint, Knobs, Plan, Planner, ceil_div, oversized, round_up, splits_evenly
 from tuner.ops.dequant_matmul import DequantMatmul
 from warmtune._runtime.device import Device
