@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.search.replayed import History, by_speed
 from benchmarks.search.scoring import NEAR, Run
-from benchmarks.search.survey import survey
+from benchmarks.search.survey import slowdown, survey
 from benchmarks.search.variants import Persistent
 from tuner.execution.executor import LiveExecutor
 from tuner.kernels.space import KernelSpace
@@ -99,7 +99,7 @@ class Subject:
             seconds, trials = search.scheduler.elapsed_s, search.progress.trials
             executor.end_search()
             if kind is Search and steps:
-                steps = [(steps[-1][0], self._retime(executor, search.progress.leaders[0][1]))]
+                steps = [(steps[-1][0], self._final_us(executor, search.progress.leaders[0][1]))]
         return Run(steps, seconds, len(trials), sum(trial.compile_s > 0 for trial in trials))
 
     def whole_job(self, history: History) -> Run:
@@ -115,12 +115,18 @@ class Subject:
             disturbed = sum(trial.disturbed for trial in trials)
             print(f"{self.space.workload.label}: {len(trials)} trials, {disturbed} disturbed; {phases}", flush=True)
             with LiveExecutor(self._pools, self.space, folder) as executor:
-                steps = [(result.seconds, self._retime(executor, result.winner.config))]
+                steps = [(result.seconds, self._final_us(executor, result.winner.config))]
         return Run(steps, result.seconds, len(trials), sum(trial.compile_s > 0 for trial in trials))
 
     def _task(self, history: History, strategy: StrategyName, seed: int) -> Task:
         neighbours = tuple(history.records.nearest(self.space.workload, self.space.device))
         return Task(self.space.workload, strategy, self._budget, seed, neighbours=neighbours)
+
+    def _final_us(self, executor: LiveExecutor, config: Config) -> float:
+        """A CPU's speed drifts, so there a search's last word is timed in turns with the best known config."""
+        if self.space.device.kind == "cuda":
+            return self._retime(executor, config)
+        return self.best_us * slowdown(executor, config, min(self.retimed_us, key=self.retimed_us.__getitem__))
 
     def _retime(self, executor: LiveExecutor, config: Config) -> float:
         if config not in self.retimed_us:

@@ -12,6 +12,7 @@ from tuner.records import Config
 _HEAT = 8
 _ROUNDS = ((None, 1), (64, 2), (24, 6))
 """How many of the fastest go on, and for how many passes. Each round's timings replace the earlier, luckier ones."""
+_DUELS = 24
 
 
 def survey(executor: LiveExecutor) -> dict[Config, float]:
@@ -35,6 +36,17 @@ def survey(executor: LiveExecutor) -> dict[Config, float]:
         scale_us = relative[fastest := min(relative, key=relative.__getitem__)] * statistics.median(yardstick_us)
         relative, yardstick = {config: ratio / relative[fastest] for config, ratio in relative.items()}, fastest
     return {config: ratio * scale_us for config, ratio in relative.items() if ratio < math.inf}
+
+
+def slowdown(executor: LiveExecutor, config: Config, best: Config) -> float:
+    """A config's latency over the best one's, from many turns. The survey times most configs too briefly to say."""
+    if config == best:
+        return 1.0
+    for each in (config, best):
+        executor.compile(each).result()
+    heats = (_heat(executor, [config, best]) for _ in range(_DUELS))
+    ratios = (own / other for heat in heats for own, other in zip(heat[config], heat[best], strict=True))
+    return max(statistics.median(ratios), 1.0)
 
 
 def _heat(executor: LiveExecutor, configs: Sequence[Config]) -> dict[Config, tuple[float, ...]]:
