@@ -26,7 +26,7 @@ from tuner.records import Budget, Trial
 from tuner.task import Task, Winner
 from tuner.tune import Tuner
 from warmtune._runtime.detect import LocalDevice, local_devices
-from warmtune._runtime.libraries import load_runtime
+from warmtune._runtime.libraries import load_runtime, use_threads_as_timed
 
 NAMES = (
     *("residual + RMS norm", "group norm + SiLU", "global average pool", "channel gate", "max pool", "average pool"),
@@ -60,6 +60,7 @@ def _hardware(local: LocalDevice) -> Any:
 
     from tuner.execution.measuring.cpu import Cpu
 
+    use_threads_as_timed(local.device)
     load_runtime()
     import tvm  # noqa: F401  The libraries need its runtime.
 
