@@ -41,11 +41,24 @@ class Effort(NamedTuple):
     """No round starts after this."""
 
 
-def _build(module: Any, target: str, path: Path) -> str:
+def _build(module: Any, target: str, path: Path) -> None:
     module = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(module)
     with tvm.target.Target(target) as current:
         library = tvm.driver.build(module, target=current)
     library.export_library(str(path))
+
+
+def _build_in_time(module: Any, target: str, path: Path) -> str:
+    """Build in a fork that can be killed, as stock's own builder does. Some schedules would compile for hours."""
+    child = multiprocessing.get_context("fork").Process(target=_build, args=(module, target, path))
+    child.start()
+    child.join(_BUILD_LIMIT_S)
+    if child.is_alive():
+        child.kill()
+        child.join()
+        raise TimeoutError(f"the build took over {_BUILD_LIMIT_S:.0f} s")
+    if child.exitcode:
+        raise RuntimeError("the build failed")
     return str(path)
 
 
@@ -217,10 +230,10 @@ class Stock:
     def _build_all(self, inputs: Sequence[Any], errors: list[str], deadline_s: float) -> list[Any]:
         paths = (self._folder / f"{secrets.token_hex(8)}.so" for _ in inputs)
         builds = [
-            self._compilers.submit(_build, x.mod, str(x.target), path) for x, path in zip(inputs, paths, strict=True)
+            self._compilers.submit(_build_in_time, x.mod, str(x.target), path)
+            for x, path in zip(inputs, paths, strict=True)
         ]
-        limit_s = _BUILD_LIMIT_S * math.ceil(len(builds) / usable_cores())
-        concurrent.futures.wait(builds, min(limit_s, deadline_s - time.monotonic()))
+        concurrent.futures.wait(builds, deadline_s - time.monotonic() if deadline_s < math.inf else None)
         results = []
         for build in builds:
             try:
