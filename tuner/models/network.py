@@ -19,6 +19,7 @@ from tuner.models.passes import folding, idioms, precision
 from tuner.models.passes.attention import fuse_attention
 from tuner.models.passes.graph import CONVOLUTIONS, main_graph, name_of, rewrite, settle, without_repeats
 from tuner.models.passes.heads import join_projections
+from tuner.models.passes.patches import patch_products
 from tuner.models.passes.rounding import mark_round_trips
 from tuner.models.passes.sharing import share_tied_weights
 from tuner.ops import Workload
@@ -71,7 +72,7 @@ def _rewritten(module: Any, dtype: str | None) -> Any:
     )
     module = without_repeats(rewrite(module, fuse_attention))
     module = rewrite(rewrite(module, idioms.unscaled_norms), folding.broadcast_constants)
-    module = settle(module, folding.affine, folding.rearrangements)
+    module = rewrite(settle(module, folding.affine, folding.rearrangements), patch_products)
     if any(name_of(call) in CONVOLUTIONS for call in main_graph(module).calls.values()):
         # Every family is fastest with channels last.
         module = relax.transform.ConvertLayout({f"relax.{name}": each for name, each in CONVOLUTIONS.items()})(module)

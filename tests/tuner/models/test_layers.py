@@ -112,6 +112,24 @@ def test_every_convolution_has_channels_last_and_takes_in_its_batch_norm(checked
     assert (convolution.layout[-1], convolution.epilogue) == ("C", ("bias", "relu"))
 
 
+@pytest.mark.parametrize(
+    ("size", "window", "strides", "op"),
+    [
+        ([400], [100], [100], "matmul"),
+        ([20, 27], [10, 9], [10, 9], "matmul"),
+        ([4, 16, 7], [2, 8, 7], [2, 8, 7], "matmul"),
+        ([21, 27], [10, 9], [10, 9], "conv2d"),
+        ([20, 27], [10, 9], [10, 3], "conv2d"),
+        ([8, 8], [4, 4], [4, 4], "conv2d"),
+    ],
+)
+def test_a_convolution_whose_large_windows_tile_its_input_is_a_matmul(checked, size, window, strides, op):
+    b = Builder()
+    y = b.Conv(b.input("x", [2, 3, *size]), b.random(5, 3, *window, scale=0.1), b.random(5), strides=strides)
+    (product,) = (each for each in checked(b, b.Relu(y)).workloads if each.op != "formula")
+    assert (product.op, product.epilogue) == (op, ("bias", "relu"))
+
+
 LEFTOVERS = {
     "max pool": lambda b, x: b.MaxPool(b.Sub(x, 9.0), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
     "average pool": lambda b, x: b.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4),
