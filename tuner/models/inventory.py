@@ -1,5 +1,6 @@
 """Lists what a network needs tuned, and what no workload covers."""
 
+import itertools
 import math
 from collections import Counter
 from typing import Any, NamedTuple
@@ -8,13 +9,13 @@ import tvm
 from tvm import relax
 
 from tuner.models.compile.fusing import fuse_untuned
+from tuner.models.compile.linking import call_library
 from tuner.models.compile.weights import WeightsFile
 from tuner.models.layers import Layer, find_formulas, find_layers, replace_layers
-from tuner.models.layers.candidate import Operand, given
+from tuner.models.layers.candidate import given
 from tuner.models.passes.attention import ATTENTION
 from tuner.models.passes.graph import Expr, Graph, dtype_of, main_graph, name_of, shape_of, static_shape
 from tuner.ops import Workload
-from tuner.ops.lib.workload import Input
 
 
 class Inventory(NamedTuple):
@@ -39,20 +40,23 @@ def take_inventory(module: Any) -> Inventory:
 
 
 def _with_stand_ins(module: Any, layers: list[Layer]) -> Any:
+    """Each stand-in is called as its kernel will be, or other formulas might be tuned than are compiled."""
+    names = (f"layer {number}" for number in itertools.count())
+
     def stand_in(workload: Workload, inputs: list[Expr]) -> Expr:
-        output = workload.outputs[0]
-        return relax.call_dps_packed("tuned", inputs, relax.TensorType(output.shape, output.dtype))
+        return call_library(next(names), workload.signature(1, 1), inputs, lambda *_: _placeholder((1,), "uint8"))
 
     def without_weights(layer: Layer) -> Layer:
         """Constant weights do not affect the fusing, and turning and hashing them would take seconds."""
         pairs = zip(layer.operands, layer.workload.inputs, strict=True)
-        return layer._replace(operands=tuple(_placeholder(each) if each.constant else read for read, each in pairs))
+        operands = (given(_placeholder(each.shape, each.dtype)) if each.constant else read for read, each in pairs)
+        return layer._replace(operands=tuple(operands))
 
     return replace_layers(module, list(map(without_weights, layers)), stand_in)
 
 
-def _placeholder(tensor: Input) -> Operand:
-    return given(relax.call_dps_packed("weights", [], relax.TensorType(tensor.shape, tensor.dtype)))
+def _placeholder(shape: tuple[int, ...], dtype: str) -> Expr:
+    return relax.call_dps_packed("weights", [], relax.TensorType(shape, dtype))
 
 
 def _describe(var: Expr, call: Expr) -> str:

@@ -12,7 +12,7 @@ from tuner.models.passes.graph import Expr, array_of, constant
 from tuner.ops import Workload
 from warmtune._runtime.detect import LocalDevice
 from warmtune._runtime.registry import open_device, register, registered_module
-from warmtune._runtime.signature import in_order
+from warmtune._runtime.signature import Signature, in_order
 
 
 class Kernel(NamedTuple):
@@ -34,18 +34,23 @@ def link(
     def call(workload: Workload, inputs: list[Expr]) -> Expr:
         kernel = find(workload)
         assert kernel is not None
-        name, signature = register(kernel.library), workload.signature(kernel.workspace_bytes, kernel.packed_bytes)
-        given = dict(zip(signature.inputs, inputs, strict=True))
-        if signature.packed:
-            given["packed"] = pack(name, in_order(signature.constants, given), kernel.packed_bytes)
-        # The workspace is declared as a last output, so that Relax reuses its memory for other tensors.
-        written = (*signature.outputs, signature.workspace)
-        types = [relax.TensorType(each.shape, each.dtype) for each in written]
-        results = relax.call_dps_packed(name, in_order(signature.main[: -len(written)], given), types)
-        return relax.TupleGetItem(results, 0) if len(signature.outputs) == 1 else results
+        signature = workload.signature(kernel.workspace_bytes, kernel.packed_bytes)
+        return call_library(register(kernel.library), signature, inputs, pack)
 
     layers = finder(module, lambda workload: find(workload) is not None)
     return replace_layers(module, layers, call), list(dict.fromkeys(layer.workload for layer in layers))
+
+
+def call_library(name: str, signature: Signature, inputs: list[Expr], pack: Packer) -> Expr:
+    """Return the output of the library that is registered under this name."""
+    given = dict(zip(signature.inputs, inputs, strict=True))
+    if signature.packed:
+        given["packed"] = pack(name, in_order(signature.constants, given), signature.packed.shape[0])
+    # The workspace is declared as a last output, so that Relax reuses its memory for other tensors.
+    written = (*signature.outputs, signature.workspace)
+    types = [relax.TensorType(each.shape, each.dtype) for each in written]
+    results = relax.call_dps_packed(name, in_order(signature.main[: -len(written)], given), types)
+    return relax.TupleGetItem(results, 0) if len(signature.outputs) == 1 else results
 
 
 def packed_now(local: LocalDevice, name: str, constants: list[Expr], nbytes: int) -> Expr:
