@@ -105,7 +105,7 @@ class Check:
                 verdict.warnings = [f"float16 overflows on {example.label}; bfloat16 has float32's range"]
                 continue
             if max(errors.values()) > self.tolerance:
-                moved = example.errors(self._reference(self._nudged(example.inputs, _NUDGES[self._dtype])))
+                moved = self._sensitivity(example, _NUDGES[self._dtype])
                 errors = {name: x for name, x in errors.items() if x == math.inf or x > 4 * moved[name]}
             self._record(verdict, example, errors)
             return
@@ -117,20 +117,24 @@ class Check:
         return self._scaled[scale]
 
     def _rounding_noise(self) -> float:
-        """Return how far ONNX Runtime's own answer moves when the weights and inputs change very slightly.
+        """A tiny difference rounds a few activations the other way, those round more of the next layer's, and so on."""
+        moved = self._sensitivity(self.examples[0], max(_NUDGES[self._dtype], _ROUNDING_NUDGE))
+        return max(filter(math.isfinite, moved.values()), default=0.0)
 
-        A tiny difference rounds a few activations the other way, those round more of the next layer's, and so on.
+    def _sensitivity(self, example: Example, size: float) -> dict[str, float]:
+        """Return how far each of ONNX Runtime's own outputs moves when the weights and inputs change by this share.
+
+        Inputs alone would not do, since a pooling averages their changes away, but not those of the weights.
         """
-        model, example = ir.from_proto(self._network.file.proto), self.examples[0]
-        size, initializers = max(_NUDGES[self._dtype], _ROUNDING_NUDGE), model.graph.initializers
+        model, inputs = ir.from_proto(self._network.file.proto), self._nudged(example.inputs, size)
+        initializers = model.graph.initializers
         weights = {name: x.const_value.numpy() for name, x in initializers.items() if x.const_value is not None}
         for name, values in self._nudged({name: x for name, x in weights.items() if x.size > 8}, size).items():
             initializers[name].const_value = ir.tensor(values, name=name)
         try:
-            moved = example.errors(Reference(self._network.file.path, model)(self._nudged(example.inputs, size)))
+            return example.errors(Reference(self._network.file.path, model)(inputs))
         except ModelError:
-            return 0.0
-        return max(filter(math.isfinite, moved.values()), default=0.0)
+            return example.errors(self._reference(inputs))
 
     def _nudged(self, inputs: Arrays, size: float) -> Arrays:
         rng = np.random.default_rng(0)

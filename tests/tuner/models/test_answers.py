@@ -6,6 +6,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 
+from tests.tuner.models.compiling import any_kernels
 from tests.tuner.models.small_models import TRANSFORMER_SHAPES, Builder, transformer
 from tuner.models import ModelError
 from tuner.models.check import Check
@@ -218,6 +219,29 @@ def test_the_check_tries_large_and_small_inputs(tmp_path, spoilt):
     network, model = compiled(tmp_path, b, y)
     verdict = Check(network).judge(lambda inputs: {y: model.run(inputs)[y] * (not spoilt(inputs["x"]))})
     assert "scaled by" in verdict.problem
+
+
+def test_the_check_allows_for_rounded_weights_where_large_inputs_magnify_them(tmp_path):
+    b = Builder()
+    weights = b.random(16, 32)
+    pooled = b.ReduceMean(b.Abs(b.input("x", [1, 100_000, 16])), axes=[1])
+    y = b.Tanh(b.Add(b.MatMul(pooled, 2 * (weights - weights.mean(axis=0))), b.random(32)))
+    network, model = compiled(tmp_path, b, y, dtype="float16")
+    check = Check(network)
+    large = check._at_scale(256)
+    assert large.errors(model.run(large.inputs))[y] > check.tolerance
+    assert check.judge(model.run).problem is None
+
+
+def test_every_formula_that_is_tuned_for_a_half_type_is_used(tmp_path):
+    b = Builder()
+    x, y = (b.MatMul(b.input(name, [2, 8, 8, 32]), b.random(32, 32)) for name in "xy")
+    mixed = b.Add(x, b.Transpose(y, perm=[0, 2, 1, 3]))
+    normed = b.LayerNormalization(mixed, b.random(32), b.random(32))
+    twins = [b.Add(b.MatMul(normed, b.random(32, 32)), mixed) for _ in range(2)]
+    network = read_network(b.save(tmp_path / "m.onnx", b.Concat(*twins, axis=1), opset=17), {}, dtype="float16")
+    manifest = compile_network(network, any_kernels(network, CPU.device, tmp_path), CPU, tmp_path / "out")
+    assert set(manifest.kernels.values()) == {workload.label for workload in network.workloads}
 
 
 def test_the_users_samples_are_read_or_refused_by_name(tmp_path):
