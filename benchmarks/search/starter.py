@@ -15,7 +15,7 @@ from tuner.learning.tables import read_tables, write_tables
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tables", type=Path, nargs="*", default=sorted(inputs.RESULTS.glob("*-h100.jsonl.xz")))
+    parser.add_argument("tables", type=Path, nargs="*", default=sorted(inputs.RESULTS.glob("*.jsonl.xz")))
     held_out = inputs.every_held_out()
     tables = [
         starter.digest(table) for table in read_tables(*parser.parse_args().tables) if table.workload not in held_out
