@@ -26,8 +26,11 @@ def test_the_space_is_every_setting_that_has_a_plan(space):
     assert sorted(space.sample()) == sorted(config for config in settings if config in fresh)
 
 
-def test_a_config_from_a_larger_shape_is_refitted(space):
-    misfits = [c for c in KernelSpace(matmul(900, 900, 900), CPU.device).sample()[::7] if c not in space]
+@pytest.mark.parametrize("arch", ["avx2", "avx512"])
+def test_a_config_from_a_larger_shape_is_refitted(arch):
+    device = dataclasses.replace(CPU.device, arch=arch)
+    space = KernelSpace(matmul(40, 24, 50), device)
+    misfits = [c for c in KernelSpace(matmul(900, 900, 900), device).sample() if c not in space]
     refitted = [config for config in map(space.refit, misfits) if config]
     assert len(refitted) > len(misfits) / 2 and set(refitted) <= set(space.sample())
 

@@ -84,17 +84,18 @@ def test_seeds_come_first_and_a_control_uses_neither_them_nor_the_cache(tuner):
 
 
 @pytest.mark.parametrize(("fault", "status"), [("DROPS_A_TERM", "wrong"), ("CRASH", "crash")])
-def test_a_faulty_candidate_costs_one_trial_and_is_never_the_winner(tuner, tmp_path, fault, status):
-    workload = SMALL.model_copy(update={"k": 40 + len(fault)})
-    config, *_, other = KernelSpace(workload, CPU.device).sample()
-    for generic in (False, True):
-        cache.publish(faulty_library(tmp_path, fault), "", entry(tuner, workload, config, generic=generic))
-    result, trials, _ = run(tuner, workload, neighbours=remembering(workload, config, other), trials=2)
-    entry(tuner, workload, config, generic=True).unlink()  # Other tests' shapes share it.
-    assert [trial.status for trial in trials] == [status, "ok"]
-    assert result.winner.config == trials[1].config
-    with pytest.raises(KernelError, match=status):
-        tuner.rebuild(workload, config)
+def test_a_faulty_candidate_costs_one_trial_and_is_never_the_winner(tmp_path, fault, status):
+    config, *_, other = KernelSpace(SMALL, CPU.device).sample()
+    # The shared tuner may have loaded the true binary already, since other shapes use it too.
+    with Tuner(CPU, tmp_path / "home", starter=False) as tuner:
+        run(tuner, neighbours=remembering(SMALL, other), trials=1)
+        for generic in (False, True):
+            cache.publish(faulty_library(tmp_path, fault), "", entry(tuner, SMALL, config, generic=generic))
+        result, trials, _ = run(tuner, neighbours=remembering(SMALL, config, other), trials=2)
+        assert [(trial.config, trial.status) for trial in trials] == [(config, status), (other, "ok")]
+        assert result.winner.config == other
+        with pytest.raises(KernelError, match=status):
+            tuner.rebuild(SMALL, config)
 
 
 def test_a_damaged_binary_is_rebuilt(tuner):

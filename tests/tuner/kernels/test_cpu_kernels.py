@@ -148,7 +148,7 @@ def test_random_shapes_and_knobs_match_the_reference(name, draw, seed):
 @pytest.mark.parametrize(
     ("name", "fields", "other_sizes"),
     [
-        ("cpu_gemm", {"op": "matmul", "m": 128, "n": 768, "k": 768}, {"m": 201, "n": 50, "k": 1024, "batch": 3}),
+        ("cpu_gemm", {"op": "matmul", "m": 128, "n": 768, "k": 768}, {"m": 201, "n": 70, "k": 1024, "batch": 3}),
         ("cpu_gemm", {**CONV, "out_channels": 64}, {"height": 21, "out_channels": 96, "kernel": 5, "batch": 2}),
         ("cpu_depthwise", {**CONV, "out_channels": 64, "groups": 64}, {"height": 45, "width": 17, "padding": 0}),
         ("cpu_dot", {"op": "matmul", "m": 8, "n": 99, "k": 64, "transpose_b": True}, {"m": 70, "n": 9, "k": 33}),
