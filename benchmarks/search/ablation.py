@@ -85,7 +85,7 @@ def arms(history: History, starter: History) -> Iterator[Arm]:
         yield Arm(f"whole search, {strategy}, misleading", misled, Search)
     yield Arm("whole search, xgboost, control without descent", nothing, Search, no_descent)
     yield Arm("whole search, xgboost, starter history", starter, Search)
-    never_agreed = mock.patch.object(loop, "seeds_have_settled_it", lambda _: False)
+    never_agreed = mock.patch.object(loop, "seeds_agree", lambda _: False)
     yield Arm("whole search, xgboost, history without agreement", history, Search, never_agreed)
     endless = mock.patch.object(Search, "has_converged", lambda *_: False)
     yield Arm("whole search, xgboost, history without stopping", history, Search, endless)

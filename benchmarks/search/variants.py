@@ -15,7 +15,7 @@ class _Shuffled(NamedTuple):
     def proposals(self) -> Iterable[Candidate]:
         return self.candidates
 
-    def converged(self) -> bool:
+    def converged(self, *, seeds_agree: bool = False) -> bool:
         return False
 
 

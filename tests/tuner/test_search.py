@@ -67,9 +67,10 @@ def test_history_pays_against_a_control_that_is_well_ahead_of_random(held_out, h
     assert arrival_s(held_out, nothing, strategy, Blind) > 1.5 * control_s
 
 
-def test_a_seeded_search_stops_by_itself_close_to_the_best(held_out, history):
-    ends = endings(Arm("xgboost", history, Search).run(held_out, range(1), EXACT), bests(held_out))
-    assert ends.slowdown < 1.015 and ends.trials < Budget().max_trials / 4
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_seeded_search_stops_by_itself_close_to_the_best(held_out, history, strategy):
+    ends = endings(Arm(strategy, history, Search).run(held_out, range(1), EXACT), bests(held_out))
+    assert ends.slowdown < 1.015 and ends.worst < 1.05 and ends.trials < Budget().max_trials / 4
 
 
 def test_seeds_that_agree_end_a_search_sooner_unless_a_family_is_unknown_to_them(held_out, history, monkeypatch):

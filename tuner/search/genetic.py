@@ -43,8 +43,9 @@ class Genetic:
             yield from (Candidate(child, "genetic") for child in self._brood)
         yield from random_picks
 
-    def converged(self) -> bool:
-        return bool(self._progress.leaders) and self._progress.stale_trials >= self._most_stale
+    def converged(self, *, seeds_agree: bool = False) -> bool:
+        most_stale = self._most_stale / 2 if seeds_agree else self._most_stale
+        return bool(self._progress.leaders) and self._progress.stale_trials >= most_stale
 
     def _shuffle(self, configs: Sequence[Config]) -> list[Config]:
         """Order the configs at random, favouring a low first-principles estimate. One of each family comes first."""

@@ -20,6 +20,8 @@ COLD_JITTER = 0.2
 """The first-principles estimate is rough, so a first round without history spreads over its better part."""
 PATIENCE = {True: Patience(16, 64, 0.005), False: Patience(40, 96, 0.005)}
 """When a job's search ends, with history and without."""
+GAIN_IF_SEEDS_AGREE = 0.02
+"""Agreement alone may not end a search. On a shape that their tiles all divide badly, seeds agree and are 20% slow."""
 CONTENDER = 1.6
 CONTENDER_TRIALS = 4
 """A family that comes within that multiple of the best latency gets at least this many trials."""
@@ -70,13 +72,15 @@ class Guided:
         for config in self._order:
             yield Candidate(config, "model")
 
-    def converged(self) -> bool:
+    def converged(self, *, seeds_agree: bool = False) -> bool:
         progress, (least, most, least_gain) = self._progress, self._patience
         if not progress.leaders or progress.stale_trials < least:
             return False
         if progress.stale_trials >= most:
             return True
-        if not {trial.config for trial in progress.trials}.issuperset(self._family_probes()):
+        if seeds_agree:
+            least_gain = GAIN_IF_SEEDS_AGREE
+        elif not {trial.config for trial in progress.trials}.issuperset(self._family_probes()):
             return False
         self._refit()
         tried = self._include([trial.config for trial in progress.trials])

@@ -1,5 +1,6 @@
 """The search loop, the same for a real device and a replayed one."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -9,7 +10,7 @@ from tuner.search.progress import CHEAP_TRIAL, Candidate, Progress
 from tuner.search.scheduler import Executor, TrialScheduler
 from tuner.search.seeds import choose_seeds
 from tuner.search.space import SearchSpace
-from tuner.search.stopping import seeds_have_settled_it
+from tuner.search.stopping import seeds_agree
 from tuner.search.strategies import REQUIRED_SEEDS, Strategy, make_strategy
 from tuner.task import Neighbour, Task
 
@@ -67,11 +68,13 @@ class Search:
 
     def has_converged(self, strategy: Strategy) -> bool:
         """Seeds cannot speak for a family that neither the neighbours nor this job have tried."""
-        if seeds_have_settled_it(self.progress):
-            trials = itertools.chain(self.progress.trials, *(near.trials for near in self._neighbours))
-            if {trial.config.family for trial in trials if not self.space.is_stale(trial)} >= self.space.grids.keys():
-                return True
-        return strategy.converged()
+        tried = self._families_of_neighbours.union(trial.config.family for trial in self.progress.trials)
+        return strategy.converged(seeds_agree=tried >= self.space.grids.keys() and seeds_agree(self.progress))
+
+    @functools.cached_property
+    def _families_of_neighbours(self) -> set[str]:
+        trials = (trial for near in self._neighbours for trial in near.trials)
+        return {trial.config.family for trial in trials if not self.space.is_stale(trial)}
 
     def _start_seeds(self, seeds: list[Candidate], cancelled: Callable[[], bool]) -> Iterator[list[Trial]]:
         """Time the first seeds that have a binary, since listing and ranking the space takes longer than that.

@@ -9,7 +9,6 @@ from tuner.search.progress import Progress
 
 AGREEING_SEEDS = 3
 AGREEMENT = 1.05
-PATIENCE_IF_AGREED = 16
 _LEAST_DOUBT = 0.03
 _CONTENDERS = 64
 _DRAWS = np.random.default_rng(0).standard_normal((256, _CONTENDERS))
@@ -23,12 +22,9 @@ class Patience(NamedTuple):
     gain: float
 
 
-def seeds_have_settled_it(progress: Progress) -> bool:
-    """Whether several seeds came close to the best, which has then stood for about one round of compiling.
-
-    The history has foreseen this workload well, so a longer search seldom finds more.
-    """
-    if progress.best_us is None or progress.stale_trials < PATIENCE_IF_AGREED:
+def seeds_agree(progress: Progress) -> bool:
+    """Whether several seeds came close to the best, which suggests that the history has foreseen this workload."""
+    if progress.best_us is None:
         return False
     seeds_us = (trial.latency_us for trial in progress.trials if trial.origin == "seed" and trial.latency_us)
     return sum(latency_us <= AGREEMENT * progress.best_us for latency_us in seeds_us) >= AGREEING_SEEDS

@@ -22,8 +22,8 @@ class Strategy(Protocol):
     def proposals(self) -> Iterable[Candidate]:
         """What to try next, best first, and in the end everything that it knows of. Asking commits to nothing."""
 
-    def converged(self) -> bool:
-        """Whether too little gain is left to expect."""
+    def converged(self, *, seeds_agree: bool = False) -> bool:
+        """Whether too little gain is left to expect. It takes less to be sure of that if the job's seeds agree."""
 
 
 def make_strategy(
