@@ -181,3 +181,12 @@ def test_the_starter_history_seeds_other_gpus_and_no_cpu(held_out):
     here, there = (packaged.nearest(space.workload, device)[0].distance for device in (space.device, older))
     assert 0 < here < there < math.inf
     assert not packaged.nearest(space.workload, dataclasses.replace(space.device, kind="cpu"))
+
+
+def test_the_cost_model_forgets_its_oldest_later_records_and_never_its_first(tables, monkeypatch):
+    monkeypatch.setattr(cost_model, "_MOST_LATER_WORKLOADS", 1)
+    *first, older, newer = (starter.digest(table).as_neighbour() for table in list(tables.values())[:5])
+    learner = cost_model.CostModel(KernelSpace.of)
+    *_, model = (learner.informed_by(records) for records in (first, [older], [newer]))
+    assert learner.informed_by([*first, newer]) is model
+    assert learner.informed_by([older]) is not model

@@ -21,7 +21,8 @@ LOCAL_PARAMETERS = {"max_depth": 4, "eta": 0.3, "min_child_weight": 0.3, "max_bi
 LOCAL_TREES = 20
 _UPDATE_TREES = 10
 _MOST_TREES = 200
-_MOST_WORKLOADS = 192
+_MOST_LATER_WORKLOADS = 128
+"""How many workloads stay in the training data besides those of the first fit, which are the starter history's."""
 _ROWS_PER_WORKLOAD = 256
 _REHEARSED_ROWS = 2000
 
@@ -57,6 +58,7 @@ class CostModel(Generic[Past]):
         self._booster: xgboost.Booster | None = None
         self._examples: dict[Hashable, tuple[Array, Array]] = {}
         self._trials_seen: dict[Hashable, int] = {}
+        self._first_workloads = 0
 
     def at_hand(self, neighbours: Sequence[Past]) -> xgboost.Booster | None:
         """The model as it stands. Only if there is none does it learn from these searches first."""
@@ -75,6 +77,9 @@ class CostModel(Generic[Past]):
         with self._lock:
             if not (fresh := [examples for neighbour in neighbours if (examples := self._admit(neighbour))]):
                 return
+            self._first_workloads = self._first_workloads or len(self._examples)
+            for oldest in list(self._examples)[self._first_workloads : -_MOST_LATER_WORKLOADS]:
+                del self._examples[oldest], self._trials_seen[oldest]
             rows, targets = map(np.concatenate, zip(*self._examples.values(), strict=True))
             new_rows, new_targets = map(np.concatenate, zip(*fresh, strict=True))
             if not self._booster or self._booster.num_boosted_rounds() >= _MOST_TREES or 2 * len(new_rows) > len(rows):
@@ -106,9 +111,6 @@ class CostModel(Generic[Past]):
             return None
         self._trials_seen[key] = len(neighbour.trials)
         self._examples[key] = space.features([trial.config for trial in trials]), slowdowns(trials)
-        if len(self._examples) > _MOST_WORKLOADS:
-            oldest = list(self._examples)[_MOST_WORKLOADS // 3]  # the first third stays: it holds the starter history
-            del self._examples[oldest], self._trials_seen[oldest]
         return self._examples[key]
 
 
