@@ -1,20 +1,27 @@
-"""Replayed searches from a whole history, against the same from one that was pruned to a tenth of its trials.
+"""Replayed searches from a whole history, against the same from one that was pruned.
 
-    python -m benchmarks.search.pruned [TABLES ...] [--histories 3] [--seeds 2] [--share 0.1]
+    python -m benchmarks.search.pruned [TABLES ...] [--histories 10] [--seeds 2] [--shares 0.34 0.1]
 
-Each side trains its cost model on its own records, as a worker that has just started does. Both have the same cached
+Each side trains its cost model on its own records, as a worker that has just started does. All have the same cached
 binaries, which pruning leaves alone. Choosing is not charged, so a run is exactly repeatable.
+
+With the starter history on, half of the past workloads are in the store and the others in the starter history. The
+packaged one would hide any loss, since it holds every past workload.
 """
 
 import argparse
 import dataclasses
+import itertools
+import random
+import statistics
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from benchmarks.search import inputs, scoring
-from benchmarks.search.replayed import History, by_speed, gather, run_job
+from benchmarks.search.replayed import History, by_speed, gather, run_job, starter_history
 from history_db.jobs.trials import encode_config
 from history_db.pruning.keeping import best_trials
 from tuner.execution.replay import Conditions, TableSpace
@@ -31,33 +38,45 @@ def pruned(record: Neighbour, count: int) -> Neighbour:
     return dataclasses.replace(record, trials=by_speed([row.trial for row in best_trials(rows, count)]))
 
 
+def sides(history: History, starter: Sequence[Neighbour], shares: Sequence[float]) -> Iterator[tuple[str, History]]:
+    """Yield the history whole, and then pruned to each share. Pruning leaves the starter's records alone."""
+    whole = history.records.records
+    mean = statistics.fmean(len(record.trials) for record in whole)
+    yield "whole", History.of([*starter, *whole], history.binaries)
+    for share in shares:
+        kept = [pruned(record, max(int(share * mean), 1)) for record in whole]
+        yield f"{share:.0%}", History.of([*starter, *kept], history.binaries)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", type=Path, nargs="*", default=[inputs.TABLES])
-    parser.add_argument("--histories", type=int, default=3)
+    parser.add_argument("--histories", type=int, default=10)
     parser.add_argument("--seeds", type=int, default=2, help="for each history")
-    parser.add_argument("--share", type=float, default=0.1, help="of the trials that stay")
+    parser.add_argument("--shares", type=float, nargs="+", default=[0.34, 0.1], help="of the trials that stay")
     options = parser.parse_args()
     spaces, held_out = [TableSpace(table) for table in read_tables(*options.tables)], inputs.every_held_out()
     tests = [space for space in spaces if space.workload in held_out]
+    past = [space for space in spaces if space not in tests]
     conditions = Conditions(charge_choosing=False)
     results: dict[str, dict[str, list[scoring.Run]]] = defaultdict(lambda: defaultdict(list))
     for number in range(options.histories):
-        gathered = gather([space for space in spaces if space not in tests], conditions, number)
-        whole = list(gathered.records.records)
-        count = max(int(options.share * sum(len(record.trials) for record in whole) / len(whole)), 1)
-        for name, records in (("whole", whole), ("pruned", [pruned(record, count) for record in whole])):
-            print(f"history {number + 1}, {name}: {sum(len(record.trials) for record in records):,} trials", flush=True)
-            history = History.of(records, gathered.binaries)
-            for space in tests:
-                for seed in range(number * options.seeds, (number + 1) * options.seeds):
+        shuffled = random.Random(number).sample(past, len(past))
+        stores = {
+            "on": (gather(shuffled[::2], conditions, number), starter_history(shuffled[1::2]).records.records),
+            "off": (gather(past, conditions, number), ()),
+        }
+        seeds = range(number * options.seeds, (number + 1) * options.seeds)
+        for setting, (store, starter) in stores.items():
+            for kept, history in sides(store, starter, options.shares):
+                for space, seed in itertools.product(tests, seeds):
                     run = run_job(space, history, "xgboost", seed, conditions, Search)
-                    results[name][space.workload.label].append(run)
+                    results[f"{setting} | {kept}"][space.workload.label].append(run)
 
     references_us = {space.workload.label: space.table.best_us for space in tests}
-    print(f"\n{len(tests)} held-out workloads\n")
+    print(f"{len(tests)} held-out workloads\n")
     arrival, ending = "seconds to arrive | quartiles | never arrived", "latency over best known | worst | seconds"
-    print(f"| history | {arrival} | {ending} | trials | builds |\n{'| --- ' * 9}|")
+    print(f"| starter history | trials kept | {arrival} | {ending} | trials | builds |\n{'| --- ' * 10}|")
     for name, runs in results.items():
         arrivals, endings = scoring.arrivals(runs, references_us), scoring.endings(runs, references_us)
         print(f"| {name} | {arrivals.cells()} | {endings.cells()} |")
