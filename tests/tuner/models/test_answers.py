@@ -82,6 +82,16 @@ def test_tiny_weights_are_narrowed_only_where_their_result_is_added_to_something
     assert_matches(network, model, 5e-3)
 
 
+def test_a_tiny_bias_joins_its_product_in_float16_and_a_guard_does_not(tmp_path):
+    b = Builder()
+    x = b.input("x", [6, 16])
+    biased = b.Relu(b.Add(b.MatMul(x, b.random(16, 16)), b.random(16, scale=1e-6)))
+    guarded = b.Reciprocal(b.Add(b.MatMul(x, b.random(16, 8)), np.full(8, 1e-9, np.float32)))
+    network, model = compiled(tmp_path, b, biased, guarded, dtype="float16")
+    assert {each.n: each.epilogue for each in network.workloads if each.op == "matmul"} == {16: ("bias", "relu"), 8: ()}
+    np.testing.assert_allclose(model.run({"x": np.zeros((6, 16), np.float32)})[network.output_names[1]], 1e9, 1e-6)
+
+
 def test_a_model_saved_in_bfloat16_compiles_and_is_checked(tmp_path):
     b = Builder()
     x = b.MatMul(b.input("x", [4, 32], TensorProto.BFLOAT16), b.random(32, 64).astype(ml_dtypes.bfloat16))

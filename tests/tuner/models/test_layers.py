@@ -161,7 +161,14 @@ def gated(b, x):
     return b.Mul(x, b.Sigmoid(b.Conv(b.GlobalAveragePool(x), b.random(8, 8, 1, 1))))
 
 
+def as_tokens(b, x):
+    tokens = b.Transpose(b.Reshape(x, np.array([2, 8, 256])), perm=[0, 2, 1])
+    mixed = b.MatMul(b.LayerNormalization(tokens, b.random(8), b.random(8)), b.random(8, 8))
+    return b.Relu(b.Reshape(b.Transpose(mixed, perm=[0, 2, 1]), np.array([2, 8, 16, 16])))
+
+
 BETWEEN_CONVOLUTIONS = {
+    "pixels as tokens": (as_tokens, 0),
     "group norm": (lambda b, x: b.HardSigmoid(group_norm(b, x, [2, 8, 16, 16], 2)), 1),
     "resize and join": (
         lambda b, x: b.Concat(
@@ -184,6 +191,13 @@ def test_what_lies_between_two_convolutions_takes_the_fewest_kernels(checked, tm
     ]
     inner = [each for each in formulas if all(t.dtype != "float32" or t.size <= 8 for t in each.tensors)]
     assert (len(inner), len(formulas)) == (kernels, kernels + 2)
+
+
+@pytest.mark.parametrize("shape", [(2, 6, 20), (2, 3, 2, 1, 20), (12, 4, 5), (2, 6, 2, 2, 5), (1, 2, 120), (2, 24, 5)])
+def test_a_reshape_of_a_transpose_keeps_its_order_whichever_axes_merge(checked, shape):
+    b = Builder()
+    moved = b.Reshape(b.Transpose(b.input("x", [2, 4, 5, 6]), perm=[0, 3, 1, 2]), np.array(shape))
+    checked(b, b.Add(moved, b.random(*shape)))
 
 
 def test_a_lookup_wraps_its_indices_and_adds_positions_in_one_kernel(checked):

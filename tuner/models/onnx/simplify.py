@@ -31,6 +31,7 @@ for _library in ("onnxscript", "onnx_ir"):  # They log a traceback for each node
     logging.getLogger(_library).setLevel(logging.CRITICAL)
 
 
+@np.errstate(all="ignore")  # Folding a constant such as log(0) is no reason to warn the user.
 def simplify(file: OnnxFile, translates: Callable[[ir.Node], bool]) -> ir.Model:
     """Return the simplified model. A node for which `translates` is false is replaced by its standard function body."""
     try:

@@ -55,10 +55,13 @@ def rearrangements(graph: Graph, var: Expr, _emit: Emit) -> Expr:
 
 
 def late_permutations(graph: Graph, var: Expr, _emit: Emit) -> Expr:
-    """Move a transpose after the element-wise operator that reads it.
+    """Move a transpose after the element-wise operator or the reshape that reads it.
 
     The operator may then join an epilogue, and the transpose may meet its inverse and cancel.
     """
+    if (reshape := graph.call(var, "reshape")) is not None:
+        permutation = graph.private(reshape.args[0], "permute_dims")
+        return None if permutation is None else _reshaped_first(permutation, shape_of(var))
     call = graph.call(var, *_ELEMENTWISE)
     moving = [] if call is None else [arg for arg in call.args if graph.private(arg, "permute_dims") is not None]
     if not moving or shape_of(moving[0]) != shape_of(var):
@@ -76,6 +79,21 @@ def late_permutations(graph: Graph, var: Expr, _emit: Emit) -> Expr:
         else:
             return None
     return relax.op.permute_dims(relax.Call(call.op, args, call.attrs), axes)
+
+
+def _reshaped_first(permutation: Expr, shape: tuple[int, ...]) -> Expr:
+    """Return a transpose's result in a new shape, as a transpose of its reshaped source.
+
+    That is possible if the axes that merge lie side by side in the source, as when an image's pixels become tokens.
+    """
+    source = permutation.args[0]
+    try:  # The array is never read or written, so it takes no memory.
+        view = np.empty(shape_of(source), np.uint8).transpose(axes_of(permutation)).reshape(shape, copy=False)
+    except ValueError:
+        return None
+    stored = iter(sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda axis: -view.strides[axis]))
+    order = [next(stored) if size > 1 else axis for axis, size in enumerate(shape)]
+    return relax.op.permute_dims(relax.op.reshape(source, [shape[axis] for axis in order]), np.argsort(order).tolist())
 
 
 def broadcast_constants(graph: Graph, var: Expr, _emit: Emit) -> Expr:

@@ -86,7 +86,7 @@ def _negligible(graph: Graph, half: str) -> set[Expr]:
     """Return the values that tiny constants make tiny, and that are only ever added to values of an ordinary size.
 
     A residual branch with a layer scale of 1e-6 is one. What it loses in the half type, the sum would lose anyway.
-    A tiny constant that is itself added to an ordinary value is a guard, and is not negligible.
+    So is a product's tiny bias. Any other tiny constant that is added to an ordinary value may be a guard.
     """
     tiny: set[Expr] = set()
 
@@ -103,7 +103,7 @@ def _negligible(graph: Graph, half: str) -> set[Expr]:
             found = (is_product(call) or name_of(call) in ("multiply", *_MOVES)) and any(map(is_tiny, operands))
         if found:
             tiny.add(var)
-    negligible: set[Expr] = set()
+    negligible = {var for var in graph.calls if var not in tiny and _adds_bias(graph, var)}
     for var in filter(tiny.__contains__, reversed(graph.calls)):
         uses = [
             name_of(graph.calls[x]) in ("add", *_MOVES) and (x in negligible or x not in tiny) for x in graph.users(var)
@@ -111,6 +111,14 @@ def _negligible(graph: Graph, half: str) -> set[Expr]:
         if sum(uses) == graph.uses(var):
             negligible.add(var)
     return negligible
+
+
+def _adds_bias(graph: Graph, var: Expr) -> bool:
+    """Return whether it adds a constant to a product, and one that varies, as a guard would not."""
+    return any(
+        x in graph.calls and is_product(graph.calls[x]) and is_constant(bias) and np.unique(array_of(bias)).size > 1
+        for x, bias in both_ways(graph.call(var, "add"))
+    )
 
 
 class _Ranges:
