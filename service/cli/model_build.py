@@ -80,9 +80,11 @@ def build(options: BuildOptions, server: str | None, token: str | None) -> None:
 
         clock.done("starting")
         networks = [read_network(options.file, shapes, dtype=options.dtype) for shapes in options.shapes]
-        workloads = sum((network.workloads for network in networks), Counter["Workload"]())
-        clock.done("reading")
-        checks = prepare_checks(networks, options.samples) if options.check else [None] * len(networks)
+        with ThreadPoolExecutor(1) as reference:  # Rewriting takes one core, so ONNX Runtime has the others.
+            prepared = reference.submit(prepare_checks, networks, options.samples) if options.check else None
+            workloads = sum((network.workloads for network in networks), Counter["Workload"]())
+            clock.done("reading")
+        checks = prepared.result() if prepared else [None] * len(networks)
         clock.done("reference")
         tuned, kernels = None, {}
         if options.schedules is not None:

@@ -32,7 +32,16 @@ class Network:
     dtype: str | None
     """The half type that the float32 layers were converted to, if any."""
     output_names: list[str]
-    module: Any
+    imported: Any
+    """The module as it was translated, before any rewriting."""
+
+    @cached_property
+    def module(self) -> Any:
+        """The rewritten module. It takes seconds for a large model, in which another thread can prepare the check."""
+        try:
+            return _rewritten(self.imported, self.dtype)
+        except Exception as error:  # TVM's exceptions have no common base class.
+            raise ModelError(f"TVM could not rewrite {self.file.path}: {first_line(error)}") from error
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -50,14 +59,9 @@ def read_network(path: Path, shapes: Shapes, *, dtype: str | None = None) -> Net
 
 
 def prepare_network(file: OnnxFile, model: ir.Model, dtype: str | None, outputs: Sequence[ir.Value] = ()) -> Network:
-    """Translate and rewrite a simplified model. With `outputs`, the network computes those values and no others."""
-    module = import_graph(model, outputs or model.graph.outputs)
-    try:
-        module = _rewritten(module, dtype)
-    except Exception as error:  # TVM's exceptions have no common base class.
-        raise ModelError(f"TVM could not rewrite {file.path}: {first_line(error)}") from error
+    """Translate a simplified model. With `outputs`, the network computes those values and no others."""
     names = [str(value.name) for value in outputs] or file.output_names
-    return Network(file, model, dtype, names, module)
+    return Network(file, model, dtype, names, import_graph(model, outputs or model.graph.outputs))
 
 
 def _rewritten(module: Any, dtype: str | None) -> Any:

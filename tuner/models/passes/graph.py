@@ -4,6 +4,7 @@ A rule gives a variable a new value of the same type. Nothing else has to change
 leaves unused is dropped afterwards.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,10 +34,14 @@ CONVOLUTIONS = {
 
 def static_shape(expr: Expr) -> tuple[int, ...] | None:
     """Return the shape of a tensor whose sizes are all numbers, and None for anything else."""
-    sizes = getattr(getattr(expr.ty, "shape", None), "values", None)
-    if sizes is None or not all(isinstance(size, tvm.tirx.IntImm) for size in sizes):
-        return None
-    return tuple(int(size) for size in sizes)
+    shape = getattr(expr.ty, "shape", None)
+    return _numbers_in(shape) if isinstance(shape, relax.ShapeExpr) else None
+
+
+@functools.lru_cache(maxsize=2**14)  # Every pass asks again, and reading a size from TVM is slow.
+def _numbers_in(shape: Expr) -> tuple[int, ...] | None:
+    sizes = list(shape.values)
+    return tuple(map(int, sizes)) if all(isinstance(size, tvm.tirx.IntImm) for size in sizes) else None
 
 
 def shape_of(expr: Expr) -> tuple[int, ...]:
