@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tuner.kernels.cpu.vectors import lanes_of, polynomial, splat, vector_type
 from tuner.kernels.program import Expr, Program, cast, const, dtype_of
 from tuner.kernels.tir import tirx
-from tuner.ops.lib.notation.nodes import COMPARISONS, Kind, Node, apply, number, rewrite, walk
+from tuner.ops.lib.notation.nodes import COMPARISONS, Node, apply, number, rewrite, walk
 from tuner.ops.lib.notation.parser import parse_function
 from warmtune._runtime.dtypes import DTYPES
 
@@ -22,10 +22,6 @@ _ERF_NEAR_ZERO = [2 / math.sqrt(math.pi) / divisor for divisor in (216, -42, 10,
 """Taylor series in x², for the small arguments at which the other formulas would cancel."""
 _LARGEST_INTEGER = 2**63 - 1
 _COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
-
-
-def value_type(kind: Kind) -> str:
-    return "float32" if kind == "float" else "int64"
 
 
 def is_float(value: Expr) -> bool:
