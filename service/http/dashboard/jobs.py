@@ -75,13 +75,16 @@ def job_page(id: str, request: Request, service: TheService, token: Caller) -> R
     job = get_job(id, service, token)
     with service.database.read() as connection:
         devices, twin = devices_by_id(connection), _twin(connection, job)
+        points = models.get(connection, job.id)
+        point_ids = [job_id for layer in points.layers for job_id in layer.job_ids] if points else []
         return render(
             request,
             "job.html",
             job=job,
             twin=twin,
             is_range=isinstance(job.workload, Ranged),
-            points=models.get(connection, job.id),
+            points=points,
+            point_jobs=jobs.several(connection, point_ids) if point_ids else [],
             curve=job.best
             and ranges.latency_against_size(connection, job.workload, job.best.config, devices[job.device]),
             devices=devices,
@@ -149,6 +152,7 @@ def _progress(connection: sa.Connection, job: Job, twin: Job | None) -> dict[str
                 "elapsed_s": trial.elapsed_s,
                 "latency_us": trial.latency_us,
                 "seed": trial.origin == "seed",
+                "disturbed": trial.disturbed,
                 "text": f"#{trial.number} {trial.config['family']}, {trial.origin}\n{knobs(trial.config)}",
             }
             for trial in trial_summary.sample(connection, job.id, job.trials)

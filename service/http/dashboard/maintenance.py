@@ -14,6 +14,8 @@ from service.jobs import maintenance
 from service.jobs.requests import PruneRequest, RetuneRequest
 from service.problems import ProblemError, invalid
 
+_NUMBER_INPUTS = ("older_than_days", "keep_trials")
+
 router = APIRouter(route_class=PageRoute)
 
 
@@ -35,11 +37,12 @@ def maintenance_form(request: Request, service: TheService, token: Caller, field
         problem = invalid(error.errors())
     except ProblemError as error:
         problem = error
-    return _show(request, service, fields, problem.status, error=problem.detail)
+    beside = {name: message for name, message in problem.errors if name in _NUMBER_INPUTS}
+    return _show(request, service, fields, problem.status, error=None if beside else problem.detail, errors=beside)
 
 
 def _show(request: Request, service: Service, fields: Mapping[str, str], status: int = 200, **outcome: Any) -> Response:
     with service.database.read() as connection:
         choices = {"devices": devices_by_id(connection), "ops": OPS, "defaults": PruneRequest(), "rows": ROWS}
-    outcome = dict.fromkeys(("retuned", "pruned", "error")) | outcome
+    outcome = dict.fromkeys(("retuned", "pruned", "error")) | {"errors": {}} | outcome
     return render(request, "maintenance.html", status, fields=fields, **choices, **outcome)

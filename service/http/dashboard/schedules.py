@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
+from history_db import devices as device_store
 from history_db.jobs import jobs
 from history_db.pages import Page
 from history_db.search import outside
@@ -90,6 +91,7 @@ def schedule_page(id: str, request: Request, service: TheService, token: Caller)
         logged = outside.figures(connection, schedule.workload)
         peers = schedules.page(connection, PEERS, device=schedule.device, dtype=schedule.workload.dtype).items
         curve = ranges.latency_against_size(connection, schedule.workload, schedule.config, devices[schedule.device])
+        rebuilding = schedule.pruned and _is_asked_for(connection, schedule)
     own, server = _speed(schedule, devices), str(request.base_url).rstrip("/")
     return render(
         request,
@@ -98,6 +100,7 @@ def schedule_page(id: str, request: Request, service: TheService, token: Caller)
         devices=devices,
         speed=own,
         curve=curve,
+        rebuilding=rebuilding,
         roofline=own and _roofline(own, [peer for peer in peers if peer.id != id]),
         source=source[:SOURCE_SHOWN].decode(errors="replace"),
         source_bytes=len(source),
@@ -127,6 +130,12 @@ def rebuild_form(id: str, request: Request, service: TheService) -> Response:
     with service.database.write() as connection:
         rebuilds.ask_for(connection, schedule.id)
     return see_other(request, f"/schedules/{schedule.id}")
+
+
+def _is_asked_for(connection: sa.Connection, schedule: Schedule) -> bool:
+    """Return whether somebody is waiting for the schedule's pruned library."""
+    entries = (entry for entry in device_store.stored(connection) if entry.device.id == schedule.device)
+    return any(schedule.id in rebuilds.asked_for(connection, entry.pk, failed_too=False) for entry in entries)
 
 
 def _speed(schedule: Schedule, devices: dict[str, Device]) -> Speed | None:

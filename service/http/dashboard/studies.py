@@ -35,4 +35,4 @@ def study_page(id: str, request: Request, service: TheService) -> Response:
         study = rounds.find(connection, plain_id("study", id))
         told, _ = trials.of_study(connection, study)
     fastest = sorted(told, key=lambda trial: trial.latency_us or math.inf)[:TRIALS_SHOWN]
-    return render(request, "study.html", study=studies.Study(**study._asdict()), trials=fastest)
+    return render(request, "study.html", study=studies.Study(**study._asdict()), trials=fastest, stored=len(told))

@@ -7,9 +7,11 @@ from dataclasses import replace
 from benchmarks.harness.processes import Command, environment
 from history_db import tokens
 from service.http.dashboard import formats
+from service.http.dashboard.parameters import OPS
 from tests.fixtures import CPU, Scripted, matmul
 from tests.ranges import scripted
 from tests.service.dashboard.reading import MARKUP, WARM, new_token, populate
+from tuner.execution.measuring.messages import Spoiled
 
 X_RANGE = "document.querySelector('.chart').layout.xaxis.range"
 
@@ -228,6 +230,56 @@ def test_a_phone_shows_what_gives_a_row_its_meaning(site, page, complaints):
     forgive(complaints, "status of 422")
 
 
+def test_the_form_shows_a_phone_the_same_fields_and_cuts_no_hint(site, page):
+    cut_hints = """inputs => inputs.filter((input) => {
+        input.value = input.placeholder;
+        return input.scrollWidth > input.clientWidth;
+    }).map((input) => input.name)"""
+    page.goto(f"{site.url}/jobs/new")
+    for op in OPS:
+        page.locator(".segments").get_by_text(op, exact=True).click()
+        labels = []
+        for width in (1280, 390):
+            page.set_viewport_size({"width": width, "height": 800})
+            labels.append(page.locator(".field label:visible").all_inner_texts())
+            assert page.locator(".field input:visible").evaluate_all(cut_hints) == [], (op, width)
+        assert labels[0] == labels[1], op
+
+
+def test_a_phone_has_one_row_of_tabs_marks_controls_and_keeps_copy_off_the_code(site, page):
+    paths = populate(site.store)
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(f"{site.url}/jobs")
+    assert len({tab.bounding_box()["y"] for tab in page.locator("nav a:visible").all()}) == 1
+    assert page.locator("#jobs td.name").last.inner_text().endswith("control")
+
+    page.goto(site.url + paths["schedule"])
+    button, code = (page.locator(f"#source {name}").bounding_box() for name in ("button", "pre"))
+    assert button["y"] + button["height"] <= code["y"]
+
+
+def test_a_trial_on_a_busy_device_is_marked_and_explained(site, page):
+    job = site.store.tune(matmul(), [(1.0, 100.0), (2.0, Spoiled(90.0))])
+    page.goto(f"{site.url}/jobs/{job['id']}")
+    drawn(page)
+    traces = dict(page.evaluate("document.querySelector('.chart').data.map(({ name, y }) => [name, y])"))
+    assert (traces["trial"], traces["device busy"]) == ([100], [90])
+    see(page, "#fastest .footnote", "Something else was using the device")
+
+
+def test_the_page_of_a_job_that_is_pruned_meanwhile_says_that_it_is_gone(site, page, complaints):
+    job = site.store.submit(matmul())
+    site.store.client.post(f"/v1/jobs/{job['id']}/cancel")
+    page.clock.install()
+    page.goto(f"{site.url}/jobs/{job['id']}")
+    assert site.store.client.post("/v1/prune", json={"older_than_days": 0}).json()["jobs"] == 1
+
+    page.clock.fast_forward(10_000)
+
+    see(page, "h1", "Not Found")
+    forgive(complaints, "status of 404")
+
+
 def test_wanted_workloads_are_tuned_by_the_button_and_leave_the_list(site, page):
     for m in (1, 2, 2):
         site.store.lookup(matmul(m=m))
@@ -266,7 +318,7 @@ def test_retuning_and_pruning_are_shown_first_and_then_confirmed(site, page, com
     page.get_by_role("button", name="Retune them").click()
     see(page, "#retune td a", "matmul")
 
-    for days, selector, text in (("-1", ".error", "older_than_days"), ("0", "#prune .notice", "1 library")):
+    for days, selector, text in (("-1", "#older_than_days + .error", "0"), ("0", "#prune .notice", "1 library")):
         page.fill("#older_than_days", days)
         page.get_by_role("button", name="Show what would go").click()
         see(page, selector, text)
@@ -275,8 +327,10 @@ def test_retuning_and_pruning_are_shown_first_and_then_confirmed(site, page, com
     page.get_by_role("button", name="Drop them").click()
     see(page, "#prune .notice", "Dropped")
     page.goto(f"{site.url}/schedules/{earlier}")
+    see(page, "#pruned", "when it is asked for")
     page.get_by_role("button", name="Build its library again").click()
-    see(page, "#pruned")
+    see(page, "#pruned", "waits for a worker")
+    see(page, "button:disabled", "Build its library again")
 
 
 def test_a_range_draws_its_latency_against_size_and_leads_to_its_points(site, page):

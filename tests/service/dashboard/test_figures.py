@@ -2,8 +2,10 @@
 
 import itertools
 import random
+import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -16,6 +18,7 @@ from history_db.search import outside
 from service.http.dashboard import formats
 from service.settings import Settings
 from tests.fixtures import GPU, Scripted, Store, matmul
+from tests.ranges import scripted
 from tests.service.dashboard.reading import COLD, WARM, Given, element, figures, part, populate, text, trial, visit
 from tuner.execution.measuring.messages import Spoiled
 from tuner.ops import parse_workload
@@ -176,6 +179,47 @@ def test_a_schedule_is_set_against_the_ceiling_that_binds_it(sqlite_store):
     assert "replaced 80.0 µs" in part(page, "winners")
     assert first["best"]["schedule_id"] in element(page, 'id="winners"')
     assert "matmul" not in text(element(visit(sqlite_store, "/schedules", search="750x1000"), 'class="card"'))
+
+
+def test_a_schedule_that_is_not_served_leads_to_the_one_that_is(sqlite_store):
+    slow, fast = (sqlite_store.tune(matmul(), [(1.0, us)], force=True)["best"]["schedule_id"] for us in (20.0, 10.0))
+    assert fast in element(visit(sqlite_store, f"/schedules/{slow}"), 'id="served"')
+    assert 'id="served"' not in visit(sqlite_store, f"/schedules/{fast}")
+
+    sqlite_store.client.post(f"/v1/schedules/{slow}/pin").raise_for_status()
+
+    assert part(visit(sqlite_store, f"/schedules/{fast}"), "served").endswith("which is pinned and takes 20.0 µs.")
+
+
+def test_a_ranges_points_count_all_their_jobs(sqlite_store):
+    class OutOfTrials(Given):
+        def run(self, *arguments):
+            return replace(super().run(*arguments), stop_reason="max_trials")
+
+    job = sqlite_store.submit(scripted.RANGE, budget={"max_seconds": 1000})
+    sqlite_store.run(scripted.open_points(sqlite_store)[0], OutOfTrials([trial(1.0, 10.0)]))
+    job = scripted.finish(sqlite_store, job)
+
+    points = part(visit(sqlite_store, f"/jobs/{job['id']}"), "points")
+
+    assert "3 in 2 jobs" in points
+    assert sum(map(int, re.findall(r"succeeded (\d+)", points))) == job["trials"]
+
+
+def test_a_pruned_job_and_a_pruned_study_say_what_is_left(sqlite_store):
+    trials = [trial(1.0, 30.0), trial(2.0, 20.0), trial(3.0, 10.0), trial(4.0, None, status="crash")]
+    job = sqlite_store.run(sqlite_store.submit(matmul()), Given(trials))
+    study = sqlite_store.study(lambda config: config["tile"], space={"tile": [1, 2, 3, 4]})
+    paths = f"/jobs/{job['id']}", f"/studies/{study['id']}"
+    assert not any('id="pruned"' in visit(sqlite_store, path) for path in paths)
+
+    sqlite_store.client.post("/v1/prune", json={"older_than_days": 0, "keep_trials": 2}).raise_for_status()
+    job_page, study_page = (visit(sqlite_store, path) for path in paths)
+
+    assert part(job_page, "pruned") == "This job was pruned, which left 2 of its 4 trials."
+    assert "None failed" not in job_page
+    assert part(study_page, "pruned") == "This study was pruned, which left 2 of its 4 trials."
+    assert part(study_page, "tried").endswith("Stopped: every config was tried")
 
 
 def test_a_models_layers_are_ranked_by_their_share_of_its_time(sqlite_store):

@@ -79,14 +79,17 @@ const CHARTS = {
     const target = target_us ? [[0, target_us], [end, target_us]] : [];
     // A few very slow candidates would flatten the curves, so they are hidden until their legend entry is clicked.
     const reach = Math.max(5 * job.curve.at(-1)[1], ...lines.flatMap(({ y }) => y));
-    const others = (name, wanted) =>
-      measured(name, trials.filter((t) => !t.seed && wanted(t)), job.control ? "control" : "accent", { size: 5, opacity: 0.4 });
+    const isFar = (trial) => trial.latency_us > reach && (trial.disturbed || !trial.seed);
+    const near = trials.filter((trial) => !isFar(trial));
+    const counted = near.filter((trial) => !trial.disturbed);
+    const others = (name, rows) => measured(name, rows, job.control ? "control" : "accent", { size: 5, opacity: 0.7 });
     const traces = [
-      { ...others("far slower", (trial) => trial.latency_us > reach), visible: "legendonly" },
-      others("trial", (trial) => trial.latency_us <= reach),
+      { ...others("far slower", trials.filter(isFar)), visible: "legendonly" },
+      measured("device busy", near.filter((trial) => trial.disturbed), "muted", { symbol: "x", size: 6, opacity: 0.6 }),
+      others("trial", counted.filter((trial) => !trial.seed)),
       line("within 5%", target, "muted", { width: 1, dash: "2px,3px" }),
       ...lines.reverse(),
-      measured("seed", trials.filter((trial) => trial.seed), "measured", { symbol: "diamond", size: 8, opacity: 0.9 }),
+      measured("seed", counted.filter((trial) => trial.seed), "measured", { symbol: "diamond", size: 8, opacity: 0.9 }),
     ];
     const xaxis = { title: { text: "since the search started" }, ticksuffix: " s", rangemode: "tozero" };
     const listed = traces.map((trace, i) => ({ ...trace, legendrank: traces.length - i, uid: trace.name.replace(/\W/g, "") }));
@@ -103,7 +106,8 @@ const CHARTS = {
       { ...timed("this range", timings, "accent", { opacity: 0.9 }), legendgroup: "range" },
       timed("a point's own winner", winners, "measured", { symbol: "diamond-open", size: 11, opacity: 1 }),
     ].filter(({ y }) => y.length);
-    return [traces, logAxis(names.join(" × "), column(timings, "size")), logAxis("µs", traces.flatMap(({ y }) => y))];
+    const xaxis = logAxis(names.join(" × "), column(timings, "size"));
+    return [traces, { ...xaxis, tickvals: xaxis.tickvals?.filter(Number.isInteger) }, logAxis("µs", traces.flatMap(({ y }) => y))];
   },
 
   roofline({ own, peers, peak_tflops, peak_gbps }) {

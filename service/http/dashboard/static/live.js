@@ -41,6 +41,7 @@ async function refresh() {
   const address = location.href;
   const answer = await fetch(address, { headers: { Accept: "text/html" }, signal: AbortSignal.timeout(30_000) });
   if (answer.redirected) return location.reload(); // the token was revoked
+  if (answer.status === 404) return location.reload(); // what the page shows was pruned
   if (!answer.ok) throw new Error(answer.statusText);
   const fresh = new DOMParser().parseFromString(await answer.text(), "text/html");
   if (address !== location.href) return; // a filter was changed meanwhile
