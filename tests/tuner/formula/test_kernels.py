@@ -105,6 +105,18 @@ def test_integers_are_exact_and_divide_as_in_python():
     check(w, any_kernel(w, H100)[1], inputs=[a, b])
 
 
+def test_floats_divide_as_in_python():
+    tops, bottoms = [5e7, -1e8, 1e10, 1, -2, 6, 0, 7.5], [3, -3, 0.1, np.inf, 2.5]
+    a, b = (each.ravel() for each in np.meshgrid(np.float32(tops), np.float32(bottoms)))
+    w = formula({"a": [40], "b": [40]}, "q[i] = a[i] // b[i]", "r[i] = a[i] % b[i]", outputs=["q", "r"])
+    q, r = run_on_cpu(any_kernel(w, CPU)[0], [a, b])
+    np.testing.assert_allclose(q, a // b, rtol=3e-7)
+    np.testing.assert_array_equal(r, a % b)
+    assert reference.mismatch(w, [a, b], q, r) is None
+    assert reference.mismatch(w, [a, b], q, np.where(np.isinf(b), r, a - np.floor(a / b) * b.clip(max=9))) is not None
+    check(w, any_kernel(w, H100)[1], inputs=[a, b])
+
+
 def test_no_subscript_reaches_outside_its_tensor():
     w = formula({"table": [5, 8], "ids": integers(6, dtype="int64")}, "y[t,c] = table[ids[t], c]", fill={"table": 9})
     inputs = [np.ones((5, 8), np.float32), np.int64([-1, 5, 2**32, -(2**63), 2**63 - 1, 4])]

@@ -79,6 +79,7 @@ def test_infinite_fills_are_stored_as_json():
         ("y[i] = x[i,i]", "column 8: the index i runs over 4 in x, but over 6 in x"),
         ("y[i,p] = x[i, 2 * p]", "column 5: the index p has no extent"),
         ("y = max(sum(x[i,j]))", "the inner reduction leaves max no index"),
+        ("y = mean(x[i,0] - log(sum(exp(x[i,j]))))", "unclear whether the inner reduction runs over i, as mean does"),
         ("y[i,j] = x[i,j] * 1e39", "too large for float32"),
         ("y[i,j] = x[i,j].real", "column 10: this is no number"),
         ("y[i,j] = __import__(x[i,j])", "__import__ is not a function"),

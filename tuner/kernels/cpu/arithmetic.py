@@ -51,7 +51,7 @@ class CpuArithmetic(Arithmetic):
             return self._log(*args)
         if function == "rsqrt":
             return self.reciprocal(tirx.sqrt(*args))
-        return getattr(tirx, function)(*args)
+        return getattr(tirx, "Mod" if function == "fmod" else function)(*args)
 
     def _log(self, x: Expr) -> Expr:
         """With x = 2^e m and m between √½ and √2, log x = e log 2 + 2 atanh((m - 1) / (m + 1))."""

@@ -86,7 +86,7 @@ class Arithmetic(ABC):
 
     @abstractmethod
     def library(self, function: str, *args: Expr) -> Expr:
-        """`log`, `sqrt`, `rsqrt`, `sin`, `cos`, `floor` or `pow`, for any argument."""
+        """`log`, `sqrt`, `rsqrt`, `sin`, `cos`, `floor`, `pow` or `fmod`, for any argument."""
 
     def keep(self, value: Expr) -> Expr:
         """Compute a value here, once. TVM would look through a `let`, at a cost exponential in a formula's depth."""
@@ -149,10 +149,21 @@ class Arithmetic(ABC):
             return self.library(op, a, b)
         if op not in ("floordiv", "mod"):
             return getattr(tirx, op.title())(a, b)  # Python's operators would turn inf * 0 into 0.
+        if is_float(a):
+            return self._divide_floats(op, self.keep(a), self.keep(b))
         # Dividing by 0 gives 0. Both 0 and -1 can stop a processor, so neither reaches the division.
         is_special = tirx.And(tirx.LE(like(b, -1), b), tirx.LE(b, like(b, 0)))
         divisor = self.keep(choose(is_special, like(b, 1), b))
         return tirx.FloorMod(a, divisor) if op == "mod" else choose(is_special, a * b, tirx.FloorDiv(a, divisor))
+
+    def _divide_floats(self, op: str, a: Expr, b: Expr) -> Expr:
+        """Python's `//` or `%`. Both start from C's remainder, which is exact where a - floor(a / b) b is not."""
+        zero, rest = like(a, 0), self.keep(self.library("fmod", a, b))
+        has_wrong_sign = tirx.Or(tirx.And(rest < zero, zero < b), tirx.And(zero < rest, b < zero))
+        if op == "mod":
+            return choose(has_wrong_sign, rest + b, rest)
+        nearly_whole = (a - rest) / b + choose(has_wrong_sign, like(a, -0.5), like(a, 0.5))
+        return choose(tirx.EQ(b, zero), a / b, self.library("floor", nearly_whole))
 
     def extreme(self, op: str, a: Expr, b: Expr) -> Expr:
         """`maximum` or `minimum`, which gives NaN if either is."""

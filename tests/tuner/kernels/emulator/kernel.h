@@ -84,6 +84,7 @@ EMULATE_ORDER(int) EMULATE_ORDER(uint) EMULATE_ORDER(long) EMULATE_ORDER(float)
 #define sinf __builtin_sinf
 #define cosf __builtin_cosf
 #define floorf __builtin_floorf
+#define fmodf __builtin_fmodf
 #define powf __builtin_powf
 #define rsqrtf(x) (1 / __builtin_sqrtf(x))
 #endif

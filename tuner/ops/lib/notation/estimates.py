@@ -129,11 +129,24 @@ def float_arithmetic(op: str, a: Estimate, b: Estimate) -> Estimate:
     if op == "div":
         value = a.value / b.value
         return _rounded(value, (a.error + np.abs(value) * b.error) / np.maximum(np.abs(b.value) - b.error, 0))
+    if op in ("floordiv", "mod"):
+        return _whole_division(op, a, b)
     value = np.power(a.value, b.value)
     corners = [np.power(a.value + i * a.error, b.value + j * b.error) for i in (-1, 1) for j in (-1, 1)]
     moved = np.maximum.reduce([np.abs(corner - value) for corner in corners])
     near_zero = (a.error > 0) & (a.error >= np.abs(a.value))
     return _bounded(value, moved + 16 * _ROUNDOFF * np.abs(value) + _UNDERFLOW + _unknown_if(near_zero))
+
+
+def _whole_division(op: str, a: Estimate, b: Estimate) -> Estimate:
+    """`//` or `%` of floats. Both jump wherever the operands' errors could carry the quotient past a whole number."""
+    quotient, whole = a.value / b.value, np.floor_divide(a.value, b.value)
+    doubt = (a.error + np.abs(quotient) * b.error) / np.maximum(np.abs(b.value) - b.error, 0)
+    jumps = _gap(np.floor(quotient - doubt), np.floor(quotient + doubt))
+    if op == "floordiv":
+        return _bounded(whole, jumps + np.floor(8 * _ROUNDOFF * np.abs(whole)))
+    moved = a.error + (np.abs(whole) + jumps) * b.error + np.where(jumps, np.abs(b.value), 0)
+    return _rounded(np.mod(a.value, b.value), moved)
 
 
 def choose(condition: Estimate, yes: Estimate, no: Estimate) -> Estimate:

@@ -183,7 +183,7 @@ class _Converter:
             case ast.BinOp(op=ast.Pow()):
                 return _power(self.convert(tree.left), self.convert(tree.right))
             case ast.BinOp() if type(tree.op) in _OPERATORS:
-                return _arithmetic(_OPERATORS[type(tree.op)], self.convert(tree.left), self.convert(tree.right))
+                return apply(_OPERATORS[type(tree.op)], self.convert(tree.left), self.convert(tree.right))
             case ast.BoolOp():
                 truths = [as_truth(self.convert(value)) for value in tree.values]
                 return _combined("minimum" if isinstance(tree.op, ast.And) else "maximum", truths)
@@ -264,9 +264,13 @@ class _Converter:
     def _reduction(self, tree: ast.Call, function: str, term: Node) -> Node:
         in_order = (node.detail for node in nodes.walk([term]) if node.op == "index")
         over = tuple(name for name in in_order if name in term.indices and name not in self._left)
-        if not over:
-            if any(map(nodes.is_reduction, nodes.walk([term]))):
+        for inner in filter(nodes.is_reduction, nodes.walk([term])):
+            if not over:
                 self.refuse(tree, f"the inner reduction leaves {function} no index; define it on a line of its own")
+            if (shared := [name for name in over if name in inner.detail]) and len(shared) < len(inner.detail):
+                doubt = f"it is unclear whether the inner reduction runs over {shared[0]}, as {function} does"
+                self.refuse(tree, f"{doubt}; define it on a line of its own")
+        if not over:
             return as_float(term) if function == "mean" else term
         if function != "mean":
             return Node(function, term.kind, (term,), over)
@@ -280,13 +284,6 @@ def _combined(op: str, operands: list[Node]) -> Node:
         return operands[0]
     half = len(operands) // 2
     return apply(op, _combined(op, operands[:half]), _combined(op, operands[half:]))
-
-
-def _arithmetic(op: str, left: Node, right: Node) -> Node:
-    if op not in ("floordiv", "mod") or left.kind == right.kind == "int":
-        return apply(op, left, right)
-    quotient = apply("floor", apply("div", left, right))
-    return quotient if op == "floordiv" else apply("sub", left, apply("mul", quotient, right))
 
 
 def _power(base: Node, exponent: Node) -> Node:
