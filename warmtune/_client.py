@@ -184,7 +184,7 @@ class Client:
         if schedule is not None:
             return self._named_kernel(wanted, _id("schedule", schedule))
         try:
-            device = _host.device_id(device)
+            device = _host.device_id(str(device))  # It may be a torch.device.
         except NotTunedError:
             wanted.refuse_if_invalid()
             raise
@@ -330,6 +330,8 @@ def _new_idempotency_key() -> dict[str, str]:
 
 
 def _id(noun: str, subject: Job | Schedule | str) -> str:
+    if not isinstance(subject, Job | Schedule | str):
+        raise TypeError(f"expected one {noun} or its id, not a {type(subject).__name__}")
     subject_id = subject if isinstance(subject, str) else subject.id
     if not subject_id.strip("."):
         raise ValueError(f"{subject_id!r} is not a {noun}'s id")

@@ -1,5 +1,6 @@
 """Finds a cached range that covers a workload, for use while the service is down. Otherwise the service finds it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -9,6 +10,7 @@ from warmtune._records import Schedule, schedule_from
 from warmtune._workload import Workload
 
 _SIZES = ("m", "rows", "batch", "q_len", "kv_len")
+_AS_TEXT = re.compile(r"\s*(\d{1,10})\s*\.\.\s*(\d{1,10})\s*")
 _MOST_KEPT = 8
 """How many ranges are kept of workloads that differ only in those sizes."""
 
@@ -40,11 +42,21 @@ def _question(device: str, workload: Workload) -> str:
 def _covers(ranged: Mapping[str, Any], asked: Mapping[str, Any]) -> bool:
     follows = "q_len" in ranged and "kv_len" not in ranged
     sizes = {"batch": 1, "kv_len": asked.get("q_len")} | {name: v for name, v in asked.items() if v is not None}
-    if follows and sizes["kv_len"] != sizes.get("q_len"):
+    is_square = sizes["kv_len"] == sizes.get("q_len")
+    if follows and asked.get("kv_len") is not None and not (type(asked["kv_len"]) is int and is_square):
         return False
     return all(_holds(ranged[name], sizes.get(name)) for name in _SIZES if name in ranged)
 
 
-def _holds(allowed: Any, size: Any) -> bool:
-    least, most = (allowed["min"], allowed["max"]) if isinstance(allowed, Mapping) else (allowed, allowed)
-    return type(size) is int and bool(least <= size <= most)
+def _holds(allowed: Any, asked: Any) -> bool:
+    (least, most), (first, last) = _ends(allowed), _ends(asked)
+    return type(first) is type(last) is int and bool(least <= first <= last <= most)
+
+
+def _ends(size: Any) -> tuple[Any, Any]:
+    """Give the least and the most of a size, which may be a range in either of its spellings."""
+    if isinstance(size, Mapping):
+        return size.get("min"), size.get("max")
+    if isinstance(size, str) and (found := _AS_TEXT.fullmatch(size)):
+        return int(found[1]), int(found[2])
+    return size, size

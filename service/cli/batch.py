@@ -163,7 +163,7 @@ def _outcome(job: Job, start_up_s: float | None) -> str:
     if job["best"] is None:
         return f"{job['label']}: {job['status']}" + (f": {job['error']}" if job["error"] else "")
     after = "" if start_up_s is None else f" after {start_up_s:.1f} s of start-up"
-    how = f"{job['trials']} trials in {job['seconds']:.1f} s{after}, {job['stop_reason']}"
+    how = f"{job['trials']} trial{'s' * (job['trials'] != 1)} in {job['seconds']:.1f} s{after}, {job['stop_reason']}"
     if job["repeat_of"]:
         how = "from the store"
     elif (saving := job["saving"]) and saving["kind"] == "measured":

@@ -34,7 +34,7 @@ def measure(model: LoadedProgram) -> dict[str, Any]:
 
 def summary(report: dict[str, Any]) -> list[str]:
     """Return the sentences that come before the table."""
-    spent = f"{report['trials']} trials in {report['seconds']:.1f} s"
+    spent = f"{report['trials']} trial{'s' * (report['trials'] != 1)} in {report['seconds']:.1f} s"
     ours, theirs = report["latency_us"], report["onnx_runtime_us"]
     lines = [
         f"{report['tuned_time_share']:.1%} of the model's time is in tuned kernels ({spent})",

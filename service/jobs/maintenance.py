@@ -10,7 +10,7 @@ from history_db.tokens import Token
 from history_db.winners import stale
 from history_db.winners.stale import Stale
 from service.context import Service
-from service.jobs.devices import resolve_filter
+from service.jobs.devices import resolve, resolve_filter
 from service.jobs.requests import JobRequest, PruneRequest, RetuneRequest
 from service.jobs.submit import submit_while_room
 
@@ -22,7 +22,7 @@ class Retuned(BaseModel):
 
 
 def retune(service: Service, request: RetuneRequest, token: Token | None) -> Retuned:
-    device = resolve_filter(service.database, request.device)
+    device = _known_device(service, request.device)
     # A glance opens no transaction on PostgreSQL, which would end one that sat idle while the families are asked.
     found = service.database.glance(
         lambda connection: list(itertools.islice(stale.find(connection, device, request.op), request.limit + 1))
@@ -39,6 +39,14 @@ def retune(service: Service, request: RetuneRequest, token: Token | None) -> Ret
 
 
 def prune(service: Service, request: PruneRequest) -> Pruned:
-    device = resolve_filter(service.database, request.device)
+    device = _known_device(service, request.device)
     rules = Rules(86400 * request.older_than_days, request.keep_trials, device, request.op)
     return pruning.prune(service.database, rules, dry_run=request.dry_run, cursor=request.cursor)
+
+
+def _known_device(service: Service, choice: str | None) -> str | None:
+    """Return the filter. A mistyped id is refused, since it would look as if there were nothing to do."""
+    device = resolve_filter(service.database, choice)
+    if device and device not in ("cuda", "cpu"):
+        service.database.glance(lambda connection: resolve(connection, device, imported_too=True))
+    return device

@@ -214,6 +214,8 @@ def test_a_kernel_is_pinned_or_loaded_by_its_id_whatever_has_won_since(store, se
 def test_a_client_retunes_prunes_and_waits_for_a_pruned_library(store, served, client, tmp_path):
     store_kernel(store, HERE, matmul(), tmp_path)
     first, context = client.lookup(matmul()).schedule, store.contexts[HERE.id]
+    with pytest.raises(TypeError, match="expected one schedule or its id, not a Match"):
+        client.pin(client.lookup(matmul()))
     with store.database.read() as connection:
         (winner,) = schedules.rivals(connection, 1, context.device_pk).values()
     store.tune(matmul(), [(1.0, 1.0)], force=True)

@@ -82,7 +82,9 @@ def test_a_point_without_a_winner_gets_the_range_even_offline(tuned):
     tuned.served.stop()
     try:
         assert_right(client.kernel(LAYER | {"m": 17, "dtype": "fp32"}, device="cpu"), rows(17), WEIGHTS)
-        for other in ({"m": 41}, {"m": 17, "batch": 2}, {"m": 17, "n": 32}):
+        for part in ("2..30", {"min": 3, "max": 40}):
+            assert_right(client.kernel(LAYER | {"m": part, "dtype": "fp32"}, device="cpu"), rows(17), WEIGHTS)
+        for other in ({"m": 41}, {"m": "2..41"}, {"m": 17, "batch": 2}, {"m": 17, "n": 32}):
             with pytest.raises(warmtune.UnavailableError):
                 client.kernel(LAYER | other, device="cpu")
     finally:

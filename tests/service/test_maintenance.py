@@ -112,6 +112,8 @@ def test_pruning_spares_what_is_new_open_or_outside_its_filters(sqlite_store, mo
     store.submit(matmul(m=1), device="cpu", force=True)
     assert post(store, "/v1/prune", keep_trials=1)["trials"] == 0
     age(store)
+    for route in ("/v1/prune", "/v1/retune"):
+        assert "ever offered 'cpuu'" in store.client.post(route, json={"device": "cpuu"}).json()["detail"]
     assert post(store, "/v1/prune", keep_trials=1, device="cpu", op="matmul")["trials"] == 19
 
     monkeypatch.setattr(pruning, "SLICE_S", 0)

@@ -186,7 +186,8 @@ class FinalSelection:
 
     def _fail(self, status: str, message: str) -> None:
         self.problem = f"{status}: {message}"
-        logger.warning("a finalist for %s failed: %s", self._executor.space.workload.label, self.problem)
+        if not self._cancelled():  # A shutdown withdraws the builds, which is no news.
+            logger.warning("a finalist for %s failed: %s", self._executor.space.workload.label, self.problem)
 
 
 def _within(leaders: Leaders, factor: float) -> list[Config]:

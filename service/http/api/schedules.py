@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
+from pydantic import BeforeValidator
 
 from history_db.pages import Page
 from history_db.winners import pins, rebuilds, schedules
@@ -13,6 +14,7 @@ from service.http.api.parameters import Cursor, DeviceFilter, Limit, TheService,
 from service.jobs.lookup import Match, Matches, lookup, lookup_many
 from service.jobs.requests import LookupRequest, LookupsRequest, Op
 from service.problems import ProblemError, not_found
+from tuner.ops.lib.fields import canonical_dtype
 
 router = APIRouter(prefix="/v1/schedules", tags=["schedules"])
 
@@ -41,7 +43,7 @@ def list_schedules(
     cursor: Cursor = None,
     device: DeviceFilter = None,
     op: Op | None = None,
-    dtype: Literal["float32", "float16", "bfloat16", "int8"] | None = None,
+    dtype: Annotated[Literal["float32", "float16", "bfloat16", "int8"] | None, BeforeValidator(canonical_dtype)] = None,
     standing: Literal[Standing, "any"] = "current",
     search: Annotated[str, Query(max_length=200, pattern=r"^[^\x00]*$", description="Words of the label.")] = "",
     pinned: bool | None = None,

@@ -127,7 +127,7 @@ def test_a_rewrite_that_tvm_fails_at_gives_one_line(tmp_path, monkeypatch):
 
     monkeypatch.setattr(folding, "affine", fail)
     with pytest.raises(ModelError, match=r"m\.onnx: Check failed: nested$"):
-        read_network(cnn(tmp_path / "m.onnx"), {})
+        _ = read_network(cnn(tmp_path / "m.onnx"), {}).module
 
 
 def test_a_mask_reaches_the_scores_epilogue_in_an_old_operator_set(tmp_path):
