@@ -30,7 +30,7 @@ Past = TypeVar("Past", bound=PastSearch)
 
 
 def slowdowns(trials: Sequence[Trial]) -> Array:
-    latencies = np.array([trial.latency_us or math.inf for trial in trials])
+    latencies = np.array([trial.latency_us or math.inf for trial in trials], np.float64)
     best = latencies.min(initial=1e30)
     return np.asarray(np.minimum(np.log(latencies / best), WORST))
 

@@ -101,18 +101,20 @@ class StudySearch:
             return "exhausted"
         if told >= self._max_trials:
             return "max_trials"
-        return "converged" if not self._pending and self._has_converged() else None
+        return "converged" if not self._pending and self._has_converged() and not self._unknown_steps() else None
 
     def propose(self, count: int) -> list[Candidate]:
         """Up to `count` new configs. It gives no more than are sure to be needed, however many are asked for."""
         progress = self._progress
+        count = min(count, self._max_trials - len(progress.taken))
+        steps = [Candidate(config, "local") for config in self._unknown_steps()]
         if self._has_converged():
-            return []
+            return steps[: max(count, 0)]
         needed = max(math.ceil(self._patience.least - progress.stale_trials), _LEAST_ROUND)
-        room = min(count, needed - self._pending, self._max_trials - len(progress.taken))
+        room = min(count, needed - self._pending)
         seeds = [Candidate(config, "seed") for config in self._seeds]
         chosen: list[Candidate] = []
-        for candidate in itertools.chain(seeds, self._strategy.proposals()):
+        for candidate in itertools.chain(seeds, steps, self._strategy.proposals()):
             if len(chosen) >= room:
                 break
             if candidate.config not in progress.taken:
@@ -124,6 +126,16 @@ class StudySearch:
         progress = self._progress
         may_end = progress.stale_trials >= self._patience.least and progress.taken.issuperset(self._seeds)
         return may_end and self._strategy.converged()
+
+    def _unknown_steps(self) -> list[Config]:
+        """The single steps from the best config to a value that its knob has had in no trial.
+
+        A history of smaller shapes never favours a larger tile, so a study could otherwise end without trying one.
+        """
+        progress = self._progress
+        tried = {setting for config in progress.taken for setting in config.settings}
+        steps = self._space.adjacent(progress.leaders[0][1]) if progress.leaders else []
+        return [step for step in steps if not tried.issuperset(step.settings)]
 
     @functools.cached_property
     def _strategy(self) -> Strategy:
