@@ -69,6 +69,9 @@ class Check:
             self.examples = [self._example(f"sample {place + 1}", sample) for place, sample in enumerate(samples)]
         else:
             self.examples = [self._example("random inputs", random_sample(network.simplified))]
+            masks = (name for name, x in self.examples[0].inputs.items() if "mask" in name.lower() or not _is_float(x))
+            if self._has_float_inputs() and any(masks):  # Otherwise only its small inputs would be padded on the left.
+                self.examples.append(self._example("other random inputs", random_sample(network.simplified, 1)))
         if quantises_activations(network.simplified):
             self.tolerance = max(self.tolerance, float(f"{2 * self._rounding_noise():.2g}"))
 
@@ -100,7 +103,11 @@ class Check:
         """Large inputs can make any rounding matter, as in a sharp softmax, so that much error is allowed for."""
         for scale in _LARGE_SCALES:
             example = self._at_scale(scale)
-            errors = example.errors(run(example.inputs))
+            found = run(example.inputs)
+            for name, wanted in example.outputs.items():  # Where ONNX Runtime itself overflows, any answer will do.
+                if found[name].shape == wanted.shape:
+                    found[name] = np.where(np.isfinite(wanted), found[name], wanted)
+            errors = example.errors(found)
             if self._dtype == "float16" and math.inf in errors.values() and scale != _LARGE_SCALES[-1]:
                 verdict.warnings = [f"float16 overflows on {example.label}; bfloat16 has float32's range"]
                 continue
@@ -136,6 +143,7 @@ class Check:
         except ModelError:
             return example.errors(self._reference(inputs))
 
+    @np.errstate(over="ignore")
     def _nudged(self, inputs: Arrays, size: float) -> Arrays:
         rng = np.random.default_rng(0)
         return {

@@ -145,7 +145,7 @@ def run_steps(steps: list[Step]) -> None:
 
 def _start_machine(program: Path, device: Any) -> Any:
     """Load a program into a new Relax virtual machine, which also needs the CPU for its shapes."""
-    if b"relax.run." in program.read_bytes():  # TVM writes these few operators in Python, in its full package
+    if re.search(rb"relax\.run\.|tvm\.contrib\.", program.read_bytes()):  # Only TVM's full package has these operators.
         importlib.import_module("tvm.relax")
     machine = tvm_ffi.load_module(str(program.resolve()))["vm_load_executable"]()
     cpu, settings = tvm_ffi.device("cpu", 0), []

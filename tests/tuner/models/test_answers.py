@@ -92,6 +92,25 @@ def test_a_tiny_bias_joins_its_product_in_float16_and_a_guard_does_not(tmp_path)
     np.testing.assert_allclose(model.run({"x": np.zeros((6, 16), np.float32)})[network.output_names[1]], 1e9, 1e-6)
 
 
+def test_softplus_keeps_its_negative_tail(tmp_path):
+    b = Builder()
+    network, model = compiled(tmp_path, b, b.Softplus(b.input("x", [161])))
+    x = np.linspace(-80, 80, 161, dtype=np.float32)
+    np.testing.assert_allclose(model.run({"x": x})[network.output_names[0]], np.logaddexp(0, x), 1e-5)
+
+
+def test_the_check_pads_on_both_sides_at_the_usual_scale(tmp_path):
+    b = Builder()
+    network, _ = compiled(tmp_path, b, b.Mul(b.input("x", [1, 8]), b.input("mask", [1, 8])))
+    assert [example.inputs["mask"][0, [0, -1]].tolist() for example in Check(network).examples] == [[1, 0], [0, 1]]
+
+
+def test_the_check_allows_an_answer_where_onnx_runtime_overflows_on_large_inputs(tmp_path):
+    b = Builder()
+    network, model = compiled(tmp_path, b, b.Log(b.Sigmoid(b.input("x", [4, 64]))))
+    assert Check(network).judge(model.run).problem is None
+
+
 def test_a_model_saved_in_bfloat16_compiles_and_is_checked(tmp_path):
     b = Builder()
     x = b.MatMul(b.input("x", [4, 32], TensorProto.BFLOAT16), b.random(32, 64).astype(ml_dtypes.bfloat16))

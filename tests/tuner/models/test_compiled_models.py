@@ -1,8 +1,11 @@
 """A compiled model gives ONNX Runtime's answers, with tuned kernels or without, and its folder can be trusted."""
 
 import dataclasses
+import subprocess
+import sys
 
 import numpy as np
+import onnx
 import pytest
 import tvm
 
@@ -176,3 +179,13 @@ def test_default_schedules_compile_for_a_gpu(tmp_path, name, dtype):
     with defaults.compiling_with_headers(GPU):
         assert bytes(tvm.get_global_func("tvm_callback_cuda_compile")(source)).startswith(b"\x7fELF")
     assert "split_kernel_1" not in source  # the three projections' heads come from one kernel
+
+
+def test_a_model_that_sorts_loads_in_a_process_that_has_not_imported_tvm(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 18]>
+        top (float[5] x) => (float[2] y) <int64[1] k = {2}> { y, places = TopK(x, k) }""")
+    onnx.save(model, tmp_path / "m.onnx")
+    compile_network(read_network(tmp_path / "m.onnx", {}), {}, local_devices()[-1], tmp_path / "out")
+    script = "import numpy, warmtune; print(*warmtune.Model('out')(x=numpy.float32([3, 9, 1, 7, 5]))['y'])"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "9.0 7.0\n"

@@ -4,8 +4,13 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from tests.tuner.models.compiling import any_kernels
 from tests.tuner.models.small_models import Builder
+from tuner.models.check import Check
+from tuner.models.compile.compiler import compile_network
 from tuner.models.network import read_network
+from warmtune._runtime.detect import local_devices
+from warmtune._runtime.model import CompiledModel
 
 LOWEST = float(np.finfo(np.float32).min)
 TRIANGLE = np.tri(12, dtype=bool)
@@ -52,6 +57,35 @@ def test_a_mask_becomes_the_least_that_means_the_same(checked, masked, wanted):
     (attention,) = of_kind(checked(b, attend(b, q, k, v, lambda scores: masked(b, scores))), "attention")
     assert (attention.causal, attention.window, attention.mask) == wanted
     assert attention.scale == pytest.approx(1 / 3)
+
+
+FILLS = {
+    "padding": (lambda b, s, keep: b.Where(keep, s, -1e9), 1),
+    "a triangle and padding": (lambda b, s, keep: b.Where(keep, b.Where(TRIANGLE, s, -1e9), -1e9), 1),
+    "padding and a triangle": (lambda b, s, keep: b.Where(~TRIANGLE, LOWEST, b.Where(keep, s, LOWEST)), 1),
+    "padding over -inf": (lambda b, s, keep: b.Where(keep, b.Add(s, added(TRIANGLE, -np.inf)), -1e9), 1),
+    "a constant that hides a row": (lambda b, s, keep: b.Where(np.tri(12, k=-1, dtype=bool), s, -1e9), 1),
+    "a mild triangle and padding": (lambda b, s, keep: b.Where(keep, b.Where(TRIANGLE, s, -1e4), -1e9), 0),
+}
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+@pytest.mark.parametrize(("filled", "fused"), FILLS.values(), ids=FILLS)
+def test_a_replaced_score_leaves_no_trace_even_where_a_whole_row_is_replaced(tmp_path, filled, fused, dtype):
+    b = Builder()
+    q, k, v = (b.input(name, [2, 4, 12, 8]) for name in "qkv")
+    keep = b.input("keep", [2, 1, 1, 12], TensorProto.BOOL)
+    y = b.Add(
+        attend(b, q, k, v, lambda scores: filled(b, scores, keep)), b.ReduceMax(b.Cast(keep, to=TensorProto.FLOAT))
+    )
+    network = read_network(b.save(tmp_path / "m.onnx", y, opset=17), {}, dtype=dtype)
+    assert len(of_kind(network, "attention")) == fused
+    local = local_devices()[-1]
+    compile_network(network, any_kernels(network, local.device, tmp_path), local, tmp_path / "out")
+    inputs = {name: b.random(2, 4, 12, 8, scale=scale) for name, scale in zip("qkv", (9, 9, 1), strict=True)}
+    inputs["keep"] = np.arange(12) >= np.array([3, 12]).reshape(2, 1, 1, 1)
+    (example,) = Check(network, [inputs]).examples
+    assert max(example.errors(CompiledModel(tmp_path / "out").run(inputs)).values()) < (2e-2 if dtype else 1e-4)
 
 
 def test_repeated_key_heads_are_read_once(checked):

@@ -31,7 +31,7 @@ _LEFT_TO_TVM = frozenset(
     """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Cos Cosh
     CumSum DepthToSpace Einsum Equal Erf Exp Floor Gelu Gemm GlobalLpPool Greater GreaterOrEqual GridSample
     Hardmax IsNaN Less LessOrEqual Log LogSoftmax LRN MatMul MaxRoiPool MaxUnpool Mish Mul Neg Not
-    Or Reciprocal Relu RoiAlign Round Sigmoid Sign Sin Sinh Softmax Softplus Sqrt Sub Tan Tanh
+    Or Reciprocal Relu RoiAlign Round Sigmoid Sign Sin Sinh Softmax Sqrt Sub Tan Tanh
     TopK Transpose Trilu Where Xor""".split()  # noqa: SIM905
 )
 """The standard operators whose TVM converters pass the standard's own test cases."""

@@ -52,6 +52,8 @@ def fuse_attention(graph: Graph, var: Expr, emit: Emit) -> Expr:
     scores = None if softmax is None else _scores_of(graph, softmax.args[0], emit)
     if scores is None or min(arg.ty.ndim for arg in (*scores.product.args, *second.args)) < 2:
         return None
+    if not masks.can_be_added(scores.addends):
+        return None
     *lead, q_len, kv_len = shape_of(softmax)
     size = shape_of(var)[-1]
     if (
@@ -125,9 +127,13 @@ def _scores_of(graph: Graph, expr: Expr, emit: Emit) -> _Scores | None:
     if (scaled := unscaled(graph, expr)) is not None:
         found = _scores_of(graph, scaled[0], emit)
         return None if found is None or found.addends else found._replace(scale=found.scale * scaled[1])
-    for scores, values in both_ways(call) if name_of(call) == "add" else masks.as_addition(call, emit):
+    for scores, values in both_ways(graph.call(expr, "add")):
         if shape_of(scores) == shape_of(expr) and (found := _scores_of(graph, scores, emit)) is not None:
             return found._replace(addends=(*found.addends, masks.Addend(values, shape_of(expr))))
+    for fill in masks.fills_in(call):
+        if shape_of(fill.scores) == shape_of(expr) and (found := _scores_of(graph, fill.scores, emit)) is not None:
+            addends = masks.with_fill(found.addends, fill, emit)
+            return None if addends is None else found._replace(addends=addends)
     return None
 
 

@@ -27,7 +27,9 @@ from tuner.models.passes.graph import (
 _HIDING = -1e4
 """An addend this low hides its key, in a row where another key is not hidden. Older models use this very number."""
 _ABSORBING = -1e8
-"""Adding a number this low in float32 rounds the score away, so it has the same effect as replacing the score."""
+"""A score may be replaced by a number this low in every place of a row, and the attention is still fused."""
+_DEEPENING = 2.0**64
+_LOWEST = float(np.finfo(np.float32).min)
 _ELEMENTWISE = ("add", "subtract", "multiply", "where", "astype", "equal", "logical_and", "logical_or", "logical_not")
 
 
@@ -35,6 +37,21 @@ class Addend(NamedTuple):
     values: Expr
     shape: tuple[int, ...]
     """The shape of the scores at the point where it is added."""
+    fills: tuple[float, ...] = ()
+    """The finite numbers in it that stand for replacing a score, rather than for adding to it."""
+
+
+class Fill(NamedTuple):
+    """A `where` that replaces some scores with a very low number."""
+
+    call: Expr
+    side: int
+    """The place of the scores among its arguments."""
+    value: float
+
+    @property
+    def scores(self) -> Expr:
+        return self.call.args[self.side]
 
 
 class Mask(NamedTuple):
@@ -44,19 +61,35 @@ class Mask(NamedTuple):
     window: int | None = None
 
 
-def as_addition(call: Expr, emit: Emit) -> Iterator[tuple[Expr, Expr]]:
-    """If the call replaces some scores with a very low number, yield the scores and an addend that does the same."""
+def fills_in(call: Expr) -> Iterator[Fill]:
     for side in (1, 2) if name_of(call) == "where" else ():
-        condition, scores, fill = call.args[0], call.args[side], scalar_of(call.args[3 - side])
-        if fill is None:
-            continue
+        condition, value = call.args[0], scalar_of(call.args[3 - side])
         keeps_a_key = is_constant(condition) and np.atleast_1d(array_of(condition) == (side == 1)).any(axis=-1).all()
-        if fill <= (_HIDING if keeps_a_key else _ABSORBING):
-            choices = (0.0, fill) if side == 1 else (fill, 0.0)
-            if is_constant(condition):
-                yield scores, constant(np.where(array_of(condition), *choices), "float32")
-            else:
-                yield scores, emit(op.where(condition, *(constant(np.array(each), "float32") for each in choices)))
+        if value is not None and value <= (_HIDING if keeps_a_key else _ABSORBING):
+            yield Fill(call, side, value)
+
+
+def with_fill(earlier: tuple[Addend, ...], fill: Fill, emit: Emit) -> tuple[Addend, ...] | None:
+    """Return addends that do what the earlier ones and then the fill do. A finite fill replaces those too."""
+    condition, shape, is_finite = fill.call.args[0], shape_of(fill.call), fill.value > -np.inf
+    replaced, others = (earlier, ()) if is_finite else ((), earlier)
+    if any(each.shape != shape for each in replaced):
+        return None
+    kept = [cast(each.values, "float32") for each in replaced] or [_number(0)]
+    if all(map(is_constant, (condition, *kept))):
+        is_kept = array_of(condition) == (fill.side == 1)
+        values = constant(np.where(is_kept, sum(map(array_of, kept)), fill.value), "float32")
+    else:
+        choices = [functools.reduce(op.add, kept), _number(fill.value)]
+        values = emit(op.where(condition, *(choices if fill.side == 1 else choices[::-1])))
+    fills = (*(value for each in replaced for value in each.fills), *(fill.value,) * is_finite)
+    return (*others, Addend(values, shape, fills))
+
+
+def can_be_added(addends: Sequence[Addend]) -> bool:
+    """A fill such as -1e4 keeps a trace of the score when it is added. That shows if a varying mask hides the rest."""
+    is_mild = any(value > _ABSORBING for each in addends for value in each.fills)
+    return not is_mild or all(is_constant(each.values) for each in addends)
 
 
 def combine(graph: Graph, addends: Sequence[Addend], shape: tuple[int, int, int, int], emit: Emit) -> Mask:
@@ -76,11 +109,27 @@ def combine(graph: Graph, addends: Sequence[Addend], shape: tuple[int, int, int,
     if not parts:
         return Mask(None, window is not None, window)
     values = functools.reduce(op.add, parts)
+    if any(each.fills for each in addends):
+        values = _deepened(values, emit)
     if is_constant(values):
         values = constant(np.broadcast_to(array_of(values), (*fixed.shape[:3], shape[3])))
     elif all(shape_of(part)[3] == 1 for part in parts):
         values = op.add(values, constant(np.zeros((1, 1, 1, shape[3])), "float32"))
     return Mask(values, window is not None, window)
+
+
+def _deepened(mask: Expr, emit: Emit) -> Expr:
+    """Lower the very low entries, in their order, until adding one rounds any score away, as replacing it would."""
+    if is_constant(mask):
+        lowered = np.maximum(array_of(mask).astype(np.float64) * _DEEPENING, _LOWEST)
+        return constant(np.minimum(array_of(mask), np.where(array_of(mask) <= _ABSORBING, lowered, np.inf)), "float32")
+    mask = emit(mask)
+    lowered = op.maximum(op.multiply(mask, _number(_DEEPENING)), _number(_LOWEST))
+    return op.where(op.less_equal(mask, _number(_ABSORBING)), op.minimum(mask, lowered), mask)
+
+
+def _number(value: float) -> Expr:
+    return constant(np.array(value), "float32")
 
 
 def causal_band(q_len: int, kv_len: int, window: int) -> Array:

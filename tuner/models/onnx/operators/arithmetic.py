@@ -123,6 +123,15 @@ def _leaky_relu(node: Node) -> Expr:
     return op.where(op.less(x, like(0, x)), op.multiply(x, slope), x)
 
 
+@translation("Softplus")
+def _softplus(node: Node) -> Expr:
+    """With e = exp(-|x|), it is max(x, 0) + log(1 + e). A series gives the logarithm where 1 + e would lose e."""
+    x = node.inputs[0]
+    one, e = like(1, x), op.exp(op.negative(op.abs(x)))
+    series = op.multiply(e, op.subtract(one, op.multiply(e, op.subtract(like(0.5, x), op.divide(e, like(3, x))))))
+    return op.add(op.nn.relu(x), op.where(op.less(e, like(0.02, x)), series, op.log(op.add(one, e))))
+
+
 @translation("HardSigmoid", "HardSwish")
 def _hard_sigmoid(node: Node) -> Expr:
     x, is_swish = node.inputs[0], node.operator == "HardSwish"
