@@ -133,6 +133,7 @@ def test_functions_are_right_over_their_whole_range_and_keep_nans():
     w = formula({"x": [x.size]}, *(f"{name}[i] = {name}(x[i])" for name in names), outputs=names)
     outputs = run_on_cpu(any_kernel(w, CPU, register_n=1)[0], [x])
     assert reference.mismatch(w, [x], *outputs) is None and all(np.isnan(output[0]) for output in outputs)
+    assert not np.any([outputs[names.index(name)][np.isfinite(x) & (x < -200)] for name in ("sigmoid", "silu")])
     check(w, any_kernel(w, H100, stages=1)[1], inputs=[x])
 
 

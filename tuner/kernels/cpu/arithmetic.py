@@ -17,7 +17,7 @@ _ATANH_SERIES = [2 / power for power in (9, 7, 5, 3, 1)]
 
 class CpuArithmetic(Arithmetic):
     def exp(self, x: Expr) -> Expr:
-        """The series stops growing at 88, so a large argument is lowered first, and its result may then overflow."""
+        """The series overflows a little too soon, so a large argument is lowered first."""
         x = self._p.let(x, "x")
         is_large = x > like(x, 64)
         power = vectors.exp(self._p, choose(is_large, x - like(x, 2), x))

@@ -19,7 +19,7 @@ UNITS = {"avx512": VectorUnit(16, 32), "avx2": VectorUnit(8, 16), "neon": Vector
 _ROUNDER = 1.5 * 2**23
 """Adding it leaves the nearest integer in the low bits of a float32."""
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
-_EXP_RANGE = (-88.0, 88.0)
+_EXP_RANGE = (-88.0, 89.0)
 
 
 def sum_type(dtype: str) -> str:
@@ -84,7 +84,7 @@ def fold(p: Program, value: Expr, combine: Expr = operator.add) -> Expr:
 
 
 def exp(p: Program, x: Expr) -> Expr:
-    """e^x as 2^n e^r, with |r| ≤ ln(2)/2 and a series for e^r. It is 0 below -87.7, and stops growing at 88."""
+    """e^x as 2^n e^r, with |r| ≤ ln(2)/2 and a series for e^r. It is 0 below -87.7, and infinite above 88.3."""
     lanes = lanes_of(x)
     low, high = (splat(limit, lanes) for limit in _EXP_RANGE)
     x = p.let(tirx.min(high, tirx.max(low, x)), "x")  # in this order, a NaN passes through
