@@ -133,6 +133,8 @@ class PyTorch(ArrayLibrary):
     def objection(self, array: Any, *, written: bool) -> str | None:
         if array.requires_grad and sys.modules["torch"].is_grad_enabled():
             return "requires a gradient, and kernels have no backward pass: call it under torch.no_grad()"
+        if sys.modules["torch"].autograd.forward_ad.unpack_dual(array).tangent is not None:
+            return "has a tangent, and kernels have no forward-mode gradient"
         return None
 
     def empty(self, tensor: Tensor, place: Place, alignment: int) -> tuple[Any, int]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
+from torch.autograd import forward_ad
 
 from warmtune._calls import Caller
 
@@ -83,6 +84,8 @@ class RepeatedCalls:
 def _kinds_of(inputs: Sequence[Any]) -> tuple[Any, ...]:
     """Give all that the checks of a call depend on, or nothing unless the inputs are ordinary tensors."""
     kinds: list[Any] = []
+    if forward_ad._current_level >= 0:
+        return ()
     for x in inputs:
         if type(x) not in PLAIN_TYPES or (x.requires_grad and torch.is_grad_enabled()) or x.is_neg():
             return ()

@@ -163,6 +163,17 @@ def test_a_varying_batch_and_length_are_ranges_in_a_product_and_in_masked_attent
     assert attention.workload["mask"] == [{"min": 1, "max": 4}, 1, {"min": 1, "max": 12}]
 
 
+def test_keys_and_values_that_grow_as_separate_inputs_are_one_range():
+    run = compiled(functional.scaled_dot_product_attention)
+    for length in (7, 9, 2):
+        q, k, v = random((1, 2, 1, 16), (1, 2, length, 16), (1, 2, length, 16))
+        for tensor in (k, v):
+            torch._dynamo.mark_dynamic(tensor, 2, min=2, max=12)
+        assert_near(run(q, k, v), functional.scaled_dot_product_attention(q, k, v))
+    (row,) = warmtune.compile_report().rows
+    assert (row.swapped, row.workload["kv_len"]) == (True, {"min": 1, "max": 12})
+
+
 @pytest.mark.parametrize(
     ("declared", "guarded", "top"), [(None, 100, 100), (None, 2**31, 1024), (5000, 2**31, 5000), (None, None, 1024)]
 )

@@ -141,6 +141,8 @@ def test_pytorch_tensors_that_cannot_be_served_are_refused(kernels):
         kernel(a, b.to("meta"), *rest)
     with pytest.raises(ValueError, match="b requires a gradient"):
         kernel(a, torch.nn.Parameter(b), *rest)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="b has a tangent"):
+        kernel(a, torch.autograd.forward_ad.make_dual(b, b.clone()), *rest)
     with torch.no_grad():
         assert torch.equal(kernel(a, torch.nn.Parameter(b), *rest), kernel(a, b, *rest))
 

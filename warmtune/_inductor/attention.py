@@ -38,7 +38,8 @@ def find_attention(node: Node) -> Swap:
         raise UnservedError("its backward pass needs the sums of its softmax")
     if given["dropout_p"]:
         raise UnservedError("it has dropout")
-    if not same_shape(shape_of(k), shape_of(v)):
+    # Attention has a value for each key, though PyTorch may give the two counts different symbols.
+    if not all(same(shape_of(k)[axis], shape_of(v)[axis]) for axis in (0, 1, 3)):
         raise UnservedError("its keys and values differ in shape")
 
     copies: tuple[Node, ...] = ()

@@ -11,6 +11,7 @@ from warmtune._inductor.swap import Swap, UnservedError
 _WITHOUT_KERNELS = (
     *("aten::convolution_backward", "mkldnn::_convolution_transpose_pointwise"),
     *("aten::_scaled_mm_v2", "aten::_scaled_grouped_mm", "aten::_weight_int4pack_mm", "aten::_weight_int8pack_mm"),
+    *("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention"),
     *(f"{name}_backward" for name in attention.OPERATORS),
 )
 """The costly operators that are never swapped. The report lists them, so that it accounts for a model's time."""
