@@ -150,6 +150,7 @@ def masks_hide_whole_rows(inputs):
     mask = inputs["mask"]
     mask[0, 0, 3], mask[1, 0, :, :140] = -np.inf, -np.inf
     mask[2, 0, 5], mask[2, 0, 6, :140] = [-3e38] * 2  # near the type's lowest value, which is not the same as -inf
+    mask[2, 0, 7] = -1e9 * 2.0**64  # what a model's fill of -1e9 becomes
 
 
 AWKWARD_VALUES = {
