@@ -1,23 +1,21 @@
 """Finds a cached range that covers a workload, for use while the service is down. Otherwise the service finds it."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from warmtune._cache import Cache
 from warmtune._records import Schedule, schedule_from
+from warmtune._runtime.signature import RANGE_AS_TEXT, RANGED_FIELDS
 from warmtune._workload import Workload
 
-_SIZES = ("m", "rows", "batch", "q_len", "kv_len")
-_AS_TEXT = re.compile(r"\s*(\d{1,10})\s*\.\.\s*(\d{1,10})\s*")
 _MOST_KEPT = 8
-"""How many ranges are kept of workloads that differ only in those sizes."""
+"""How many ranges are kept of workloads that differ only in their ranged fields."""
 
 
 def remember(cache: Cache, device: str, workload: Workload, schedule: Schedule) -> None:
     """Keep a schedule that served the workload, if it is a range's, for all the others in that range."""
-    if any(isinstance(schedule.workload.get(name), Mapping) for name in _SIZES):
+    if any(isinstance(schedule.workload.get(name), Mapping) for name in RANGED_FIELDS):
         kept = cache.answer(question := _question(device, workload)) or []
         if asdict(schedule) not in kept:
             others = [each for each in kept if each["workload"] != schedule.workload]
@@ -35,17 +33,17 @@ def _question(device: str, workload: Workload) -> str:
     """Name what the workloads of a range share. All spellings of a released operator's give the same name."""
     given = workload.fields
     required = {name: 1 for name in ("m", "rows") if name in given}
-    shared = Workload({name: value for name, value in given.items() if name not in _SIZES} | required)
+    shared = Workload({name: value for name, value in given.items() if name not in RANGED_FIELDS} | required)
     return f"ranges {device} {shared.key}"
 
 
 def _covers(ranged: Mapping[str, Any], asked: Mapping[str, Any]) -> bool:
     follows = "q_len" in ranged and "kv_len" not in ranged
     sizes = {"batch": 1, "kv_len": asked.get("q_len")} | {name: v for name, v in asked.items() if v is not None}
-    is_square = sizes["kv_len"] == sizes.get("q_len")
-    if follows and asked.get("kv_len") is not None and not (type(asked["kv_len"]) is int and is_square):
+    kv_len = asked.get("kv_len")
+    if follows and kv_len is not None and (type(kv_len) is not int or kv_len != asked.get("q_len")):
         return False
-    return all(_holds(ranged[name], sizes.get(name)) for name in _SIZES if name in ranged)
+    return all(_holds(ranged[name], sizes.get(name)) for name in RANGED_FIELDS if name in ranged)
 
 
 def _holds(allowed: Any, asked: Any) -> bool:
@@ -57,6 +55,6 @@ def _ends(size: Any) -> tuple[Any, Any]:
     """Give the least and the most of a size, which may be a range in either of its spellings."""
     if isinstance(size, Mapping):
         return size.get("min"), size.get("max")
-    if isinstance(size, str) and (found := _AS_TEXT.fullmatch(size)):
+    if isinstance(size, str) and (found := RANGE_AS_TEXT.fullmatch(size)):
         return int(found[1]), int(found[2])
     return size, size

@@ -21,10 +21,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from benchmarks.search import inputs, scoring
-from benchmarks.search.replayed import History, by_speed, gather, run_job, starter_history
+from benchmarks.search.replayed import History, by_speed, gather, run_job
 from history_db.jobs.trials import encode_config
 from history_db.pruning.keeping import best_trials
 from tuner.execution.replay import Conditions, TableSpace
+from tuner.learning.starter import digest
 from tuner.learning.tables import read_tables
 from tuner.search.loop import Search
 from tuner.task import Neighbour
@@ -62,8 +63,9 @@ def main() -> None:
     results: dict[str, dict[str, list[scoring.Run]]] = defaultdict(lambda: defaultdict(list))
     for number in range(options.histories):
         shuffled = random.Random(number).sample(past, len(past))
+        starter_records = [digest(space.table).as_neighbour() for space in shuffled[1::2]]
         stores = {
-            "on": (gather(shuffled[::2], conditions, number), starter_history(shuffled[1::2]).records.records),
+            "on": (gather(shuffled[::2], conditions, number), starter_records),
             "off": (gather(past, conditions, number), ()),
         }
         seeds = range(number * options.seeds, (number + 1) * options.seeds)

@@ -54,6 +54,12 @@ def asked_for(connection: sa.Connection, device_pk: int, *, failed_too: bool) ->
     return list(connection.scalars(query if failed_too else query.filter_by(rebuild_error=None)))
 
 
+def is_asked_for(connection: sa.Connection, schedule_id: str) -> bool:
+    """Return whether somebody is waiting for this schedule's pruned library, and no rebuild has failed."""
+    query = sa.select(schedules.c.id).filter_by(id=schedule_id, pruning="wanted", rebuild_error=None)
+    return connection.scalar(query) is not None
+
+
 def fail(connection: sa.Connection, schedule_id: str, cause: str) -> None:
     query = schedules.update().where(schedules.c.id == schedule_id, ~HAS_LIBRARY)
     connection.execute(query.values(rebuild_error=storable(cause)))

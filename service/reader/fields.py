@@ -14,7 +14,7 @@ from service.problems import invalid
 from service.reader.text import InputError
 from service.workload_fields import FIELDS, OPS, Kind
 from tuner.ops import Workload, parse_workload
-from tuner.ops.lib.fields import RANGED_FIELDS
+from warmtune._runtime.signature import RANGED_FIELDS
 
 NAMES = frozenset(FIELDS)
 _BY_LETTERS = {name.replace("_", ""): name for name in NAMES}

@@ -10,13 +10,13 @@ from tests.tuner.kernels.cuda_check import H100, local_gpu
 from tuner.kernels.space import KernelSpace
 from tuner.ops import OPERATORS, Ranged, parse_workload
 from tuner.ops.lib import symbolic
-from tuner.ops.lib.fields import RANGED_FIELDS
 from tuner.ranges import sizes as spacing
 from tuner.ranges.covering import EXHAUSTIVE, Covering, RangeError, cover
 from tuner.ranges.paths import _evaluate
 from tuner.ranges.records import Piece
 from tuner.records import Config
 from warmtune._runtime.detect import local_devices
+from warmtune._runtime.signature import RANGED_FIELDS
 from warmtune._runtime.views import view
 
 CPU = local_devices()[-1].device

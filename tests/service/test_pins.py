@@ -23,6 +23,7 @@ def test_a_pinned_schedule_is_served_everywhere_until_it_is_unpinned(store):
 
     assert (pinned["pinned"], pinned["standing"]) == (True, "current")
     assert served(store) == served(store, matmul(m=128)) == store.submit(matmul())["best"]["schedule_id"] == first
+    assert [each["id"] for each in store.get("/v1/schedules")["items"]] == [first]
     assert [each["id"] for each in store.get("/v1/schedules", dtype="fp32")["items"]] == [first]
     assert [each["id"] for each in store.get("/v1/schedules", standing="replaced")["items"]] == [third, second]
     model = store.client.post("/v1/models", json={"layers": [{"workload": matmul()}]}).json()

@@ -1,6 +1,7 @@
 """What a kernel's library takes. The compiler, the checker, the model linker and the client all go by it."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeVar
@@ -9,6 +10,9 @@ from warmtune._runtime.dtypes import size_in_bytes
 
 ALIGNMENT = 16
 """The bytes to which the arguments of a newly built library must be aligned."""
+RANGED_FIELDS = ("m", "rows", "batch", "q_len", "kv_len")
+RANGE_AS_TEXT = re.compile(r"\s*(\d{1,10})\s*\.\.\s*(\d{1,10})\s*")
+"""The fields that may be ranges, and the spelling `1..8192`. The client needs both while the service is down."""
 
 Role = Literal["input", "constant", "packed", "output", "workspace"]
 Value = TypeVar("Value")

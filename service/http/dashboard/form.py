@@ -24,7 +24,7 @@ from service.reader.fields import value_from_text, whole_number
 from service.reader.text import InputError
 from service.workload_fields import FIELDS, Kind, WorkloadFieldInfo
 from tuner.ops import OPERATORS, Workload, parse_workload
-from tuner.ops.lib.fields import RANGED_FIELDS
+from warmtune._runtime.signature import RANGED_FIELDS
 
 _SWITCHES = ("history", "compare", "force")
 _WHOLE_NUMBERS = ("max_trials", "seed", "priority")

@@ -9,7 +9,6 @@ import sqlalchemy as sa
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from history_db import devices as device_store
 from history_db.jobs import jobs
 from history_db.pages import Page
 from history_db.search import outside
@@ -91,7 +90,7 @@ def schedule_page(id: str, request: Request, service: TheService, token: Caller)
         logged = outside.figures(connection, schedule.workload)
         peers = schedules.page(connection, PEERS, device=schedule.device, dtype=schedule.workload.dtype).items
         curve = ranges.latency_against_size(connection, schedule.workload, schedule.config, devices[schedule.device])
-        rebuilding = schedule.pruned and _is_asked_for(connection, schedule)
+        rebuilding = schedule.pruned and rebuilds.is_asked_for(connection, id)
     own, server = _speed(schedule, devices), str(request.base_url).rstrip("/")
     return render(
         request,
@@ -130,12 +129,6 @@ def rebuild_form(id: str, request: Request, service: TheService) -> Response:
     with service.database.write() as connection:
         rebuilds.ask_for(connection, schedule.id)
     return see_other(request, f"/schedules/{schedule.id}")
-
-
-def _is_asked_for(connection: sa.Connection, schedule: Schedule) -> bool:
-    """Return whether somebody is waiting for the schedule's pruned library."""
-    entries = (entry for entry in device_store.stored(connection) if entry.device.id == schedule.device)
-    return any(schedule.id in rebuilds.asked_for(connection, entry.pk, failed_too=False) for entry in entries)
 
 
 def _speed(schedule: Schedule, devices: dict[str, Device]) -> Speed | None:

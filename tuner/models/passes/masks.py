@@ -37,8 +37,8 @@ class Addend(NamedTuple):
     values: Expr
     shape: tuple[int, ...]
     """The shape of the scores at the point where it is added."""
-    fills: tuple[float, ...] = ()
-    """The finite numbers in it that stand for replacing a score, rather than for adding to it."""
+    highest_fill: float = -np.inf
+    """The highest number in it that stands for replacing a score, rather than for adding to it."""
 
 
 class Fill(NamedTuple):
@@ -64,15 +64,17 @@ class Mask(NamedTuple):
 def fills_in(call: Expr) -> Iterator[Fill]:
     for side in (1, 2) if name_of(call) == "where" else ():
         condition, value = call.args[0], scalar_of(call.args[3 - side])
+        if value is None:
+            continue
         keeps_a_key = is_constant(condition) and np.atleast_1d(array_of(condition) == (side == 1)).any(axis=-1).all()
-        if value is not None and value <= (_HIDING if keeps_a_key else _ABSORBING):
+        if value <= (_HIDING if keeps_a_key else _ABSORBING):
             yield Fill(call, side, value)
 
 
 def with_fill(earlier: tuple[Addend, ...], fill: Fill, emit: Emit) -> tuple[Addend, ...] | None:
     """Return addends that do what the earlier ones and then the fill do. A finite fill replaces those too."""
-    condition, shape, is_finite = fill.call.args[0], shape_of(fill.call), fill.value > -np.inf
-    replaced, others = (earlier, ()) if is_finite else ((), earlier)
+    condition, shape = fill.call.args[0], shape_of(fill.call)
+    replaced, others = (earlier, ()) if fill.value > -np.inf else ((), earlier)
     if any(each.shape != shape for each in replaced):
         return None
     kept = [cast(each.values, "float32") for each in replaced] or [_number(0)]
@@ -82,13 +84,12 @@ def with_fill(earlier: tuple[Addend, ...], fill: Fill, emit: Emit) -> tuple[Adde
     else:
         choices = [functools.reduce(op.add, kept), _number(fill.value)]
         values = emit(op.where(condition, *(choices if fill.side == 1 else choices[::-1])))
-    fills = (*(value for each in replaced for value in each.fills), *(fill.value,) * is_finite)
-    return (*others, Addend(values, shape, fills))
+    return (*others, Addend(values, shape, max([fill.value, *(each.highest_fill for each in replaced)])))
 
 
 def can_be_added(addends: Sequence[Addend]) -> bool:
     """A fill such as -1e4 keeps a trace of the score when it is added. That shows if a varying mask hides the rest."""
-    is_mild = any(value > _ABSORBING for each in addends for value in each.fills)
+    is_mild = any(each.highest_fill > _ABSORBING for each in addends)
     return not is_mild or all(is_constant(each.values) for each in addends)
 
 
@@ -109,7 +110,7 @@ def combine(graph: Graph, addends: Sequence[Addend], shape: tuple[int, int, int,
     if not parts:
         return Mask(None, window is not None, window)
     values = functools.reduce(op.add, parts)
-    if any(each.fills for each in addends):
+    if any(each.highest_fill > -np.inf for each in addends):
         values = _deepened(values, emit)
     if is_constant(values):
         values = constant(np.broadcast_to(array_of(values), (*fixed.shape[:3], shape[3])))

@@ -21,6 +21,7 @@ from tuner.models.passes.graph import (
     array_of,
     both_ways,
     cast,
+    compacted,
     constant,
     dtype_of,
     is_constant,
@@ -116,7 +117,7 @@ def _negligible(graph: Graph, half: str) -> set[Expr]:
 def _adds_bias(graph: Graph, var: Expr) -> bool:
     """Return whether it adds a constant to a product, and one that varies, as a guard would not."""
     return any(
-        x in graph.calls and is_product(graph.calls[x]) and is_constant(bias) and np.unique(array_of(bias)).size > 1
+        x in graph.calls and is_product(graph.calls[x]) and is_constant(bias) and compacted(array_of(bias)).size > 1
         for x, bias in both_ways(graph.call(var, "add"))
     )
 

@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, Field, WrapValidator
 
 from tuner.ops.lib.symbolic import Symbolic
 from warmtune._runtime.dtypes import DTYPES
+from warmtune._runtime.signature import RANGED_FIELDS
 
 MAX_DIMENSION = 2**31 - 1
 MAX_WINDOW = 2**15
-RANGED_FIELDS = ("m", "rows", "batch", "q_len", "kv_len")
 
 _DTYPE_BY_SPELLING = {spelling: name for name, dtype in DTYPES.items() for spelling in dtype.spellings}
 

@@ -4,21 +4,27 @@ import functools
 import hashlib
 import itertools
 import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError, model_serializer
 
-from tuner.ops.lib.fields import MAX_DIMENSION, RANGED_FIELDS
+from tuner.ops.lib.fields import MAX_DIMENSION
 from tuner.ops.lib.workload import Arithmetic, Input, Workload
-from warmtune._runtime.signature import ALIGNMENT, RangedAxis, Signature, SizeRange, Tensor
+from warmtune._runtime.signature import (
+    ALIGNMENT,
+    RANGE_AS_TEXT,
+    RANGED_FIELDS,
+    RangedAxis,
+    Signature,
+    SizeRange,
+    Tensor,
+)
 
 MOST_RANGES = 2
 _PROBES = (200_000_033, 200_000_039)
 """Sizes that nothing else in a workload equals. They show where its tensors and its label hold a ranged size."""
-_AS_TEXT = re.compile(r"\s*(\d{1,10})\s*\.\.\s*(\d{1,10})\s*")
 _SPELLING = 'a range is {"min": 1, "max": 8192} or "1..8192"'
 
 Sizes = tuple[int, ...]
@@ -199,7 +205,7 @@ def parse_with_ranges(fields: Any, parse_point: Any) -> Any:
 
 def _span(name: str, value: Any) -> Span:
     if isinstance(value, str):
-        ends: tuple[Any, ...] = tuple(map(int, found.groups())) if (found := _AS_TEXT.fullmatch(value)) else ()
+        ends: tuple[Any, ...] = tuple(map(int, found.groups())) if (found := RANGE_AS_TEXT.fullmatch(value)) else ()
     else:
         ends = (value["min"], value["max"]) if value.keys() == {"min", "max"} else ()
     if not ends or not all(type(end) in (int, float) and end % 1 == 0 for end in ends):

@@ -127,8 +127,7 @@ def float_arithmetic(op: str, a: Estimate, b: Estimate) -> Estimate:
     if op == "mul":
         return _rounded(a.value * b.value, np.abs(a.value) * b.error + (np.abs(b.value) + b.error) * a.error)
     if op == "div":
-        value = a.value / b.value
-        return _rounded(value, (a.error + np.abs(value) * b.error) / np.maximum(np.abs(b.value) - b.error, 0))
+        return _rounded(*_quotient(a, b))
     if op in ("floordiv", "mod"):
         return _whole_division(op, a, b)
     value = np.power(a.value, b.value)
@@ -138,10 +137,15 @@ def float_arithmetic(op: str, a: Estimate, b: Estimate) -> Estimate:
     return _bounded(value, moved + 16 * _ROUNDOFF * np.abs(value) + _UNDERFLOW + _unknown_if(near_zero))
 
 
+def _quotient(a: Estimate, b: Estimate) -> Estimate:
+    """The quotient before it is rounded, and how far the operands' errors can move it."""
+    value = a.value / b.value
+    return Estimate(value, (a.error + np.abs(value) * b.error) / np.maximum(np.abs(b.value) - b.error, 0))
+
+
 def _whole_division(op: str, a: Estimate, b: Estimate) -> Estimate:
     """`//` or `%` of floats. Both jump wherever the operands' errors could carry the quotient past a whole number."""
-    quotient, whole = a.value / b.value, np.floor_divide(a.value, b.value)
-    doubt = (a.error + np.abs(quotient) * b.error) / np.maximum(np.abs(b.value) - b.error, 0)
+    (quotient, doubt), whole = _quotient(a, b), np.floor_divide(a.value, b.value)
     jumps = _gap(np.floor(quotient - doubt), np.floor(quotient + doubt))
     if op == "floordiv":
         return _bounded(whole, jumps + np.floor(8 * _ROUNDOFF * np.abs(whole)))
