@@ -80,10 +80,9 @@ class Contestant:
         with self._torch.profiler.profile(activities=[self._torch.profiler.ProfilerActivity.CUDA]) as profile:
             self._launch()
             self._torch.cuda.synchronize()
-        events = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)[:14]
-        return "\n".join(
-            f"{each.self_device_time_total:12,.1f} µs {each.count:5} × {each.key[:100]}" for each in events
-        )
+        events = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
+        lines = [f"{each.self_device_time_total:12,.1f} µs {each.count:5} × {each.key[:140]}" for each in events[:24]]
+        return "\n".join([*lines, f"{sum(each.self_device_time_total for each in events):12,.1f} µs in all"])
 
     def _prepare_network(self) -> dict[str, Any]:
         """Inference with frozen weights and channels last, replayed as a CUDA graph."""
