@@ -12,6 +12,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch._inductor.utils import run_and_get_code  # noqa: E402
+
 import warmtune  # noqa: E402
 from benchmarks.harness.processes import ROOT  # noqa: E402
 from tests.backend.networks import assert_near, compiled, gradients, kernels_called, perceptron, swapped  # noqa: E402
@@ -102,6 +104,21 @@ def test_a_kernel_reads_an_operand_as_it_was_before_an_update_in_place():
     assert_near(compiled(function)(ours, rows, values), function(cache, rows, values))
     assert torch.equal(ours, cache)
     assert [(row.swapped, row.count) for row in warmtune.compile_report().rows] == [(True, 2)]
+
+
+def test_attention_makes_none_of_the_copies_around_it_and_reads_keys_as_they_were_copied():
+    def function(q, keys, rows, values):
+        before = keys.transpose(1, 2).contiguous()
+        keys[:, rows] = values
+        heads = torch.nn.functional.scaled_dot_product_attention(q.transpose(1, 2).contiguous(), before, before)
+        return heads.transpose(1, 2).flatten(2)
+
+    q, keys, rows, values = torch.randn(2, 3, 4, 8), torch.randn(2, 5, 4, 8), torch.tensor([1]), torch.randn(2, 1, 4, 8)
+    ours = keys.clone()
+    got, (code,) = run_and_get_code(lambda: compiled(function)(q, ours, rows, values))
+    assert_near(got, function(q, keys, rows, values))
+    assert torch.equal(ours, keys)
+    assert swapped() == [("attention",)] and "aten.clone" not in code
 
 
 def test_a_swap_is_kept_only_where_the_kernel_is_faster(monkeypatch):

@@ -12,6 +12,7 @@ from torch.nn import functional  # noqa: E402
 import warmtune  # noqa: E402
 from tests.backend.networks import assert_near, compiled, gradients, swapped  # noqa: E402
 from warmtune._inductor import compiling, epilogues  # noqa: E402
+from warmtune._inductor.race import Race  # noqa: E402
 from warmtune._inductor.supply import Supply  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:warmtune leaves")
@@ -94,6 +95,16 @@ SERVED = {
         lambda x, w: functional.conv_transpose2d(x, w, stride=2, padding=1, output_padding=(1, 0), groups=2),
         [(1, 4, 3, 5), (4, 3, 3, 3)],
         {"op": "conv_transpose2d", "out_channels": 6, "output_padding": [1, 0]},
+    ),
+    "heads that are copied into place and back": (
+        lambda *given: attend(*(each.transpose(1, 2).contiguous() for each in given)).transpose(1, 2).contiguous(),
+        [(2, 3, 4, 8), (2, 5, 4, 8), (2, 5, 4, 8)],
+        {"heads": 4, "kv_len": 5, "layout": "BSHD"},
+    ),
+    "a joint projection whose parts are copied": (
+        lambda x: attend(*(each.contiguous() for each in x.view(2, 5, 3, 2, 8).permute(2, 0, 3, 1, 4))),
+        [(2, 5, 48)],
+        {"joint_qkv": True},
     ),
     "repeated keys and a broadcast mask": (
         lambda q, k, v, mask: attend(q.transpose(1, 2), repeated(k), repeated(v), mask.expand(2, 4, 3, 9), scale=0.7),
@@ -263,6 +274,19 @@ def test_pytorch_is_charged_for_an_activation_only_if_inductor_cannot_fuse_it(af
     monkeypatch.setattr(compiling, "find_layers", lambda graph, **given: layers.extend(find(graph, **given)) or [])
     compiled(lambda a, b, other: after((a @ b).relu(), other))(*random((4, 8), (8, 6), (4, 6)))
     assert (layers[0].workload["epilogue"], layers[0].saves_a_pass) == (["relu"], is_charged)
+
+
+@pytest.mark.parametrize(("make", "strides"), [(lambda x: x.mT.exp(), [6, 1]), (lambda x: x.mT, [1, 4])])
+def test_a_residual_is_timed_with_a_copy_only_if_inductor_cannot_choose_its_layout(make, strides, monkeypatch):
+    layouts = []
+    monkeypatch.setattr(Race, "terms", property(lambda race: layouts.append(race._layout("residual")) or repr(layouts)))
+    inputs = random((4, 8), (8, 6), (6, 4))
+
+    def function(a, b, x):
+        return a @ b + make(x)
+
+    assert_near(compiled(function)(*inputs), function(*inputs))
+    assert (swapped(), layouts) == ([("matmul", "residual")], [([4, 6], strides)])
 
 
 def test_projections_in_another_order_are_not_taken_for_a_joint_one(monkeypatch):

@@ -15,6 +15,7 @@ from warmtune._inductor.nodes import (
     is_tensor,
     is_view,
     lies_in,
+    only_user,
     same,
     same_shape,
     shape_of,
@@ -44,6 +45,8 @@ def find_attention(node: Node) -> Swap:
     copies: tuple[Node, ...] = ()
     if (keys := _before_repeat(k)) and (values := _before_repeat(v)) and _are_alike(keys[0], values[0]):
         k, v, copies = keys[0], values[0], (*keys[1], *values[1])
+    copies += tuple(each for each in dict.fromkeys((q, k, v)) if _is_own_copy(each))
+    q, k, v = (each.args[0] if each in copies else each for each in (q, k, v))
     (batch, heads, q_len, head_dim), (kv_batch, kv_heads, kv_len, _) = shape_of(q), shape_of(k)
     if not same(batch, kv_batch):
         raise UnservedError("its keys are shared along the batch")
@@ -71,6 +74,8 @@ def find_attention(node: Node) -> Swap:
             workload["float32_mask"] = True
     order = _ORDERS[layout]
     shape = tuple(shape_of(q)[axis] for axis in order)
+    if (copy := _copy_in(results[0], order)) is not None:
+        return Swap(workload=workload, operands=operands, shape=shape, result=copy, rivals=(*copies, copy, node))
     return Swap(
         workload=workload, operands=operands, shape=shape, order=order, result=results[0], rivals=(*copies, node)
     )
@@ -79,6 +84,21 @@ def find_attention(node: Node) -> Swap:
 def _are_alike(k: Node, v: Node) -> bool:
     """Tell whether keys and values have one shape. Their counts are equal, even if PyTorch gives them two symbols."""
     return all(same(shape_of(k)[axis], shape_of(v)[axis]) for axis in (0, 1, 3))
+
+
+def _is_own_copy(node: Node) -> bool:
+    """Tell whether the node is a copy with one reader, of heads that a kernel can read where they lie."""
+    is_copy = node.target is aten.clone.default and len(node.users) == 1
+    return is_copy and any(lies_in(node.args[0], order) for order in _ORDERS.values())
+
+
+def _copy_in(result: Node, order: tuple[int, ...]) -> Node | None:
+    """Find the copy that puts the result's axes in this order, if nothing else reads the result."""
+    permuted = only_user(result)
+    if permuted is None or permuted.target is not aten.permute.default or tuple(permuted.args[1]) != order:
+        return None
+    copy = only_user(permuted)
+    return copy if copy is not None and copy.target is aten.clone.default else None
 
 
 def _copied_elements(nodes: tuple[Node, ...], order: tuple[int, ...]) -> int:

@@ -15,10 +15,6 @@ _AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")
 _LAYOUTS = {1: ("NCL", "NLC"), 2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}
 
 
-def channels_last_order(rank: int) -> tuple[int, ...]:
-    return (0, *range(2, rank), 1)
-
-
 def find_convolution(node: Node, taken: set[Node], *, prefers_channels_last: bool) -> Swap:
     """Describe a convolution with its epilogue.
 
@@ -34,7 +30,7 @@ def find_convolution(node: Node, taken: set[Node], *, prefers_channels_last: boo
     if axes not in _AXES or (is_transposed and axes == 3):
         raise UnservedError(f"no kernel does a {'transposed ' * is_transposed}convolution over {axes} axes")
 
-    last = channels_last_order(axes + 2)
+    last = (0, *range(2, axes + 2), 1)
     is_last = (prefers_channels_last and axes == 2) or (lies_in(x, last) and not lies_in(x, range(axes + 2)))
     order = last if is_last else tuple(range(axes + 2))
     workload: dict[str, Any] = {

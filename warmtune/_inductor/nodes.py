@@ -91,6 +91,10 @@ def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def is_elementwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def is_view(node: Node) -> bool:
     """Tell whether the node shows all or part of its first argument, without computing anything."""
     if node.target is operator.getitem:

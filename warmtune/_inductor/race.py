@@ -14,8 +14,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from warmtune._calls import Caller
 from warmtune._inductor import operators
-from warmtune._inductor.convolutions import channels_last_order
-from warmtune._inductor.nodes import Node, constant_of, example_of, is_constant, is_tensor, shape_of, value_of
+from warmtune._inductor.nodes import (
+    Node,
+    constant_of,
+    example_of,
+    is_constant,
+    is_elementwise,
+    is_tensor,
+    shape_of,
+    value_of,
+)
 from warmtune._inductor.swap import Operand, Swap, UnservedError
 
 Call = Callable[[], Any]
@@ -59,7 +67,7 @@ class Race:
     def terms(self) -> str:
         """Describe all that the outcome depends on, so that it can be kept."""
         swap = self._swap
-        layouts = [(name, self._layout(each.node), each.cuts) for name, each in swap.operands.items()]
+        layouts = [(name, self._layout(name), each.cuts) for name, each in swap.operands.items()]
         rivals = [str(node.target) for node in swap.rivals]
         threads = torch.get_num_threads() if self._device.type == "cpu" else 0
         return repr((torch.__version__, threads, self._caller.digest, rivals, swap.saves_a_pass, layouts))
@@ -83,24 +91,24 @@ class Race:
                 theirs.append(self._their_call(inputs))
             return Times(*_time_on_gpu(ours, theirs))
 
-    def _layout(self, node: Node) -> tuple[list[int], list[int] | None]:
+    def _layout(self, name: str) -> tuple[list[int], list[int] | None]:
         """Give the shape and the strides that an operand has in Inductor's code."""
-        shape = [example_of(size) for size in shape_of(node)]
+        operand = self._swap.operands[name]
+        node, shape = operand.node, [example_of(size) for size in shape_of(operand.node)]
         if is_constant(node):
             return shape, None
-        if (
-            self._channels_last
-            and len(shape) == 4
-            and node is not getattr(self._swap.operands.get("bias"), "node", None)
-        ):
-            order = channels_last_order(4)
-            return shape, [math.prod(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(4)]
+        is_image = self._channels_last and len(shape) == 4 and name != "bias"
+        # Inductor writes the result of an element-wise operator in whichever layout its reader asks for.
+        if is_image or (name == "residual" and is_elementwise(node)):
+            order = operand.order or range(len(shape))
+            inner_axes = (order[order.index(axis) + 1 :] for axis in range(len(shape)))
+            return shape, [math.prod(shape[inner] for inner in axes) for axes in inner_axes]
         return shape, [example_of(stride) for stride in value_of(node).stride()]
 
     def _draw_inputs(self, generator: Any, *, copies_constants: bool = False) -> dict[Node, Any]:
         inputs = {}
         for name, operand in self._swap.operands.items():
-            node, (shape, strides) = operand.node, self._layout(operand.node)
+            node, (shape, strides) = operand.node, self._layout(name)
             if strides is None:
                 inputs[node] = constant_of(node).clone() if copies_constants else constant_of(node)
                 continue
