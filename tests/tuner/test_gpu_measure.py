@@ -91,5 +91,6 @@ def test_a_job_gives_a_winner_without_a_failure(tuner, strategy):
     workload = WORKLOAD.model_copy(update={"constant_weights": strategy == "genetic"})
     result = tuner.run(Task(workload, strategy, Budget(max_trials=24)), trials.extend)
     assert {trial.message for trial in trials} == {""}
-    assert len(trials) == 24 or (result.stop_reason == "converged" and 16 <= len(trials) < 24)
+    least = {"xgboost": 6, "genetic": 20}[strategy]  # the trials that each waits for if its seeds agree
+    assert len(trials) == 24 or (result.stop_reason == "converged" and least < len(trials) < 24)
     assert "__global__" in result.winner.source
