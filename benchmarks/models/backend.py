@@ -1,7 +1,7 @@
 """`torch.compile(backend="warmtune")` against Inductor, on one fresh store and one fresh cache for each compiler.
 
     python -m benchmarks.models.backend                                       # the eleven networks
-    python -m benchmarks.models.backend resnet vit gpt2 --max-autotune --at-once 1
+    python -m benchmarks.models.backend whisper vit gpt2 --max-autotune --at-once 1
     python -m benchmarks.models.backend generate-1 generate-16 train          # Llama's `generate`, and GPT-2's training
 
 Several tasks compile at once, each side in its own process. Only one process at a time tunes or autotunes on the
