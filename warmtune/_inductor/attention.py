@@ -1,6 +1,7 @@
 """Finds a graph's attention, with the copies around it that a kernel makes needless."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from warmtune._inductor.nodes import (
@@ -74,11 +75,9 @@ def find_attention(node: Node) -> Swap:
             workload["float32_mask"] = True
     order = _ORDERS[layout]
     shape = tuple(shape_of(q)[axis] for axis in order)
-    if (copy := _copy_in(results[0], order)) is not None:
-        return Swap(workload=workload, operands=operands, shape=shape, result=copy, rivals=(*copies, copy, node))
-    return Swap(
-        workload=workload, operands=operands, shape=shape, order=order, result=results[0], rivals=(*copies, node)
-    )
+    result, copy = results[0], _copy_in(results[0], order)
+    swap = Swap(workload=workload, operands=operands, shape=shape, order=order, result=result, rivals=(*copies, node))
+    return swap if copy is None else replace(swap, order=None, result=copy, rivals=(*copies, copy, node))
 
 
 def _are_alike(k: Node, v: Node) -> bool:
@@ -88,7 +87,7 @@ def _are_alike(k: Node, v: Node) -> bool:
 
 def _is_own_copy(node: Node) -> bool:
     """Tell whether the node is a copy with one reader, of heads that a kernel can read where they lie."""
-    is_copy = node.target is aten.clone.default and len(node.users) == 1
+    is_copy = node.target is aten.clone.default and only_user(node) is not None
     return is_copy and any(lies_in(node.args[0], order) for order in _ORDERS.values())
 
 

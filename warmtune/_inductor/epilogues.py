@@ -11,6 +11,7 @@ from warmtune._inductor.nodes import (
     Node,
     aten,
     dtype_of,
+    has_tag,
     is_tensor,
     is_view,
     only_user,
@@ -127,7 +128,7 @@ def _is_stored(node: Node) -> bool:
         if user.target is CAST or is_view(user) or user.target is aten.clone.default:
             if _is_stored(user):
                 return True
-        elif not {torch.Tag.pointwise, torch.Tag.reduction}.intersection(getattr(user.target, "tags", ())):
+        elif not has_tag(user, torch.Tag.pointwise, torch.Tag.reduction):
             return True
     return False
 

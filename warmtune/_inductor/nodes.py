@@ -91,8 +91,9 @@ def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def is_elementwise(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+def has_tag(node: Node, *tags: Any) -> bool:
+    """Tell whether the node's operator has any of these tags, such as `torch.Tag.pointwise`."""
+    return any(tag in tags for tag in getattr(node.target, "tags", ()))
 
 
 def is_view(node: Node) -> bool:

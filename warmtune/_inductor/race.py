@@ -14,16 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from warmtune._calls import Caller
 from warmtune._inductor import operators
-from warmtune._inductor.nodes import (
-    Node,
-    constant_of,
-    example_of,
-    is_constant,
-    is_elementwise,
-    is_tensor,
-    shape_of,
-    value_of,
-)
+from warmtune._inductor.nodes import Node, constant_of, example_of, has_tag, is_constant, is_tensor, shape_of, value_of
 from warmtune._inductor.swap import Operand, Swap, UnservedError
 
 Call = Callable[[], Any]
@@ -99,10 +90,9 @@ class Race:
             return shape, None
         is_image = self._channels_last and len(shape) == 4 and name != "bias"
         # Inductor writes the result of an element-wise operator in whichever layout its reader asks for.
-        if is_image or (name == "residual" and is_elementwise(node)):
-            order = operand.order or range(len(shape))
-            inner_axes = (order[order.index(axis) + 1 :] for axis in range(len(shape)))
-            return shape, [math.prod(shape[inner] for inner in axes) for axes in inner_axes]
+        if is_image or (name == "residual" and has_tag(node, torch.Tag.pointwise)):
+            order = operand.order or tuple(range(len(shape)))
+            return shape, list(torch.empty_permuted(shape, order, device="meta").stride())
         return shape, [example_of(stride) for stride in value_of(node).stride()]
 
     def _draw_inputs(self, generator: Any, *, copies_constants: bool = False) -> dict[Node, Any]:
